@@ -1,0 +1,115 @@
+// Weighted sums of bank rows, one warp for each token and slab of columns. Slabs vary slower than
+// tokens, so a slab's rows come from GPU memory once and from L2 after that. Bound by L2.
+// Macros: those of plan.cuh; Bank, Value, Work; VEC (columns for a lane); LANES (lanes for a row).
+#include "memory/plan.cuh"
+
+#ifndef GBATCH
+#define GBATCH 8
+#endif
+#ifndef GBLOCKS
+#define GBLOCKS 8
+#endif
+using Piece = Vec<Bank, VEC>;
+
+// Each lane brings one row, or null, and its weight. Groups of ACROSS lanes add every row's piece
+// at `column` to their `sum`. `visit(first, pieces)` sees each batch of pieces.
+template <int ACROSS, class Visit>
+void add_rows(float* sum, const Bank* row, float weight, int column, bool inside, Visit visit) {
+  constexpr int GROUPS = 32 / ACROSS, BATCH = at_most(GBATCH, ACROSS);
+  const int group = lane_index() / ACROSS;
+  const unsigned present = ballot(row);
+  _Pragma("unroll 1") for (int first = 0; first < 32 && present >> first; first += BATCH * GROUPS) {
+    Piece pieces[BATCH];
+    UNROLL for (int j = 0; j < BATCH; j++) {
+      const Bank* from = from_lane(row, first + j * GROUPS + group);
+      pieces[j].load(from + column, from && inside);
+    }
+    __syncwarp();  // keeps the compiler from sinking a load to its use
+    UNROLL for (int j = 0; j < BATCH; j++) {
+      const float scale = from_lane(weight, first + j * GROUPS + group);
+      UNROLL for (int i = 0; i < VEC; i++) sum[i] += scale * pieces[j][i];
+    }
+    visit(first, pieces);
+  }
+}
+
+#ifdef Value
+// For chunk n, from its starting bank: rhs = v - (what the writes retrieve), y = (what is read).
+// A value that is not finite shows in y alone: in rhs, the products would spread it over the chunk.
+KERNEL(128, GBLOCKS) gather(Shape shape, int n, const Token* __restrict__ tokens, const Term* __restrict__ terms,
+                      Strided<const Bank, 3> bank, Strided<const Bank, 2> versions, Strided<const Value, 4> v,
+                      Strided<Value, 3> y, Strided<float, 2> rhs, float* peaks) {
+  constexpr int KEPT = FOLDED<VEC, LANES>;
+  const int lane = lane_index(), slabs = (shape.D - 1) / (LANES * VEC) + 1;
+  const unsigned slab = warp_index() / shape.C, stream = slab / slabs;
+  const int t = warp_index() % shape.C, b = stream / shape.H, h = stream % shape.H, position = n * shape.C + t;
+  const int column = (slab % slabs * LANES + lane % LANES) * VEC, own = column + fold_start<VEC, LANES>();
+  const bool inside = column < shape.D;
+  const i64 chunk = i64(stream) * shape.N + n, index = chunk * shape.C + t;
+
+  const Token token = tokens[index];
+  Term term[E / 32];
+  UNROLL for (int i = 0; i < E / 32; i++) term[i] = terms[index * E + i * 32 + lane];
+  Value given[KEPT] = {};
+  UNROLL for (int i = 0; i < KEPT; i++) if (inside && position < shape.T) given[i] = v(b, position, h, own + i);
+
+  float left[KEPT], peak = 0.f, sum[VEC] = {};
+  UNROLL for (int i = 0; i < E / 32; i++) {
+    const int row = term[i].row;
+    const Bank* from = row == NOWHERE ? nullptr : row < 0 ? versions.at(stream, ~row) : bank.at(token.home, h, row);
+    add_rows<LANES>(sum, from, term[i].weight, column, inside, [](int, Piece*) {});
+    if (i + 1 == WRITES / 32) {
+      fold<VEC, LANES>(sum);
+      UNROLL for (int j = 0; j < KEPT; j++) left[j] = token.home < 0 ? 0.f : to_float(given[j]) - sum[j];
+      UNROLL for (int j = 0; j < VEC; j++) sum[j] = 0.f;
+    }
+  }
+  fold<VEC, LANES>(sum);
+  UNROLL for (int j = 0; j < KEPT; j++) {
+    sum[j] += token.fill;
+    if (!is_finite(left[j])) left[j] = 0.f, sum[j] = not_a_number();
+    peak = fmaxf(peak, fabsf(left[j]));
+  }
+  if (inside) {
+    UNROLL for (int j = 0; j < KEPT; j++) rhs.at(stream, t)[own + j] = left[j];
+    if (position < shape.T) Vec<Value, KEPT>::store(y.at(b, position, h) + own, sum);
+  }
+  raise_peak(peaks + chunk, peak);
+}
+
+#else
+// For chunk n and one slab of `width` columns, from the gradient of the chunk's final bank: adds
+// each token's weighted rows to `rhs`, and each row's product with the token's u to `dots`.
+KERNEL(128) gather_gradient(Shape shape, int n, int width, const Term* __restrict__ leaving,
+                            Strided<const Bank, 2> d_bank, Strided<const Work, 2> u, const float* u_units,
+                            Strided<float, 2> rhs, float* peaks, float* dots) {
+  const int lane = lane_index(), t = warp_index() % shape.C, column = lane * VEC;
+  const unsigned stream = warp_index() / shape.C;
+  const bool inside = column < width;
+  const i64 chunk = i64(stream) * shape.N + n, at = (chunk * shape.C + t) * WRITES;
+  Vec<Work, VEC> residual;
+  residual.load(u.at(stream, t) + column, inside);
+  const float unit = u_units[chunk];
+  float sum[VEC] = {}, peak = 0.f;
+  UNROLL for (int i = 0; i < VEC; i++) if (inside) sum[i] = rhs.at(stream, t)[column + i];
+
+  Term term[WRITES / 32];
+  UNROLL for (int i = 0; i < WRITES / 32; i++) term[i] = leaving[at + i * 32 + lane];
+  UNROLL for (int i = 0; i < WRITES / 32; i++) {
+    const bool used = term[i].row >= 0;
+    const Bank* row = used ? d_bank.at(stream, term[i].row) : nullptr;
+    add_rows<32>(sum, row, used ? term[i].weight : 0.f, column, inside, [&](int first, Piece* pieces) {
+      float dot[GBATCH] = {};
+      UNROLL for (int j = 0; j < GBATCH; j++) UNROLL for (int c = 0; c < VEC; c++) dot[j] += pieces[j][c] * residual[c];
+      fold<GBATCH, 1>(dot);
+      // The only addition to this address in the launch, so the order is that of the slabs.
+      if (lane % (32 / GBATCH) == 0) atomicAdd(dots + at + i * 32 + first + fold_start<GBATCH, 1>(), dot[0] * unit);
+    });
+  }
+  UNROLL for (int i = 0; i < VEC; i++) {
+    if (inside) rhs.at(stream, t)[column + i] = sum[i];
+    peak = fmaxf(peak, fabsf(sum[i]));
+  }
+  raise_peak(peaks + chunk, peak);
+}
+#endif

@@ -1,0 +1,80 @@
+// Builds a chunk's matrices from the pairs of entries that share a slot:
+//   A[t, j] = sum over slots of k[t] * decay(j -> t) * beta[j] k[j], for j < t
+//   B[t, j] = the same with q[t], for j <= t
+// and the terms with which each token gathers from the chunk's starting bank.
+// One warp sums one row in shared memory, in a fixed order. Bound by the latency of the write
+// lists; the work grows with the square of a slot's entries.
+// Macros: those of plan.cuh; Work (the type of matrix operands).
+#include "memory/plan.cuh"
+
+constexpr int FEW = 6;  // up to this many earlier writes are followed by the entry's own lane
+
+template <int COUNT> void sum_pairs(float* row, const int* slots, const Weights* weights, const Reach* reaches,
+                                    const Write* writes, Term* terms, const Token& token, const int* latest,
+                                    const Shape& shape, i64 chunk) {
+  const int lane = lane_index();
+  for (int n = lane; n < COUNT; n += 32) {
+    const int slot = slots[n];
+    const float weight = weights[n].weight;
+    Reach reach = reaches[n];
+    if (slot < 0) reach = {};
+    const int count = reach.end - reach.begin, few = count <= FEW ? count : 0;
+    Write own[FEW];
+    UNROLL for (int m = 0; m < FEW; m++) own[m] = m < few ? writes[reach.begin + m] : Write{-1};
+    const int version = slot < 0 ? -1 : version_before(latest, shape, chunk, token, slot);
+    terms[n] = {slot < 0 ? NOWHERE : version < 0 ? slot : ~version, weight * reach.log.decay()};
+
+    UNROLL for (int m = 0; m < FEW; m++) {
+      if (!ballot(m < few)) break;
+      // Lanes that meet at one token add in lane order.
+      const int rivals = __popc(__match_any_sync(ALL_LANES, own[m].token) & lanes_below());
+      const int turn = m < few ? rivals : -1;
+      const float term = weight * own[m].weight * reach.log.decay_since(own[m].log);
+      for (int now = 0; ballot(turn >= now); now++) {
+        if (turn == now) row[own[m].token] += term;
+        __syncwarp();
+      }
+    }
+    // The whole warp follows a long run, whose tokens are distinct.
+    for (unsigned todo = ballot(count > FEW); todo; todo &= todo - 1) {
+      const int owner = __ffs(todo) - 1, end = from_lane(reach.end, owner);
+      const float scale = from_lane(weight, owner);
+      const Log log = {from_lane(reach.log.high, owner), from_lane(reach.log.low, owner)};
+      for (int i = from_lane(reach.begin, owner) + lane; i < end; i += 128) {
+        Write write[4];
+        UNROLL for (int j = 0; j < 4; j++) if (i + j * 32 < end) write[j] = writes[i + j * 32];
+        UNROLL for (int j = 0; j < 4; j++)
+          if (i + j * 32 < end) row[write[j].token] += scale * write[j].weight * log.decay_since(write[j].log);
+      }
+      __syncwarp();
+    }
+  }
+}
+
+// Rows are written up to the end of their diagonal block of 128. B is stored in `b_units[chunk]`.
+KERNEL(128) pairs(Shape shape, const Token* __restrict__ tokens, const int* __restrict__ slots,
+                  const Weights* __restrict__ weights, const Reach* __restrict__ reaches,
+                  const Write* __restrict__ writes, const int* __restrict__ latest, const float* bounds,
+                  Term* __restrict__ terms, Work* A, Work* B, float* b_units) {
+  const int lane = lane_index();
+  const unsigned block = blockIdx.x % (shape.C * 2 / WARPS);
+  const bool reads = block % 2;
+  const int t = shape.C - 1 - (block / 2 * WARPS + threadIdx.x / 32), width = (t / 128 + 1) * 128;
+  const i64 chunk = blockIdx.x / (shape.C * 2 / WARPS), index = chunk * shape.C + t, at = index * E + reads * WRITES;
+  float* row = (float*)dynamic_shared + threadIdx.x / 32 * shape.C;
+  for (int j = lane * 4; j < width; j += 128) *(float4*)(row + j) = {};
+  __syncwarp();
+
+  const Token token = tokens[index];
+  writes += chunk * shape.entries();
+  if (reads) sum_pairs<READS>(row, slots + at, weights + at, reaches + at, writes, terms + at, token, latest, shape, chunk);
+  else sum_pairs<WRITES>(row, slots + at, weights + at, reaches + at, writes, terms + at, token, latest, shape, chunk);
+
+  const float unit = reads ? unit_for<15>(bounds[chunk * 2] * bounds[chunk * 2 + 1]) : 1.f, scale = 1.f / unit;
+  if (reads && t == 0 && lane == 0) b_units[chunk] = unit;
+  for (int j = lane * 4; j < width; j += 128) {
+    const float4 sums = *(float4*)(row + j);
+    const float scaled[] = {sums.x * scale, sums.y * scale, sums.z * scale, sums.w * scale};
+    Vec<Work, 4>::store((reads ? B : A) + index * shape.C + j, scaled);
+  }
+}

@@ -1,0 +1,75 @@
+// Applies chunk n's writes: row = decay * row + weight * u[token], along each run.
+// One warp for each task and slab of 32 * VEC columns. It loads BATCH steps ahead whatever the
+// lengths of the runs. Bound by the bank's trip through GPU memory and by reading u from L2.
+// Macros: those of plan.cuh; Bank, Work; VEC.
+#include "memory/plan.cuh"
+
+#ifndef BATCH
+#define BATCH 4
+#endif
+#ifndef UBLOCKS
+#define UBLOCKS 6
+#endif
+#ifndef PREFETCH
+#define PREFETCH 0
+#endif
+
+// `from` is set on a run's first step and `to` on its last.
+struct alignas(16) Step { const Bank* from; const Work* u; Bank* to; float weight, decay; };
+
+KERNEL(128, UBLOCKS) update(Shape shape, int n, int width, const Token* tokens, const Update* updates, const int* cuts,
+                      const int* update_counts, const int* latest, Strided<Bank, 3> bank, Strided<Bank, 2> versions,
+                      Strided<const Work, 2> u, const float* u_units) {
+  __shared__ Step staged[WARPS][32];
+  Step* steps = staged[threadIdx.x / 32];
+  const int lane = lane_index(), slabs = (width - 1) / (32 * VEC) + 1;
+  const unsigned job = warp_index() / slabs, stream = job / shape.tasks(), task = job % shape.tasks();
+  const int first_column = warp_index() % slabs * 32 * VEC, column = first_column + lane * VEC;
+  const bool inside = column < width;
+  const i64 chunk = i64(stream) * shape.N + n;
+  const int count = update_counts[chunk * shape.tasks() + task];
+  const float unit = u_units[chunk];
+  updates += chunk * shape.entries() + Task(cuts, shape, chunk, task).begin;
+
+  float row[VEC] = {};
+  for (int base = 0; base < count; base += 32) {
+    Step step = {nullptr, u.at(stream)};
+    if (const int i = base + lane; i < count) {
+      const Update update = updates[i];
+      const bool last = i + 1 == count || updates[i + 1].first;
+      const Token token = tokens[chunk * shape.C + update.token];
+      Bank* home = bank.at(token.home, stream % shape.H, update.slot);
+      step = {nullptr, u.at(stream, update.token), nullptr, update.weight * unit, update.decay};
+      if (update.first) {
+        const int version = version_before(latest, shape, chunk, token, update.slot);
+        step.from = version < 0 ? home : versions.at(stream, version);
+        if (PREFETCH)
+          UNROLL for (int c = 0; c < 32 * VEC; c += PREFETCH / sizeof(Bank))
+            if (first_column + c < width) prefetch_to_l2(step.from + first_column + c);
+      }
+      if (last) step.to = latest ? versions.at(stream, latest[chunk * shape.S + update.slot]) : home;
+    }
+    __syncwarp();
+    steps[lane] = step;
+    __syncwarp();
+
+    for (int first = 0; first < min(32, count - base); first += BATCH) {
+      Vec<Bank, VEC> old[BATCH];
+      Vec<Work, VEC> residual[BATCH];
+      UNROLL for (int j = 0; j < BATCH; j++) {
+        const Step step = steps[first + j];
+        old[j].load_once(step.from + column, step.from && inside);
+        residual[j].load(step.u + column, inside);
+      }
+      __syncwarp();  // keeps the compiler from sinking a load to its use
+      UNROLL for (int j = 0; j < BATCH; j++) {
+        const Step step = steps[first + j];
+        if (step.from) {
+          UNROLL for (int c = 0; c < VEC; c++) row[c] = old[j][c];
+        }
+        UNROLL for (int c = 0; c < VEC; c++) row[c] = fmaf(step.weight, residual[j][c], step.decay * row[c]);
+        if (step.to && inside) Vec<Bank, VEC>::store(step.to + column, row);
+      }
+    }
+  }
+}

@@ -1,0 +1,69 @@
+// All that needs inline PTX. The sources use no CUDA header, so NVRTC alone builds them.
+#pragma once
+
+extern __shared__ __align__(16) unsigned char dynamic_shared[];
+
+inline float f16_bits_to_float(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+inline unsigned round_to_f16_pair(float low, float high) {
+  unsigned bits;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+inline unsigned round_to_bf16_pair(float low, float high) {
+  unsigned bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+inline float fast_exp(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.4426950408889634f));
+  return x;
+}
+
+inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+#ifndef LD_REUSED
+#define LD_REUSED .ca
+#endif
+#ifndef LD_ONCE
+#define LD_ONCE .cg
+#endif
+#ifndef ST
+#define ST .wb
+#endif
+#define STR_(x) #x
+#define STR(x) STR_(x)
+
+// Loads BYTES into `w` if `wanted`. Written in C++, a batch of conditional loads is split up and
+// waited for one by one.
+#define DEFINE_LOAD(name, policy)                                                                              \
+  template <int BYTES> void name(unsigned* w, const void* from, int wanted) {                                  \
+    if constexpr (BYTES == 16)                                                                                 \
+      asm volatile("{.reg .pred p; setp.ne.s32 p, %5, 0; @p ld.global" policy ".v4.b32 {%0,%1,%2,%3}, [%4];}" \
+                   : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]) : "l"(from), "r"(wanted));                 \
+    else if constexpr (BYTES == 8)                                                                             \
+      asm volatile("{.reg .pred p; setp.ne.s32 p, %3, 0; @p ld.global" policy ".v2.b32 {%0,%1}, [%2];}"       \
+                   : "+r"(w[0]), "+r"(w[1]) : "l"(from), "r"(wanted));                                         \
+    else                                                                                                       \
+      asm volatile("{.reg .pred p; setp.ne.s32 p, %2, 0; @p ld.global" policy ".u%3 %0, [%1];}"               \
+                   : "+r"(w[0]) : "l"(from), "r"(wanted), "n"(BYTES * 8));                                     \
+  }
+DEFINE_LOAD(load_reused, STR(LD_REUSED))
+DEFINE_LOAD(load_streamed, STR(LD_ONCE))
+
+template <int BYTES> void store_words(void* to, const unsigned* w) {
+  if constexpr (BYTES == 16)
+    asm volatile("st.global" STR(ST) ".v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+  else if constexpr (BYTES == 8)
+    asm volatile("st.global" STR(ST) ".v2.b32 [%0], {%1,%2};" ::"l"(to), "r"(w[0]), "r"(w[1]));
+  else
+    asm volatile("st.global" STR(ST) ".u%2 [%0], %1;" ::"l"(to), "r"(w[0]), "n"(BYTES * 8));
+}

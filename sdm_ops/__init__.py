@@ -1,0 +1,17 @@
+"""GPU kernels for long-context language models, registered as `torch.ops.sdm.*`.
+
+The names in `__all__` are the public interface. The subpackages are internal.
+"""
+
+from .memory.layer import MemoryConfig, SparseDeltaMemory
+from .memory.ops import memory_scan, memory_step, product_key_topk
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "MemoryConfig",
+    "SparseDeltaMemory",
+    "memory_scan",
+    "memory_step",
+    "product_key_topk",
+]

@@ -1,0 +1,50 @@
+"""How the benchmark measures time, memory and the card's ceiling."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+Call = Callable[[], object]
+
+COLD_BYTES = 200_000_000  # inputs to rotate through, so that none is still in L2
+_BURST_SECONDS = 0.25  # a card that is kept busy much longer slows its clock
+
+
+def microseconds(calls: Sequence[Call]) -> float:
+    """The time of one call: the median over replays of a CUDA graph that makes them all."""
+    calls = list(calls) * -(-3 // len(calls))
+    calls[0]()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    graph.replay()
+    torch.cuda.synchronize()
+    time.sleep(_BURST_SECONDS)
+    times: list[float] = []
+    while len(times) < 3 or (len(times) < 30 and sum(times) < _BURST_SECONDS * 1e3):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(200_000)  # keeps the card busy while the replay is being queued
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return statistics.median(times) * 1e3 / len(calls)
+
+
+def memory_bytes(call: Call) -> tuple[int, int]:
+    """Above what is already allocated: the peak during a call, and what its result holds."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    _result = call()
+    return torch.cuda.max_memory_allocated() - before, torch.cuda.memory_allocated() - before
+
+
+def copy_ceiling() -> float:
+    """Bytes read and written each microsecond by a large copy."""
+    source = torch.randn(2**28, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / microseconds([lambda: torch.neg(source, out=target)])

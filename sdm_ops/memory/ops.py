@@ -1,0 +1,258 @@
+"""The memory ops: for each, its schema, its fake and its autograd formula.
+
+docs/memory.md is their reference.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import custom_op
+
+from ..runtime import checks
+from . import backward, forward, inputs, reference, step, tiles, topk
+from .inputs import Requests, Tokens
+
+
+def product_key_topk(scores: Tensor, factors: Sequence[int], k: int) -> tuple[Tensor, Tensor]:
+    """The best `k` slots of a product key, as `(values, slots)` in ascending order of slot.
+
+    `scores [..., sum(factors)]` holds a score for each column of each factor. A slot is one column
+    of every factor, numbered row-major, and scores their sum. `values` is differentiable.
+    """
+    return torch.ops.sdm.product_key_topk.default(scores, factors, k)
+
+
+def _topk_outputs(scores: Tensor, factors: Sequence[int], k: int) -> tuple[Tensor, Tensor]:
+    inputs.check_topk(scores, factors, k)
+    shape = (*scores.shape[:-1], k)
+    return scores.new_empty(shape), scores.new_empty(shape, dtype=torch.int32)
+
+
+@custom_op("sdm::product_key_topk", mutates_args=())
+def _topk(scores: Tensor, factors: Sequence[int], k: int) -> tuple[Tensor, Tensor]:
+    values, slots = _topk_outputs(scores, factors, k)
+    if not checks.uses_kernels(scores):
+        return reference.topk(scores, factors, k)
+    topk.topk(scores, tuple(factors), values, slots)
+    return values, slots
+
+
+@custom_op("sdm::_product_key_topk_backward", mutates_args=())
+def _topk_backward(d_values: Tensor, slots: Tensor, factors: Sequence[int]) -> Tensor:
+    path = topk if checks.uses_kernels(slots) else reference
+    return path.topk_backward(d_values, slots, tuple(factors))
+
+
+def _topk_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.factors = inputs[1]
+    ctx.save_for_backward(output[1])
+
+
+def _topk_gradients(ctx: Any, d_values: Tensor, _: None) -> tuple[Tensor, None, None]:
+    return _topk_backward(d_values, *ctx.saved_tensors, ctx.factors), None, None
+
+
+_topk.register_fake(_topk_outputs)
+_topk.register_autograd(_topk_gradients, setup_context=_topk_save)
+_topk_backward.register_fake(lambda d, _, factors: d.new_empty(*d.shape[:-1], sum(factors)))
+
+
+def memory_scan(
+    bank: Tensor,
+    k_idx: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor,
+    g: Tensor,
+    q_idx: Tensor,
+    q: Tensor,
+    cu_seqlens: Tensor | None = None,
+    return_bank: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Runs the memory over whole sequences, for training. Returns `(y, final_bank)`.
+
+    `bank` is `[H, S, D]` or `[B, H, S, D]` and is not changed. `k_idx, k` are `[B, T, H, W]`;
+    `q_idx, q` are `[B, T, H, R]`; `v, y` are `[B, T, H, D]`; `beta` is `[B, T, H]`; `g` is
+    `[B, T, H]` or `[B, T, H, W]`. `cu_seqlens` packs documents into one row, each starting from
+    `bank`. `final_bank` is empty without `return_bank`.
+    """
+    arguments = (bank, k_idx, k, v, beta, g, q_idx, q, cu_seqlens, return_bank)
+    return torch.ops.sdm.memory_scan.default(*arguments)
+
+
+def _scan_outputs(bank: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    x, (cu_seqlens, return_bank) = Tokens(*arguments[:7]), arguments[7:]
+    inputs.check_scan(bank, x, cu_seqlens, return_bank)
+    B, T, H, D = x.v.shape
+    final = bank.new_empty((B, *bank.shape[-3:]) if return_bank else (0,))
+    kept = (B, H, T if checks.uses_kernels(bank) else 0)
+    u = x.v.new_empty(*kept, D, dtype=tiles.work_dtype(x.v))
+    return x.v.new_empty(x.v.shape), final, u, x.v.new_empty(kept, dtype=torch.float32)
+
+
+def _by_rows(bank: Tensor) -> Tensor:
+    return bank if bank.stride(-1) == 1 else bank.contiguous()
+
+
+@custom_op("sdm::_memory_scan_forward", mutates_args=())
+def _scan(
+    bank: Tensor,
+    k_idx: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor,
+    g: Tensor,
+    q_idx: Tensor,
+    q: Tensor,
+    cu_seqlens: Tensor | None,
+    return_bank: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Also returns what the backward needs: the scaled residuals u, and their units."""
+    x = Tokens(k_idx, k, v, beta, g, q_idx, q)
+    y, final, *saved = _scan_outputs(bank, *x, cu_seqlens, return_bank)
+    if checks.checks_values(bank):
+        inputs.check_values("memory_scan", bank, x, Requests(cu_seqlens))
+    banks = final.copy_(bank) if return_bank else _by_rows(bank).expand(len(v), -1, -1, -1)
+    if not checks.uses_kernels(bank):
+        y = reference.step(banks, x, Requests()) if return_bank else reference.scan(banks, x, cu_seqlens)
+    elif y.numel():
+        saved.clear()
+        saved += forward.scan(banks, x, cu_seqlens, y, in_place=return_bank)
+    return y, final, saved[0], saved[1]
+
+
+@custom_op("sdm::_memory_scan_backward", mutates_args=())
+def _scan_backward(
+    bank: Tensor,
+    k_idx: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor,
+    g: Tensor,
+    q_idx: Tensor,
+    q: Tensor,
+    cu_seqlens: Tensor | None,
+    u: Tensor,
+    u_units: Tensor,
+    dy: Tensor,
+    d_final: Tensor | None,
+) -> list[Tensor]:
+    """The gradients of bank, k, v, beta, g and q."""
+    x = Tokens(k_idx, k, v, beta, g, q_idx, q)
+    if not checks.uses_kernels(bank):
+        return reference.scan_backward(bank, x, cu_seqlens, dy, d_final)
+    if v.numel():
+        return backward.scan_backward(_by_rows(bank), x, cu_seqlens, u, u_units, dy, d_final)
+    d_bank, *grads = (t.new_zeros(t.shape) for t in (bank, *x.floats()))
+    return [d_bank if d_final is None else d_bank.copy_(d_final.sum_to_size(bank.shape)), *grads]
+
+
+def _scan_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    *tensors, ctx.return_bank = inputs
+    ctx.save_for_backward(*tensors, *output[2:])
+    ctx.mark_non_differentiable(*output[2 if ctx.return_bank else 1 :])
+    ctx.set_materialize_grads(False)
+
+
+def _scan_gradients(ctx: Any, dy: Tensor | None, d_final: Tensor | None, *_: Any) -> Any:
+    saved = ctx.saved_tensors
+    dy = torch.zeros_like(saved[3]) if dy is None else dy
+    grads = _scan_backward(*saved, dy, d_final if ctx.return_bank else None)
+    d_bank, dk, dv, d_beta, dg, dq = grads
+    return d_bank, None, dk, dv, d_beta, dg, None, dq, None, None
+
+
+_scan.register_fake(_scan_outputs)
+_scan.register_autograd(_scan_gradients, setup_context=_scan_save)
+_scan_backward.register_fake(
+    lambda bank, *rest: [t.new_empty(t.shape) for t in (bank, *Tokens(*rest[:7]).floats())]
+)
+torch.library.define(
+    "sdm::memory_scan",
+    torch.library.infer_schema(memory_scan, mutates_args=()),
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+
+
+@torch.library.impl("sdm::memory_scan", "CompositeImplicitAutograd")
+def _scan_without_saved(*arguments: Any) -> tuple[Tensor, Tensor]:
+    # The dispatcher leaves off trailing arguments that have their default.
+    return _scan(*arguments, *(None, False)[len(arguments) - 8 :])[:2]
+
+
+def memory_step(
+    pool: Tensor,
+    rows: Tensor,
+    k_idx: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor,
+    g: Tensor,
+    q_idx: Tensor,
+    q: Tensor,
+    cu_seqlens: Tensor | None = None,
+    commit: Tensor | None = None,
+    pad_row: int = -1,
+) -> Tensor:
+    """Runs the memory for serving, updating `pool [P, H, S, D]` in place. Returns `y`.
+
+    Request `i` owns `pool[rows[i]]`; a negative row, or `pad_row`, is padding. The other tensors
+    are as in `memory_scan`: `B` requests of `T` tokens, or one row made ragged by `cu_seqlens`.
+    With `commit`, only the first `commit[i]` tokens of request `i` reach the pool.
+    """
+    arguments = (pool, rows, k_idx, k, v, beta, g, q_idx, q, cu_seqlens, commit, pad_row)
+    return torch.ops.sdm.memory_step.default(*arguments)
+
+
+def _step_output(pool: Tensor, rows: Tensor, *arguments: Any) -> Tensor:
+    x, options = Tokens(*arguments[:7]), arguments[7:]
+    inputs.check_step(pool, x, Requests(*options)._replace(rows=rows))
+    return x.v.new_empty(x.v.shape)
+
+
+@custom_op("sdm::memory_step", mutates_args=("pool",))
+def _step(
+    pool: Tensor,
+    rows: Tensor,
+    k_idx: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor,
+    g: Tensor,
+    q_idx: Tensor,
+    q: Tensor,
+    cu_seqlens: Tensor | None = None,
+    commit: Tensor | None = None,
+    pad_row: int = -1,
+) -> Tensor:
+    x, requests = Tokens(k_idx, k, v, beta, g, q_idx, q), Requests(cu_seqlens, commit, pad_row, rows)
+    y = _step_output(pool, rows, *x, cu_seqlens, commit, pad_row)
+    if checks.checks_values(pool):
+        inputs.check_values("memory_step", pool, x, requests)
+    if not checks.uses_kernels(pool):
+        return reference.step(pool, x, requests)
+    if y.numel():
+        step.step(pool, x, requests, y)
+    return y
+
+
+_step.register_fake(_step_output)
+
+
+@custom_op("sdm::_memory_reset", mutates_args=("pool",))
+def reset_rows(pool: Tensor, rows: Tensor, bank: Tensor) -> None:
+    """Sets `pool[rows] = bank`, skipping negative rows."""
+    check = inputs.check_reset(pool, rows, bank)
+    if checks.checks_values(pool):
+        check.entries("rows", rows, rows >= len(pool), f"below {len(pool)}")
+    if checks.uses_kernels(pool):
+        step.reset(pool, rows, bank)
+    else:
+        pool[rows[rows >= 0]] = bank.to(pool.dtype)
+
+
+@reset_rows.register_fake
+def _(pool: Tensor, rows: Tensor, bank: Tensor) -> None:
+    inputs.check_reset(pool, rows, bank)

@@ -1,0 +1,46 @@
+"""How the kernels divide their work: pure functions of shapes, strides and dtypes."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..runtime.cuda import Macro
+from .inputs import Tokens
+
+BLOCK = 128  # the diagonal blocks of a chunk's matrices, and the smallest chunk
+TUNE: dict = {}
+
+
+def power_of_two(n: int) -> int:
+    """The least that is at least n."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def chunk_size(T: int, S: int, W: int) -> int:
+    """Long enough to write each slot about twice, so that rows are reused from L2."""
+    return TUNE.get("C") or max(BLOCK, min(2048, power_of_two(2 * S // W), power_of_two(T)))
+
+
+def work_dtype(v: Tensor) -> torch.dtype:
+    """The type of matrix operands. With a hot slot, a reading is a sum of a whole chunk's terms
+    that nearly cancel, which bfloat16's 8 bits do not survive."""
+    return torch.float32 if v.dtype == torch.float32 else torch.float16
+
+
+def vector_width(bank: Tensor, lanes: int = 32) -> int:
+    """The columns that a lane moves at once: as many as alignment allows, up to 16 bytes, but no
+    more than leaves work for `lanes` lanes."""
+    strides = [s for s, n in zip(bank.stride()[:-1], bank.shape, strict=False) if n > 1]
+    size, D = bank.itemsize, bank.shape[-1]
+    return math.gcd(16 // size, bank.data_ptr() // size, D, power_of_two(-(-D // lanes)), *strides)
+
+
+def entry_macros(x: Tokens) -> dict[str, Macro]:
+    """Entries come in groups of 32, so nearby values of W and R share their kernels."""
+    return {"WRITES": -(-x.k.shape[-1] // 32) * 32, "READS": -(-x.q.shape[-1] // 32) * 32}
+
+
+def input_macros(x: Tokens) -> dict[str, Macro]:
+    names = ("WriteSlot", "Key", "Value", "Beta", "Gate", "ReadSlot", "Query")
+    return {name: tensor.dtype for name, tensor in zip(names, x, strict=True)}

@@ -1,0 +1,3 @@
+"""Internal: argument checks, and the compiling and launching of the CUDA sources."""
+
+__all__: list[str] = []

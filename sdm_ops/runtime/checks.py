@@ -1,0 +1,84 @@
+"""Argument checks whose messages name the op, the argument, what was expected and what came."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INDICES = (torch.int32, torch.int64)
+
+
+_reference_only = False
+
+
+@contextlib.contextmanager
+def reference_ops() -> Iterator[None]:
+    """Makes every thread run the references on CUDA tensors too, to check the kernels by them."""
+    global _reference_only
+    before, _reference_only = _reference_only, True
+    try:
+        yield
+    finally:
+        _reference_only = before
+
+
+def uses_kernels(tensor: Tensor) -> bool:
+    """Whether an op on this tensor runs the kernels, and not the plain PyTorch reference."""
+    return tensor.is_cuda and not _reference_only
+
+
+def checks_values(tensor: Tensor) -> bool:
+    """Whether an op looks at index values on the host, which makes a GPU synchronise."""
+    return not uses_kernels(tensor) or os.environ.get("SDM_OPS_CHECK") == "1"
+
+
+class Checker:
+    """Checks the arguments of one call. A named dimension takes the first size seen for it."""
+
+    def __init__(self, op: str, device: torch.device) -> None:
+        self.op, self.device = op, device
+        self.sizes: dict[str, int] = {}
+
+    def error(self, name: str, expected: str, got: object) -> str:
+        return f"{self.op}: expected {name} {expected}, got {got}"
+
+    def tensor(
+        self, name: str, x: Tensor, dims: Sequence[str] | None, dtypes: Sequence[torch.dtype]
+    ) -> None:
+        if x.device != self.device:
+            raise ValueError(self.error(name, f"on {self.device}", x.device))
+        allowed = [t for t in dtypes if t != torch.float64 or not uses_kernels(x)]
+        if x.dtype not in allowed:
+            expected = f"on {x.device.type} to be {' or '.join(map(str, allowed))}"
+            raise TypeError(self.error(name, expected, x.dtype))
+        if dims is not None and (
+            x.dim() != len(dims)
+            or any(self.sizes.setdefault(d, n) != n for d, n in zip(dims, x.shape, strict=True))
+        ):
+            known = ", ".join(f"{d}={self.sizes[d]}" if d in self.sizes else d for d in dims)
+            raise ValueError(self.error(name, f"of shape [{known}]", list(x.shape)))
+
+    def within(self, name: str, value: int, low: int, high: int) -> None:
+        if not low <= value <= high:
+            raise ValueError(self.error(name, f"from {low} to {high}", value))
+
+    def writable(self, name: str, x: Tensor) -> None:
+        """Refuses a tensor that kernels could not update in place, row by row."""
+        reach = 1
+        if x.numel() == 0:
+            return
+        for size, stride in sorted(zip(x.shape, x.stride(), strict=True), key=lambda d: d[1]):
+            if size > 1 and stride < reach:
+                raise ValueError(self.error(name, "with no overlap", f"strides {x.stride()}"))
+            reach += (size - 1) * stride
+        if x.shape[-1] > 1 and x.stride(-1) != 1:
+            raise ValueError(self.error(name, "with a last stride of 1", f"strides {x.stride()}"))
+
+    def entries(self, name: str, x: Tensor, bad: Tensor, expected: str) -> None:
+        """Raises for the first entry of `x` that is `bad`."""
+        if bad.any():
+            at = bad.nonzero()[0].tolist()
+            raise ValueError(self.error(f"{name}{at}", expected, x[tuple(at)].item()))

@@ -1,0 +1,107 @@
+"""Launches the kernels in csrc/ on PyTorch's current stream."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .nvrtc import cached_cubin, unwrap
+
+Argument = Tensor | int | tuple[int, ...] | None
+Macro = torch.dtype | int | str
+
+_C_TYPES: dict[Macro, str] = {
+    torch.float32: "float",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.int32: "int",
+    torch.int64: "i64",
+}
+
+
+class Launch(NamedTuple):
+    """One-dimensional launch geometry: only a grid's x reaches past 65,535."""
+
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+
+
+def warps(count: int) -> Launch:
+    """A launch of at least `count` warps, for kernels that find their work by `warp_index()`."""
+    return Launch(-(-count // 4), 128)
+
+
+def _pack(argument: Argument) -> bytes:
+    """The driver copies as many leading bytes as the kernel declares. So a tensor arrives as `T*`
+    or `Strided<T, N>`, an int as `int` or `i64`, and a tuple as a struct of `int`."""
+    if isinstance(argument, Tensor):
+        return struct.pack(f"{1 + argument.dim()}q", argument.data_ptr(), *argument.stride())
+    if isinstance(argument, tuple):
+        return struct.pack(f"{len(argument)}i", *argument)
+    return bytes(64) if argument is None else struct.pack("q", argument)
+
+
+@functools.cache
+def kernel(path: str, name: str, **macros: Macro) -> Callable[..., None]:
+    """The kernel `name` of csrc/`path`, called with a `Launch` and then its arguments.
+
+    It is compiled on its first call, and runs on the device of its first tensor.
+    """
+    defines = [
+        f"#define {macro} {int(value) if isinstance(value, int) else _C_TYPES.get(value, value)}\n"
+        for macro, value in sorted(macros.items())
+    ]
+    source = f'{"".join(defines)}#include "{path}"\n'
+
+    def call(launch: Launch, *arguments: Argument) -> None:
+        if launch.blocks:
+            device = next(a.device for a in arguments if isinstance(a, Tensor))
+            packed = (ctypes.c_char_p * len(arguments))(*map(_pack, arguments))
+            _submit(source, name, launch, ctypes.addressof(packed), device)
+
+    return call
+
+
+@functools.cache
+def _context(index: int) -> Any:
+    from cuda.bindings import driver
+
+    return unwrap(driver.cuDevicePrimaryCtxRetain(unwrap(driver.cuDeviceGet(index))))
+
+
+@functools.cache
+def _function(source: str, name: str, index: int) -> Any:
+    """Loads a kernel into the current context, allowed all the shared memory that a block has."""
+    from cuda.bindings import driver
+
+    card = torch.cuda.get_device_properties(index)
+    if card.major < 8:
+        raise RuntimeError(f"sdm_ops needs compute capability 8.0 or later, got {card.name}")
+    module = unwrap(driver.cuModuleLoadData(cached_cubin(source, f"sm_{card.major}{card.minor}")))
+    function = unwrap(driver.cuModuleGetFunction(module, name.encode()))
+    attribute = driver.CUfunction_attribute
+    static = unwrap(
+        driver.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+    )
+    limit = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    unwrap(driver.cuFuncSetAttribute(function, limit, card.shared_memory_per_block_optin - static))
+    return function
+
+
+def _submit(source: str, name: str, launch: Launch, arguments: int, device: torch.device) -> None:
+    from cuda.bindings import driver
+
+    stream = torch._C._cuda_getCurrentRawStream(device.index)
+    # A new thread has no context, and the caller's current device may be another one.
+    unwrap(driver.cuCtxPushCurrent(_context(device.index)))
+    try:
+        function = _function(source, name, device.index)
+        geometry = (launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes)
+        unwrap(driver.cuLaunchKernel(function, *geometry, stream, arguments, 0))
+    finally:
+        driver.cuCtxPopCurrent()

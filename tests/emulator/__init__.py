@@ -1,0 +1,69 @@
+"""Runs the GPU path on CPU tensors: CUDA sources through g++, Triton in its interpreter."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from sdm_ops.runtime import checks, cuda, nvrtc
+
+HERE = Path(__file__).parent
+FAILURES = {1: "asks for too much shared memory", 2: "has a barrier that some threads never reach"}
+
+
+@functools.cache
+def _load(source, name):
+    source += f"""extern "C" int run(void** arguments, int blocks, int threads, int shared) {{
+        return emulator::launch({name}, arguments, blocks, threads, shared); }}"""
+    flags = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing"]
+    flags += ["-fno-gnu-unique", "-Wl,-Bsymbolic", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]
+    command = ["g++", *flags, f"-I{HERE}", f"-I{nvrtc.CSRC}", "-xc++", "-", "-o"]
+    parts = [source, *flags, nvrtc._toolchain_digest(), (HERE / "ptx.cuh").read_text()]
+    directory = Path(tempfile.gettempdir(), f"sdm_ops_emulator_{os.getuid()}")
+    directory.mkdir(mode=0o700, exist_ok=True)
+    library = directory / hashlib.sha256("".join(parts).encode()).hexdigest()
+    if not library.exists():
+        partial = library.with_suffix(f".{os.getpid()}")
+        subprocess.run([*command, partial], input=source, text=True, check=True)
+        partial.replace(library)
+    return ctypes.CDLL(library)
+
+
+def _submit(source, name, launch, arguments, device):
+    failure = _load(source, name).run(ctypes.c_void_p(arguments), *launch)
+    assert not failure, f"{name} {FAILURES[failure]}"
+
+
+def _convert_float(data, source, target, rounding):
+    """Triton's interpreter truncates where the hardware rounds."""
+    types = {tl.float32: torch.float32, tl.float16: torch.float16, tl.bfloat16: torch.bfloat16}
+    values = torch.from_numpy(np.array(data).reshape(-1)).view(types[source]).to(types[target])
+    bits = values.view(torch.uint8).numpy().view(f"uint{target.primitive_bitwidth}")
+    return bits.reshape(data.shape)
+
+
+def _patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+    """Lets loops have run-time bounds under NumPy 2.4."""
+    original(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+
+@contextlib.contextmanager
+def kernels_on_cpu(submit=_submit):
+    with (
+        mock.patch.object(checks, "uses_kernels", lambda tensor: True),
+        mock.patch.object(cuda, "_submit", submit),
+        mock.patch.object(interpreter, "_convert_float", _convert_float),
+        mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
+    ):
+        yield

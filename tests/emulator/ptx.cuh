@@ -1,0 +1,160 @@
+// Stands in for csrc/ptx.cuh and for CUDA's built-ins, so that g++ compiles the kernels for a CPU.
+// Blocks run one after another. Each thread is a coroutine that yields at barriers and warp
+// collectives, so this checks a kernel's logic, and finds divergent barriers, but not races.
+#pragma once
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define __global__
+#define __device__
+#define __shared__ static
+#define __launch_bounds__(...)
+#define __align__(n) __attribute__((aligned(n)))
+
+struct alignas(8) float2 { float x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+static struct { unsigned x; } threadIdx, blockIdx, gridDim;
+alignas(16) static unsigned char dynamic_shared[99 * 1024];  // the least of any claimed GPU
+
+namespace emulator {
+
+constexpr int STACK = 64 * 1024;
+// Values are exchanged through two alternating buffers, so one barrier for each exchange is enough.
+struct Barrier { int members, arrived; unsigned round; unsigned long long values[2][1024]; };
+static struct Thread { void* resume[5]; bool started, done; } threads[1024];
+static Barrier block, warps[32];
+static void* scheduler[5];
+static void (*body)();
+static bool progress;
+
+[[gnu::noinline]] static void jump(void** to) { __builtin_longjmp(to, 1); }
+[[gnu::noinline]] static void yield() {
+  if (!__builtin_setjmp(threads[threadIdx.x].resume)) jump(scheduler);
+}
+
+static void release_if_full(Barrier& barrier) {
+  if (barrier.arrived == barrier.members) barrier.arrived = 0, barrier.round++;
+  progress = true;
+}
+
+static const unsigned long long* exchange(Barrier& barrier, int member, unsigned long long value) {
+  const unsigned round = barrier.round;
+  barrier.values[round % 2][member] = value, barrier.arrived++;
+  release_if_full(barrier);
+  while (barrier.round == round) yield();
+  return barrier.values[round % 2];
+}
+
+template <class T> const unsigned long long* across_warp(T x) {
+  unsigned long long bits = 0;
+  memcpy(&bits, &x, sizeof x);
+  return exchange(warps[threadIdx.x / 32], threadIdx.x % 32, bits);
+}
+
+// Threads are made once, and run the body again for each block.
+static void thread_main() {
+  for (;; yield()) {
+    body();
+    threads[threadIdx.x].done = true, block.members--;
+    release_if_full(block);
+  }
+}
+
+[[gnu::noinline]] static void run(Thread& thread) {
+  static ucontext_t context;
+  if (__builtin_setjmp(scheduler)) return;
+  if (thread.started) jump(thread.resume);
+  thread.started = true;
+  getcontext(&context);
+  context.uc_stack = {malloc(STACK), 0, STACK};
+  makecontext(&context, thread_main, 0);
+  setcontext(&context);
+}
+
+template <class... Parameter> int launch(void (*kernel)(Parameter...), void** given, int blocks, int size, int shared) {
+  static void (*current)(Parameter...);
+  static void** arguments;
+  current = kernel, arguments = given, gridDim.x = blocks;
+  body = [] {
+    void** next = arguments;
+    struct Call { Call(Parameter... values) { current(values...); } };
+    Call{*(Parameter*)*next++...};
+  };
+  if (shared > sizeof dynamic_shared) return 1;
+  // Last block and last thread first: code that counts on the usual order then fails.
+  for (int b = blocks - 1; b >= 0; b--) {
+    blockIdx.x = b, block.members = size;
+    memset(dynamic_shared, 0xff, shared);
+    for (int i = 0; i < size; i++) threads[i].done = false, warps[i / 32].members = 32;
+    while (block.members) {
+      progress = false;
+      for (int i = size - 1; i >= 0; i--) if (!threads[i].done) threadIdx.x = i, run(threads[i]);
+      if (!progress) return 2;
+    }
+  }
+  return 0;
+}
+
+inline void move(void* to, const void* from, const void* global, int bytes) {
+  if ((size_t)global % bytes) fprintf(stderr, "misaligned access of %d bytes\n", bytes), abort();
+  memcpy(to, from, bytes);
+}
+
+}  // namespace emulator
+
+inline void __syncwarp() { emulator::across_warp(0); }
+inline void __syncthreads() { emulator::exchange(emulator::block, threadIdx.x, 0); }
+inline int __syncthreads_or(int x) {
+  const auto* all = emulator::exchange(emulator::block, threadIdx.x, x);
+  for (int i = 0; i < emulator::block.members; i++) if (all[i]) return 1;
+  return 0;
+}
+template <class T> T __shfl_sync(unsigned, T x, int lane) {
+  memcpy(&x, emulator::across_warp(x) + (lane & 31), sizeof x);
+  return x;
+}
+template <class T> T __shfl_xor_sync(unsigned all, T x, int mask) { return __shfl_sync(all, x, threadIdx.x ^ mask); }
+
+#define COLLECTIVE(name, Type, step)           \
+  inline Type name(unsigned, Type x) {         \
+    const auto* all = emulator::across_warp(x); \
+    Type result = 0;                           \
+    for (int i = 0; i < 32; i++) {             \
+      const Type other = all[i];               \
+      step;                                    \
+    }                                          \
+    return result;                             \
+  }
+COLLECTIVE(__ballot_sync, unsigned, result |= unsigned(other != 0) << i)
+COLLECTIVE(__match_any_sync, unsigned, result |= unsigned(other == x) << i)
+COLLECTIVE(__reduce_add_sync, int, result += other)
+COLLECTIVE(__reduce_max_sync, unsigned, result = other > result ? other : result)
+
+template <class T> T min(T a, T b) { return a < b ? a : b; }
+template <class T> T max(T a, T b) { return a > b ? a : b; }
+template <class T> T atomicAdd(T* to, T x) { const T old = *to; return *to += x, old; }
+template <class T> void atomicMax(T* to, T x) { *to = max(*to, x); }
+template <class T> T __ldg(const T* from) { return *from; }
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
+inline int __ffs(unsigned x) { return __builtin_ffs(x); }
+inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+
+inline float f16_bits_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+inline unsigned round_to_f16_pair(float low, float high) {
+  return __builtin_bit_cast(unsigned short, _Float16(low)) | __builtin_bit_cast(unsigned short, _Float16(high)) << 16;
+}
+inline unsigned round_to_bf16(float x) {
+  const unsigned bits = __float_as_uint(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+inline unsigned round_to_bf16_pair(float low, float high) { return round_to_bf16(low) | round_to_bf16(high) << 16; }
+inline float fast_exp(float x) { return expf(x); }
+inline void prefetch_to_l2(const void*) {}
+template <int BYTES> void load_reused(unsigned* w, const void* from, int wanted) { if (wanted) emulator::move(w, from, from, BYTES); }
+template <int BYTES> void load_streamed(unsigned* w, const void* from, int wanted) { load_reused<BYTES>(w, from, wanted); }
+template <int BYTES> void store_words(void* to, const unsigned* w) { emulator::move(to, w, to, BYTES); }
