@@ -9,7 +9,7 @@
 #define THREADS 256
 #endif
 #ifndef DBLOCKS
-#define DBLOCKS 1
+#define DBLOCKS (ONE_TOKEN && WRITES + READS <= 128 ? 4 : 1)
 #endif
 constexpr int GROUPS = THREADS / LANES, SLAB = LANES * VEC;
 constexpr int OWN_WRITES = (WRITES - 1) / GROUPS + 1, OWN_READS = (READS - 1) / GROUPS + 1;

@@ -9,10 +9,10 @@
 #define RBATCH 4
 #endif
 #ifndef RBLOCKS
-#define RBLOCKS 5
+#define RBLOCKS 4
 #endif
 #ifndef RPREFETCH
-#define RPREFETCH 0
+#define RPREFETCH 128
 #endif
 constexpr int BATCH = RBATCH;
 using Piece = Vec<Bank, VEC>;

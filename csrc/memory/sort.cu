@@ -7,13 +7,15 @@
 constexpr int THREADS = 512, TURN = 16;  // a warp places TURN * 32 entries in its turn
 
 // `range` is a multiple of THREADS.
-KERNEL(THREADS) sort(Shape shape, int range, const int* slots, Sorted* sorted, int* cuts) {
+KERNEL(THREADS, 2) sort(Shape shape, int range, const int* slots, Sorted* sorted, int* cuts) {
   __shared__ int warp_totals[THREADS / 32], warp_lower[THREADS / 32];
   int* cursors = (int*)dynamic_shared;
   const int lane = lane_index(), warp = threadIdx.x / 32, ranges = (shape.S - 1) / range + 1;
   const i64 chunk = blockIdx.x / ranges;
   const int lowest = blockIdx.x % ranges * range, count = min(range, shape.S - lowest);
   slots += chunk * shape.entries(), sorted += chunk * shape.entries(), cuts += chunk * (shape.tasks() + 1);
+  // Other blocks' slots count on 32 spare counters, which is quicker than a branch.
+  const auto counter_of = [=](int slot) { return unsigned(slot - lowest) < count ? slot - lowest : range + lane; };
 
   // Count the entries of each slot here, and all those of lower slots. A chunk's entries are a
   // multiple of THREADS * TURN / 2.
@@ -25,7 +27,7 @@ KERNEL(THREADS) sort(Shape shape, int range, const int* slots, Sorted* sorted, i
     UNROLL for (int j = 0; j < TURN / 2; j++) slot[j] = __ldg(slots + base + j * THREADS);
     UNROLL for (int j = 0; j < TURN / 2; j++) {
       lower += unsigned(slot[j]) < lowest;
-      if (unsigned(slot[j] - lowest) < count) atomicAdd(cursors + (slot[j] - lowest), 1);
+      atomicAdd(cursors + counter_of(slot[j]), 1);
     }
   }
   __syncthreads();
@@ -43,22 +45,32 @@ KERNEL(THREADS) sort(Shape shape, int range, const int* slots, Sorted* sorted, i
   for (int i = warp * share + lane; i < (warp + 1) * share; i += 32) cursors[i] += offset;
   __syncthreads();
 
+#ifdef SPRE
+  {
+    const int end = start + __reduce_add_sync(ALL_LANES, lane < THREADS / 32 ? warp_totals[lane] : 0);
+    for (int i = start + threadIdx.x * 4; i < end; i += THREADS * 4) {
+      if (SPRE == 1) prefetch_to_l2(sorted + i);
+    }
+    if (SPRE == 2) { for (int i = start + threadIdx.x; i < end; i += THREADS) sorted[i] = {}; __syncthreads(); }
+  }
+#endif
   // Place the entries in their own order. The 32 of one step are of one token and one kind.
   for (int base = 0; base < shape.entries(); base += THREADS * TURN) {
     const int entry = base + warp * TURN * 32 + lane;
-    int slot[TURN], position[TURN];
-    UNROLL for (int j = 0; j < TURN; j++) slot[j] = entry < shape.entries() ? __ldg(slots + entry + j * 32) - lowest : -1;
+    int counter[TURN], position[TURN];
+    UNROLL for (int j = 0; j < TURN; j++) counter[j] = entry < shape.entries() ? __ldg(slots + entry + j * 32) : -1;
+    UNROLL for (int j = 0; j < TURN; j++) counter[j] = counter_of(counter[j]);
     for (int turn = 0; turn < THREADS / 32; turn++) {
       if (turn == warp) {
         UNROLL for (int j = 0; j < TURN; j++) {
-          if (unsigned(slot[j]) < count) position[j] = atomicAdd(cursors + slot[j], 1);
+          position[j] = atomicAdd(cursors + counter[j], 1);
           __syncwarp();
         }
       }
       __syncthreads();
     }
     UNROLL for (int j = 0; j < TURN; j++)
-      if (unsigned(slot[j]) < count) sorted[position[j]] = {entry + j * 32, slot[j] + lowest};
+      if (counter[j] < count) sorted[position[j]] = {entry + j * 32, counter[j] + lowest};
   }
 
   // Task i starts at the first boundary between slots from entry i * TASK on.

@@ -15,6 +15,13 @@ KERNEL(128) trace(Shape shape, const Token* tokens, const Weights* weights, cons
   const Task task(cuts, shape, chunk, warp_index() % shape.tasks());
   tokens += chunk * shape.C, weights += offset, sorted += offset;
 
+#ifdef TPRE
+  {
+    const int own = warp_index() % shape.tasks() * TASK + lane * 4;
+    prefetch_to_l2(weights + own);
+    if (TPRE > 1) prefetch_to_l2(reaches + offset + own), prefetch_to_l2(reaches + offset + own + 2);
+  }
+#endif
   int next_write = task.begin, next_update = task.begin, run_writes = 0;
   double run_log = 0;
   for (int i = task.begin + lane; i - lane < task.end; i += 32) {

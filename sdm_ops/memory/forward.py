@@ -48,7 +48,7 @@ def sweep(plan: Plan, banks: Tensor, v: Tensor, y: Tensor, in_place: bool) -> tu
     rhs = v.new_empty(plan.streams, C, D, dtype=torch.float32)
     operand = torch.empty_like(rhs, dtype=plan.work)
     versions = None if plan.latest is None else banks.new_empty(plan.streams, S, D)
-    lanes = TUNE.get("lanes", 8)
+    lanes = TUNE.get("lanes", 16)
     vec = vector_width(banks, lanes)
     gather = plan.kernel("gather", "gather", Bank=banks.dtype, Value=v.dtype, VEC=vec, LANES=lanes)
     for n in range(N):

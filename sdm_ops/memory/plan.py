@@ -100,7 +100,7 @@ class Plan:
         span = min(TUNE.get("span", 16384), -(-S // _SORT_THREADS) * _SORT_THREADS)
         self.sorted, self.cuts = self.new(self.shape.C * self.E, 2), self.new(self.tasks + 1)
         self.kernel("sort", "sort")(
-            Launch(self.chunks * -(-S // span), _SORT_THREADS, 4 * span),
+            Launch(self.chunks * -(-S // span), _SORT_THREADS, 4 * (span + 32)),
             *(self.shape, span, slots, self.sorted, self.cuts),
         )
 

@@ -79,7 +79,7 @@ def product(
     strides = [(0,) * lead + t.stride() for t in (out, a, b)]
     batches = outer * middle * inner
     wide = a.dtype != torch.float32 and batches * rows * columns > 128**3 and columns >= 128
-    BM, BN, BK, num_warps, num_stages = TUNE.get("wide", (128, 128, 64, 8, 3)) if wide else TUNE.get("thin", (64, 64, 128 // a.itemsize, 4, 4))
+    BM, BN, BK, num_warps, num_stages = TUNE.get("wide", (128, 128, 64, 4, 3)) if wide else TUNE.get("thin", (64, 64, 128 // a.itemsize, 4, 4))
     grid = (batches * triton.cdiv(rows, BM) * triton.cdiv(columns, BN),)
     with torch.cuda.device_of(out):
         _product[grid](

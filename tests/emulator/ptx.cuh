@@ -16,7 +16,7 @@
 
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
-static struct { unsigned x; } threadIdx, blockIdx, gridDim;
+static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
 alignas(16) static unsigned char dynamic_shared[99 * 1024];  // the least of any claimed GPU
 
 namespace emulator {
@@ -77,7 +77,7 @@ static void thread_main() {
 template <class... Parameter> int launch(void (*kernel)(Parameter...), void** given, int blocks, int size, int shared) {
   static void (*current)(Parameter...);
   static void** arguments;
-  current = kernel, arguments = given, gridDim.x = blocks;
+  current = kernel, arguments = given, gridDim.x = blocks, blockDim.x = size;
   body = [] {
     void** next = arguments;
     struct Call { Call(Parameter... values) { current(values...); } };
@@ -109,7 +109,7 @@ inline void __syncwarp() { emulator::across_warp(0); }
 inline void __syncthreads() { emulator::exchange(emulator::block, threadIdx.x, 0); }
 inline int __syncthreads_or(int x) {
   const auto* all = emulator::exchange(emulator::block, threadIdx.x, x);
-  for (int i = 0; i < emulator::block.members; i++) if (all[i]) return 1;
+  for (int i = 0; i < blockDim.x; i++) if (all[i]) return 1;
   return 0;
 }
 template <class T> T __shfl_sync(unsigned, T x, int lane) {

@@ -1,0 +1,60 @@
+"""The `sdm-ops` command."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from . import __version__, bench, demo
+
+__all__ = ["main"]
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="sdm-ops", description="GPU kernels for long-context language models."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    command = commands.add_parser("demo", help="train a small language model, then generate")
+    command.add_argument(
+        "text_file", nargs="?", type=Path, help="UTF-8 text (default: the Python manual)"
+    )
+    command.add_argument("--steps", type=_positive, help="training steps")
+
+    command = commands.add_parser("bench", help="check and time the kernels on this GPU")
+    command.add_argument("family", nargs="?", choices=list(bench.FAMILIES), help="default: all")
+    command.add_argument("--case", default="", metavar="TEXT", help="only cases with TEXT in the name")
+    command.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to FILE")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 1 for a wrong result, 2 for a command that cannot be carried out."""
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.command == "demo":
+        try:
+            text = demo.read_text(args.text_file)
+        except (OSError, ValueError) as error:
+            parser.error(str(error))
+        demo.run(text, args.steps)
+        return 0
+
+    cases = bench.select(args.family, args.case)
+    if not cases:
+        names = ", ".join(name for _, name in bench.select(args.family, ""))
+        parser.error(f"no case has {args.case!r} in its name. The cases are: {names}")
+    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
+        parser.error(f"--json expects a file in a directory that exists, got {args.json}")
+    if not torch.cuda.is_available():
+        parser.error("bench needs a CUDA GPU, and PyTorch finds none")
+    return 0 if bench.run(cases, args.json) else 1

@@ -1,0 +1,323 @@
+"""What is true of every op. Each test runs for every row of contracts.py."""
+
+import concurrent.futures
+import inspect
+import io
+import re
+
+import pytest
+import torch
+import triton
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import sdm_ops
+from sdm_ops.runtime import checks, cuda
+
+from .compare import assert_close, assert_same_bits
+from .contracts import CONTRACTS
+
+
+@pytest.fixture(params=CONTRACTS)
+def contract(request):
+    torch._dynamo.reset()
+    return CONTRACTS[request.param]
+
+
+def op_of(contract):
+    return getattr(torch.ops.sdm, contract.op).default
+
+
+def make(contract, device, size=8, seed=0):
+    arguments = tree_map_only(torch.Tensor, lambda t: t.to(device), contract.arguments(size, seed))
+    for name in contract.differentiable:
+        arguments[name].requires_grad_()
+    return arguments
+
+
+def tensors_of(arguments):
+    return {name: t for name, t in arguments.items() if torch.is_tensor(t)}
+
+
+def effects(contract, arguments, function=None):
+    """All that a call gives: its outputs, the mutated tensors and the gradients."""
+    outputs = [t for t in tree_leaves((function or op_of(contract))(**arguments)) if t is not None]
+    live = [t for t in outputs if t.requires_grad and t.numel()]
+    leaves = [arguments[name] for name in contract.differentiable]
+    grads = torch.autograd.grad(live, leaves, [t.detach().cos() for t in live]) if leaves else ()
+    return [t.detach() for t in (*outputs, *(arguments[name] for name in contract.mutated), *grads)]
+
+
+def assert_as_eager(got, contract, device, size=8, seed=0):
+    for a, b in zip(got, effects(contract, make(contract, device, size, seed)), strict=True):
+        assert_same_bits(a, b)
+
+
+class Caller(torch.nn.Module):
+    """Takes the op's tensors, and holds its other arguments as constants."""
+
+    def __init__(self, contract, arguments):
+        super().__init__()
+        self.function = getattr(sdm_ops, contract.op, None) or op_of(contract)
+        self.constants = {n: a for n, a in arguments.items() if not torch.is_tensor(a)}
+
+    def forward(self, tensors):
+        return self.function(**tensors, **self.constants)
+
+
+def through(module):
+    return lambda **arguments: module(tensors_of(arguments))
+
+
+def test_every_registered_op_has_a_row(device):
+    reached = {f"sdm::{contract.op}" for contract in CONTRACTS.values()}
+
+    class Helpers(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.name().startswith("sdm::_"):
+                reached.add(op.name())
+            return op(*args, **kwargs or {})
+
+    with Helpers():
+        for contract in CONTRACTS.values():
+            effects(contract, make(contract, device))
+    registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("sdm::")}
+    assert registered == reached
+    assert {n[5:] for n in registered if not n.startswith("sdm::_")} <= set(sdm_ops.__all__)
+
+
+def test_function_and_op_agree(contract, device):
+    function = getattr(sdm_ops, contract.op, None)
+    if function is None:
+        pytest.skip("a helper op has no function")
+    empty = inspect.Parameter.empty
+    schema = op_of(contract)._schema.arguments
+    declared = [(a.name, a.default_value if a.has_default_value() else empty) for a in schema]
+    assert [(p.name, p.default) for p in inspect.signature(function).parameters.values()] == declared
+    assert_as_eager(effects(contract, make(contract, device), function), contract, device)
+
+
+def test_opcheck(contract, device):
+    results = torch.library.opcheck(op_of(contract), (), make(contract, device))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_fake_outputs_match_the_kernels(contract, kernels):
+    arguments = make(contract, kernels.device)
+    results = torch.library.opcheck(op_of(contract), (), arguments, test_utils="test_faketensor")
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_compiles_once_for_all_sizes_and_copies_no_state(contract, device, monkeypatch):
+    compiled = torch.compile(Caller(contract, make(contract, device)), fullgraph=True, dynamic=True)
+    seen, original = set(), checks.uses_kernels
+
+    def spy(tensor):
+        if type(tensor) is torch.Tensor:
+            seen.add(tensor.data_ptr())
+        return original(tensor)
+
+    monkeypatch.setattr(checks, "uses_kernels", spy)
+    for size in (11, 7, 60):
+        arguments = make(contract, device, size)
+        seen.clear()
+        with torch._dynamo.config.patch(error_on_recompile=size != 11):
+            got = effects(contract, arguments, through(compiled))
+        assert {arguments[name].data_ptr() for name in contract.mutated} <= seen
+        assert_as_eager(got, contract, device, size)
+
+
+@pytest.mark.parametrize("name", [name for name, c in CONTRACTS.items() if c.mutated])
+def test_compiled_call_mutates_the_view_that_it_is_given(name, device):
+    torch._dynamo.reset()
+    contract = CONTRACTS[name]
+    compiled = torch.compile(Caller(contract, make(contract, device)), fullgraph=True)
+    for size, layer in ((8, 2), (9, 1), (9, 0)):
+        arguments = make(contract, device, size)
+        bases = {n: torch.stack([arguments[n]] * 3) for n in contract.mutated}
+        views = {n: base[layer] for n, base in bases.items()}
+        assert_as_eager(effects(contract, arguments | views, through(compiled)), contract, device, size)
+        for n, base in bases.items():
+            assert all(torch.equal(base[i], arguments[n]) for i in range(3) if i != layer)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_saves_and_loads(contract, device, strict):
+    arguments = make(contract, device, 11)
+    other = make(contract, device, 7)
+    dims = {
+        name: {d: torch.export.Dim.DYNAMIC for d in range(t.dim()) if t.shape[d] != other[name].shape[d]}
+        for name, t in tensors_of(arguments).items()
+    }
+    example = {name: t.detach() for name, t in tensors_of(arguments).items()}
+    program = torch.export.export(Caller(contract, arguments), (example,), dynamic_shapes=(dims,), strict=strict)
+    torch.export.save(program, file := io.BytesIO())
+    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+    assert_as_eager(effects(contract, other, through(loaded)), contract, device, 7)
+
+
+def test_int64_indices_give_the_same_bits(contract, device):
+    arguments = make(contract, device)
+    arguments |= {n: t.long() for n, t in tensors_of(arguments).items() if t.dtype == torch.int32}
+    assert_as_eager(effects(contract, arguments), contract, device)
+
+
+def test_bits_repeat(contract, backend):
+    # On a GPU, with many more blocks than SMs.
+    size, repeats = (1500, 25) if backend.device == "cuda" else (8, 2)
+    arguments = make(contract, backend.device, size)
+    runs = [
+        effects(contract, arguments | {n: arguments[n].clone() for n in contract.mutated})
+        for _ in range(repeats)
+    ]
+    for run in runs:
+        assert all(torch.equal(a, b) for a, b in zip(run, runs[0], strict=True))
+
+
+def test_new_sizes_build_no_kernels(contract, kernels, monkeypatch):
+    sources, built = set(), []
+    submit = cuda._submit if kernels.device == "cuda" else lambda *_: None
+    monkeypatch.setattr(cuda, "_submit", lambda *a: (sources.add(a[0]), submit(*a)))
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **kw: built.append(kw))
+    sizes = range(5, 155, 3) if kernels.device == "cuda" else (5, 16, 17, 31)
+    for size in (8, 160) if kernels.device == "cuda" else (8, 30):
+        effects(contract, make(contract, kernels.device, size))
+    warm = (len(sources), len(built))
+    for size in sizes:
+        effects(contract, make(contract, kernels.device, size))
+    assert (len(sources), len(built)) == warm and sources
+
+
+def bad_calls(contract, arguments):
+    """Yields the name that the error should give, and the call."""
+    for name, t in tensors_of(arguments).items():
+        for bad in (t.to(torch.int16), t[(None,) * 3] if name != "scores" else t.sum()):
+            yield name, arguments | {name: bad}
+        if len(tensors_of(arguments)) > 1 and t.is_cuda:
+            yield "", arguments | {name: t.cpu()}
+    for name, replace in contract.bad_arguments:
+        yield name, arguments | replace(arguments)
+
+
+def test_bad_arguments_are_refused_before_any_write(contract, device):
+    arguments = make(contract, device)
+    for name, call in bad_calls(contract, arguments):
+        with pytest.raises((ValueError, TypeError), match=rf"^\w+: expected {name}\b.*, got ") as eager:
+            op_of(contract)(**call)
+        mode = FakeTensorMode(static_shapes=True)
+        fakes = tree_map_only(torch.Tensor, lambda t, mode=mode: mode.from_tensor(t.detach()), call)
+        with mode, pytest.raises(eager.type, match=re.escape(str(eager.value))):
+            op_of(contract)(**fakes)
+    for name in contract.mutated:
+        assert_same_bits(arguments[name], make(contract, device)[name])
+
+
+def with_bad_values(contract, device):
+    for name, entry, value, affected in contract.bad_values:
+        arguments = make(contract, device)
+        arguments[name][entry] = value
+        yield arguments, re.escape(f"{contract.op}: expected {name}{list(entry)} "), affected
+
+
+def test_bad_index_values_raise_on_cpu_and_when_checking(contract, backend, monkeypatch):
+    if backend.kernels:
+        monkeypatch.setenv("SDM_OPS_CHECK", "1")
+    assert_as_eager(effects(contract, make(contract, backend.device)), contract, backend.device)
+    for arguments, message, _ in with_bad_values(contract, backend.device):
+        with pytest.raises(ValueError, match=message):
+            op_of(contract)(**arguments)
+        for name in contract.mutated:
+            assert_same_bits(arguments[name], make(contract, backend.device)[name])
+
+
+def test_bad_index_values_give_nan_rows_in_the_kernels(contract, kernels):
+    good = effects(contract, make(contract, kernels.device))
+    for arguments, _, affected in with_bad_values(contract, kernels.device):
+        got = effects(contract, arguments)
+        expected = torch.zeros_like(got[0], dtype=torch.bool)
+        expected[affected] = True
+        assert torch.equal(got[0].isnan(), expected)
+        for name in contract.mutated:
+            # Nothing is written that the good call leaves alone, and nothing at all if all is bad.
+            before, after = make(contract, kernels.device)[name], arguments[name]
+            allowed = (good[1] != before) & ~expected.all()
+            assert after.isfinite().all() and not ((after != before) & ~allowed).any()
+
+
+def test_kernels_agree_with_the_cpu_op(contract, kernels):
+    got = effects(contract, make(contract, kernels.device, 30, seed=1))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checks, "uses_kernels", lambda tensor: False)
+        expected = effects(contract, make(contract, "cpu", 30, seed=1))
+    for a, b in zip(got, expected, strict=True):
+        assert_close(a, b, torch.float32)
+
+
+def load(arguments, values):
+    with torch.no_grad():
+        for name, t in tensors_of(arguments).items():
+            t.copy_(values[name])
+
+
+@pytest.mark.gpu
+def test_graph_replays_with_new_metadata(contract):
+    arguments, graph = make(contract, "cuda", 60), torch.cuda.CUDAGraph()
+    effects(contract, make(contract, "cuda", 60))
+    with torch.cuda.graph(graph):
+        got = effects(contract, arguments)
+    effects(contract, make(contract, "cuda", 256))  # would outgrow any workspace
+    torch.cuda.empty_cache()
+    for seed in (1, 2, 3):
+        load(arguments, contract.arguments(60, seed))
+        graph.replay()
+        assert_as_eager(got, contract, "cuda", 60, seed)
+
+
+@pytest.mark.gpu
+def test_reduce_overhead(contract):
+    arguments = make(contract, "cuda")
+    for name in contract.mutated:
+        torch._dynamo.mark_static_address(arguments[name])
+    compiled = torch.compile(Caller(contract, arguments), fullgraph=True, mode="reduce-overhead")
+    torch._dynamo.utils.counters.clear()
+    for seed in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        load(arguments, contract.arguments(8, seed))
+        assert_as_eager(effects(contract, arguments, through(compiled)), contract, "cuda", 8, seed)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.gpu
+def test_no_host_sync(contract):
+    arguments = make(contract, "cuda", 60)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        got = effects(contract, arguments)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_as_eager(got, contract, "cuda", 60)
+
+
+@pytest.mark.gpu
+def test_new_threads_on_their_own_streams_and_devices(contract):
+    def work(seed):
+        device = torch.device("cuda", seed % torch.cuda.device_count())
+        arguments = make(contract, device, 300, seed)
+        torch.cuda.synchronize(device)
+        with torch.cuda.stream(torch.cuda.Stream(device)), torch.cuda.device(0):
+            got = effects(contract, arguments)
+        torch.cuda.synchronize(device)
+        return got
+
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        for seed, got in enumerate(list(threads.map(work, range(4)))):
+            assert_as_eager(got, contract, "cuda", 300, seed)
+
+
+@pytest.mark.gpu
+def test_float64_has_no_kernel(contract):
+    arguments = make(contract, "cuda")
+    arguments |= {n: t.double() for n, t in tensors_of(arguments).items() if t.is_floating_point()}
+    with pytest.raises(TypeError, match=r"on cuda to be .*, got torch\.float64"):
+        op_of(contract)(**arguments)
