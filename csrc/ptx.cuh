@@ -30,18 +30,6 @@ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-#ifndef LD_REUSED
-#define LD_REUSED .ca
-#endif
-#ifndef LD_ONCE
-#define LD_ONCE .cg
-#endif
-#ifndef ST
-#define ST .wb
-#endif
-#define STR_(x) #x
-#define STR(x) STR_(x)
-
 // Loads BYTES into `w` if `wanted`. Written in C++, a batch of conditional loads is split up and
 // waited for one by one.
 #define DEFINE_LOAD(name, policy)                                                                              \
@@ -56,14 +44,14 @@ inline void prefetch_to_l2(const void* address) {
       asm volatile("{.reg .pred p; setp.ne.s32 p, %2, 0; @p ld.global" policy ".u%3 %0, [%1];}"               \
                    : "+r"(w[0]) : "l"(from), "r"(wanted), "n"(BYTES * 8));                                     \
   }
-DEFINE_LOAD(load_reused, STR(LD_REUSED))
-DEFINE_LOAD(load_streamed, STR(LD_ONCE))
+DEFINE_LOAD(load_reused, ".ca")
+DEFINE_LOAD(load_streamed, ".cg")
 
 template <int BYTES> void store_words(void* to, const unsigned* w) {
   if constexpr (BYTES == 16)
-    asm volatile("st.global" STR(ST) ".v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+    asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
   else if constexpr (BYTES == 8)
-    asm volatile("st.global" STR(ST) ".v2.b32 [%0], {%1,%2};" ::"l"(to), "r"(w[0]), "r"(w[1]));
+    asm volatile("st.global.v2.b32 [%0], {%1,%2};" ::"l"(to), "r"(w[0]), "r"(w[1]));
   else
-    asm volatile("st.global" STR(ST) ".u%2 [%0], %1;" ::"l"(to), "r"(w[0]), "n"(BYTES * 8));
+    asm volatile("st.global.u%2 [%0], %1;" ::"l"(to), "r"(w[0]), "n"(BYTES * 8));
 }

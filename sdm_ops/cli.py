@@ -32,7 +32,9 @@ def _parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser("bench", help="check and time the kernels on this GPU")
     command.add_argument("family", nargs="?", choices=list(bench.FAMILIES), help="default: all")
-    command.add_argument("--case", default="", metavar="TEXT", help="only cases with TEXT in the name")
+    command.add_argument(
+        "--case", default="", metavar="TEXT", help="only cases with TEXT in the name"
+    )
     command.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to FILE")
     return parser
 

@@ -27,7 +27,10 @@ def assert_close(got, expected, dtype=None, name="result", floor=0.0):
 
 def assert_same_bits(got, expected):
     assert got.shape == expected.shape and got.dtype == expected.dtype
-    got, expected = (t.detach().cpu().flatten().clone(memory_format=torch.contiguous_format) for t in (got, expected))
+    got, expected = (
+        t.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+        for t in (got, expected)
+    )
     assert torch.equal(got.view(torch.uint8), expected.view(torch.uint8))
 
 

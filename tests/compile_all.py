@@ -24,9 +24,15 @@ from .emulator import kernels_on_cpu
 
 def calls():
     """The flagship's sizes in bfloat16, and then the widest float32 and float16 variants."""
-    for dtype, W, D in ((torch.bfloat16, 64, 1024), (torch.float32, 256, 128), (torch.float16, 8, 35)):
+    for dtype, W, D in (
+        (torch.bfloat16, 64, 1024),
+        (torch.float32, 256, 128),
+        (torch.float16, 8, 35),
+    ):
         side, T = 256 if W > 8 else 32, 2100
-        layer = sdm_ops.SparseDeltaMemory(sdm_ops.MemoryConfig(D, 1, side**2, W, W, backprop_on_memory=False))
+        layer = sdm_ops.SparseDeltaMemory(
+            sdm_ops.MemoryConfig(D, 1, side**2, W, W, backprop_on_memory=False)
+        )
         layer, x = layer.to(dtype), torch.zeros(1, T, D, dtype=dtype)
         pool, rows, offsets = layer.new_pool(1), torch.tensor([0]), torch.tensor([0, T])
         with mock.patch("torch.nn.functional.linear", cheap_linear):
@@ -45,15 +51,19 @@ def cheap_linear(x, weight, bias):
 
 def main(capability):
     records = {}
-    compile_source = functools.cache(lambda source: nvrtc.compile_source(source, f"sm_{capability}")[1])
+    compile_source = functools.cache(
+        lambda source: nvrtc.compile_source(source, f"sm_{capability}")[1]
+    )
 
     def submit(source, name, launch, arguments, device):
-        log = compile_source(source).split(f"entry function '{name}'")[1].split("Compiling entry")[0]
+        log = (
+            compile_source(source).split(f"entry function '{name}'")[1].split("Compiling entry")[0]
+        )
 
         def number(unit):
             return int((re.findall(rf"(\d+) {unit}", log) or [0])[0])
 
-        records[source, name] = {
+        records[source, name, launch.shared_bytes] = {
             "name": name,
             "macros": " ".join(re.findall(r"#define \w+ (\w+)\n", source)),
             "registers": number("registers"),
@@ -65,7 +75,11 @@ def main(capability):
     def compile_triton(self, *arguments, grid, warmup, run=JITFunction.run, **options):
         kernel = run(self, *arguments, grid=grid, warmup=True, **options)
         matrix = re.findall(r"wgmma|tcgen05\.mma|mma\.sync", kernel.asm["ptx"])
-        records[kernel.hash] = {"name": kernel.name, "shared": kernel.metadata.shared, "matrix": sorted(set(matrix))}
+        records[kernel.hash] = {
+            "name": kernel.name,
+            "shared": kernel.metadata.shared,
+            "matrix": sorted(set(matrix)),
+        }
 
     driver = SimpleNamespace(
         get_current_device=lambda: 0,

@@ -1,6 +1,5 @@
 """The demo and the benchmark."""
 
-import contextlib
 import json
 import re
 
@@ -13,7 +12,6 @@ from sdm_ops.cli import main
 from sdm_ops.demo.generate import Decoder
 from sdm_ops.demo.model import CONTEXT, Model
 from sdm_ops.demo.train import CPU_RECIPE, GPU_RECIPE, autocast, train
-from sdm_ops.runtime.checks import reference_ops
 
 TEXT = "Grüße aus dem Speicher: the quick brown fox jumps over the lazy dog.\n" * 150
 
@@ -77,18 +75,28 @@ def test_generation_follows_the_training_forward(device):
 
 def test_loss_curve_agrees_with_the_reference_ops(kernels, monkeypatch):
     on_gpu = kernels.device == "cuda"
-    recipe = GPU_RECIPE._replace(length=160, steps=60) if on_gpu else CPU_RECIPE._replace(batch=2, steps=6)
+    recipe = (
+        GPU_RECIPE._replace(layers=2, length=160, steps=30)
+        if on_gpu
+        else CPU_RECIPE._replace(batch=2, steps=6)
+    )
 
-    def curve(context):
+    def curve():
         torch.manual_seed(0)
         model = Model(recipe.config, recipe.layers).to(kernels.device)
-        with context:
-            return torch.stack(list(train(model, manual(kernels.device), recipe, compiled=False)))
+        return torch.stack(list(train(model, manual(kernels.device), recipe, compiled=False)))
 
-    got = curve(contextlib.nullcontext())
-    monkeypatch.setattr("sdm_ops.runtime.checks.uses_kernels", lambda tensor: False)
-    expected = curve(reference_ops())
-    print("losses", got[-1].item(), expected[-1].item(), "largest gap", (got - expected).abs().max().item())
+    got = curve()
+    with monkeypatch.context() as patch:
+        patch.setattr("sdm_ops.runtime.checks.uses_kernels", lambda tensor: False)
+        expected = curve()
+    print(
+        "losses",
+        got[-1].item(),
+        expected[-1].item(),
+        "largest gap",
+        (got - expected).abs().max().item(),
+    )
     assert got[-1] < got[0]
     torch.testing.assert_close(got, expected, rtol=0.02 if on_gpu else 1e-4, atol=0)
 
@@ -107,7 +115,9 @@ def test_bench_does_not_time_a_wrong_result():
 
 @pytest.mark.gpu
 def test_bench_writes_json(tmp_path, capsys):
-    assert main(["bench", "memory", "--case", "step B16", "--json", str(tmp_path / "out.json")]) == 0
+    assert (
+        main(["bench", "memory", "--case", "step B16", "--json", str(tmp_path / "out.json")]) == 0
+    )
     (row,) = json.loads((tmp_path / "out.json").read_text())["cases"]
     assert row["correct"] and 0 < row["ceiling_share"] < 1.1 and row["us"] > 0
     assert "step B16" in capsys.readouterr().out

@@ -94,7 +94,9 @@ def test_function_and_op_agree(contract, device):
     empty = inspect.Parameter.empty
     schema = op_of(contract)._schema.arguments
     declared = [(a.name, a.default_value if a.has_default_value() else empty) for a in schema]
-    assert [(p.name, p.default) for p in inspect.signature(function).parameters.values()] == declared
+    assert [
+        (p.name, p.default) for p in inspect.signature(function).parameters.values()
+    ] == declared
     assert_as_eager(effects(contract, make(contract, device), function), contract, device)
 
 
@@ -137,7 +139,9 @@ def test_compiled_call_mutates_the_view_that_it_is_given(name, device):
         arguments = make(contract, device, size)
         bases = {n: torch.stack([arguments[n]] * 3) for n in contract.mutated}
         views = {n: base[layer] for n, base in bases.items()}
-        assert_as_eager(effects(contract, arguments | views, through(compiled)), contract, device, size)
+        assert_as_eager(
+            effects(contract, arguments | views, through(compiled)), contract, device, size
+        )
         for n, base in bases.items():
             assert all(torch.equal(base[i], arguments[n]) for i in range(3) if i != layer)
 
@@ -147,11 +151,17 @@ def test_export_saves_and_loads(contract, device, strict):
     arguments = make(contract, device, 11)
     other = make(contract, device, 7)
     dims = {
-        name: {d: torch.export.Dim.DYNAMIC for d in range(t.dim()) if t.shape[d] != other[name].shape[d]}
+        name: {
+            d: torch.export.Dim.DYNAMIC
+            for d in range(t.dim())
+            if t.shape[d] != other[name].shape[d]
+        }
         for name, t in tensors_of(arguments).items()
     }
     example = {name: t.detach() for name, t in tensors_of(arguments).items()}
-    program = torch.export.export(Caller(contract, arguments), (example,), dynamic_shapes=(dims,), strict=strict)
+    program = torch.export.export(
+        Caller(contract, arguments), (example,), dynamic_shapes=(dims,), strict=strict
+    )
     torch.export.save(program, file := io.BytesIO())
     loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
     assert_as_eager(effects(contract, other, through(loaded)), contract, device, 7)
@@ -179,7 +189,9 @@ def test_new_sizes_build_no_kernels(contract, kernels, monkeypatch):
     sources, built = set(), []
     submit = cuda._submit if kernels.device == "cuda" else lambda *_: None
     monkeypatch.setattr(cuda, "_submit", lambda *a: (sources.add(a[0]), submit(*a)))
-    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **kw: built.append(kw))
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **kw: built.append(kw)
+    )
     sizes = range(5, 155, 3) if kernels.device == "cuda" else (5, 16, 17, 31)
     for size in (8, 160) if kernels.device == "cuda" else (8, 30):
         effects(contract, make(contract, kernels.device, size))
@@ -203,7 +215,9 @@ def bad_calls(contract, arguments):
 def test_bad_arguments_are_refused_before_any_write(contract, device):
     arguments = make(contract, device)
     for name, call in bad_calls(contract, arguments):
-        with pytest.raises((ValueError, TypeError), match=rf"^\w+: expected {name}\b.*, got ") as eager:
+        with pytest.raises(
+            (ValueError, TypeError), match=rf"^\w+: expected {name}\b.*, got "
+        ) as eager:
             op_of(contract)(**call)
         mode = FakeTensorMode(static_shapes=True)
         fakes = tree_map_only(torch.Tensor, lambda t, mode=mode: mode.from_tensor(t.detach()), call)

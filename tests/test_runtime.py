@@ -29,7 +29,9 @@ ARCHITECTURES = {
 def python(*arguments):
     environment = {name: v for name, v in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, cwd=ROOT, env=environment, check=True, text=True, stdout=subprocess.PIPE).stdout
+    return subprocess.run(
+        command, cwd=ROOT, env=environment, check=True, text=True, stdout=subprocess.PIPE
+    ).stdout
 
 
 def test_import_compiles_nothing_and_leaves_the_gpu_alone(tmp_path, monkeypatch):
@@ -42,7 +44,9 @@ def test_import_compiles_nothing_and_leaves_the_gpu_alone(tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("capability", ARCHITECTURES)
 def test_every_kernel_builds_and_fits(capability):
-    kernels = [json.loads(line) for line in python("-m", "tests.compile_all", capability).splitlines()]
+    kernels = [
+        json.loads(line) for line in python("-m", "tests.compile_all", capability).splitlines()
+    ]
     limit, instruction = ARCHITECTURES[capability]
     sources = "".join(path.read_text() for path in nvrtc.CSRC.rglob("*.cu"))
     assert len({k["name"] for k in kernels if "matrix" not in k}) == sources.count("\nKERNEL(")
@@ -60,7 +64,9 @@ def test_many_processes_share_a_cold_cache(cache):
     # Loaded by path, which spares each process the import of torch.
     code = f"""import runpy, sys
 sys.stdout.buffer.write(runpy.run_path({nvrtc.__file__!r})["cached_cubin"]({SOURCE!r}, "sm_90"))"""
-    processes = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(8)]
+    processes = [
+        subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(8)
+    ]
     (cubin,) = {process.communicate()[0] for process in processes}
     assert cubin.startswith(b"\x7fELF") and len(list(cache.iterdir())) == 1
     with mock.patch.object(nvrtc, "compile_source", side_effect=AssertionError):

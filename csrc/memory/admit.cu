@@ -6,10 +6,11 @@
 constexpr float LOWEST_LOG = -128.f;  // decays to zero in float32, and keeps sums of g finite
 
 // `bounds[chunk]` gets the largest |beta * k| and the largest sum of a token's |q|.
-KERNEL(128) admit(Shape shape, int W, int R, int first_token, Strided<const WriteSlot, 4> k_idx,
-                  Strided<const Key, 4> k, Strided<const Beta, 3> beta, Strided<const Gate, 4> g,
-                  Strided<const ReadSlot, 4> q_idx, Strided<const Query, 4> q, const Place* places, int row_length,
-                  Token* tokens, int* slots, Weights* weights, float* bounds) {
+KERNEL(128)
+admit(Shape shape, int W, int R, int first_token, Strided<const WriteSlot, 4> k_idx, Strided<const Key, 4> k,
+      Strided<const Beta, 3> beta, Strided<const Gate, 4> g, Strided<const ReadSlot, 4> q_idx,
+      Strided<const Query, 4> q, const Place* places, int row_length, Token* tokens, int* slots, Weights* weights,
+      float* bounds) {
   const int lane = lane_index();
   const unsigned index = warp_index(), stream = index / (shape.N * shape.C), local = index % (shape.N * shape.C);
   const int b = stream / shape.H, h = stream % shape.H, t = first_token + local;

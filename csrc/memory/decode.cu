@@ -5,13 +5,7 @@
 // Macros: WRITES, READS; Bank, Value; VEC, LANES; Row and the input types of admit.cu; LOCATED; ONE_TOKEN (T is 1).
 #include "memory/place.cuh"
 
-#ifndef THREADS
-#define THREADS 256
-#endif
-#ifndef DBLOCKS
-#define DBLOCKS (ONE_TOKEN && WRITES + READS <= 128 ? 4 : 1)
-#endif
-constexpr int GROUPS = THREADS / LANES, SLAB = LANES * VEC;
+constexpr int THREADS = 256, GROUPS = THREADS / LANES, SLAB = LANES * VEC;
 constexpr int OWN_WRITES = (WRITES - 1) / GROUPS + 1, OWN_READS = (READS - 1) / GROUPS + 1;
 using Piece = Vec<Bank, VEC>;
 
@@ -31,11 +25,11 @@ float total(float (*partial)[SLAB], int column) {
 }
 
 // With LOCATED there are blocks for every token, and those of a request's first token do its work.
-KERNEL(THREADS, DBLOCKS) decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Place* places,
-                       Strided<const WriteSlot, 4> k_idx, Strided<const Key, 4> k, Strided<const Value, 4> v,
-                       Strided<const Beta, 3> beta, Strided<const Gate, 4> g, Strided<const ReadSlot, 4> q_idx,
-                       Strided<const Query, 4> q, Strided<Value, 3> y, int T, int H, int S, int D, int W, int R,
-                       i64 pool_rows, i64 pad_row) {
+KERNEL(THREADS, ONE_TOKEN && WRITES + READS <= 128 ? 4 : 1)
+decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Place* places, Strided<const WriteSlot, 4> k_idx,
+       Strided<const Key, 4> k, Strided<const Value, 4> v, Strided<const Beta, 3> beta, Strided<const Gate, 4> g,
+       Strided<const ReadSlot, 4> q_idx, Strided<const Query, 4> q, Strided<Value, 3> y, int T, int H, int S, int D,
+       int W, int R, i64 pool_rows, i64 pad_row) {
   __shared__ __align__(16) float partial[THREADS / 32][SLAB], delta[SLAB];
   __shared__ int written[OWN_WRITES * GROUPS];
   const unsigned slabs = (D - 1) / SLAB + 1, job = blockIdx.x / slabs, unit = job / H;
@@ -64,17 +58,17 @@ KERNEL(THREADS, DBLOCKS) decode(Strided<Bank, 3> pool, Strided<const Row, 1> row
     }
     const float rate = to_float(beta(b, t, h)), value = to_float(v(b, t, h, min(own, D - 1)));
 
-    Bank* const bank = pool.at(max(home, 0), h) + column;
+    const auto row = [&](i64 slot) { return pool.at(max(home, 0), h, slot) + column; };
     Piece writes[OWN_WRITES], reads[OWN_READS];
     bool bad_write = home < 0, bad_read = false;
     UNROLL for (int i = 0; i < OWN_WRITES; i++) {
       bad_write |= u64(write_slot[i]) >= S;
-      writes[i].load_once(bank + write_slot[i] * pool.strides[2], inside && !bad_write && i * GROUPS + group < W);
+      writes[i].load_once(row(write_slot[i]), inside && !bad_write && i * GROUPS + group < W);
       if (lane == 0) written[i * GROUPS + group] = write_slot[i];
     }
     UNROLL for (int i = 0; i < OWN_READS; i++) {
       bad_read |= u64(read_slot[i]) >= S;
-      reads[i].load_once(bank + read_slot[i] * pool.strides[2], inside && home >= 0 && !bad_read && i * GROUPS + group < R);
+      reads[i].load_once(row(read_slot[i]), inside && home >= 0 && !bad_read && i * GROUPS + group < R);
     }
     if (__syncthreads_or(bad_write)) {
       if (owner) y.at(b, t, h)[own] = from_float<Value>(filler(home < 0 ? home : INVALID));
@@ -98,12 +92,12 @@ KERNEL(THREADS, DBLOCKS) decode(Strided<Bank, 3> pool, Strided<const Row, 1> row
     __syncthreads();
     UNROLL for (int i = 0; i < OWN_WRITES; i++) {
       UNROLL for (int c = 0; c < VEC; c++) sum[c] = decay[i] * writes[i][c] + key[i] * delta[lane * VEC + c];
-      if (inside && i * GROUPS + group < W) Piece::store(bank + write_slot[i] * pool.strides[2], sum);
+      if (inside && i * GROUPS + group < W) Piece::store(row(write_slot[i]), sum);
     }
     bad_read = __syncthreads_or(bad_read);
 
     UNROLL for (int i = 0; i < OWN_READS; i++)
-      reads[i].load_once(bank + read_slot[i] * pool.strides[2], stale[i] && inside && !bad_read && i * GROUPS + group < R);
+      reads[i].load_once(row(read_slot[i]), stale[i] && inside && !bad_read && i * GROUPS + group < R);
     UNROLL for (int c = 0; c < VEC; c++) sum[c] = 0.f;
     UNROLL for (int i = 0; i < OWN_READS; i++) UNROLL for (int c = 0; c < VEC; c++) sum[c] += query[i] * reads[i][c];
     share(partial, sum);

@@ -8,10 +8,11 @@
 struct alignas(8) Flow { float from_here, onward; };
 
 // One thread for each sorted entry. `d_pairs` is dA, then dB. Bound by its scattered reads.
-KERNEL(128) weight_gradients(Shape shape, const Token* tokens, const Sorted* sorted, const int* cuts,
-                             const Mark* __restrict__ marks, const Span* spans, const Write* __restrict__ writes,
-                             const float2* start_dots, const float* end_dots, Strided<const float, 1> d_pairs,
-                             Flow* flows, float* d_weights, float* d_betas) {
+KERNEL(128)
+weight_gradients(Shape shape, const Token* tokens, const Sorted* sorted, const int* cuts,
+                 const Mark* __restrict__ marks, const Span* spans, const Write* __restrict__ writes,
+                 const float2* start_dots, const float* end_dots, Strided<const float, 1> d_pairs, Flow* flows,
+                 float* d_weights, float* d_betas) {
   const i64 chunk = blockIdx.x / (shape.entries() / 128), offset = chunk * shape.entries();
   const int i = blockIdx.x % (shape.entries() / 128) * 128 + threadIdx.x;
   if (i >= Task(cuts, shape, chunk, shape.tasks() - 1).end) return;
@@ -50,8 +51,8 @@ KERNEL(128) weight_gradients(Shape shape, const Token* tokens, const Sorted* sor
 }
 
 // One warp for each task sums the flows along its runs, backwards and then forwards.
-KERNEL(128) decay_gradients(Shape shape, const Sorted* sorted, const int* cuts, const Mark* marks, Flow* flows,
-                            float* d_decays) {
+KERNEL(128)
+decay_gradients(Shape shape, const Sorted* sorted, const int* cuts, const Mark* marks, Flow* flows, float* d_decays) {
   const int lane = lane_index();
   const i64 chunk = warp_index() / shape.tasks(), offset = chunk * shape.entries();
   const Task task(cuts, shape, chunk, warp_index() % shape.tasks());

@@ -3,19 +3,14 @@
 // Macros: those of plan.cuh; Bank, Value, Work; VEC (columns for a lane); LANES (lanes for a row).
 #include "memory/plan.cuh"
 
-#ifndef GBATCH
-#define GBATCH 8
-#endif
-#ifndef GBLOCKS
-#define GBLOCKS 8
-#endif
+constexpr int BATCH = 8;  // loads that a lane has in flight
 using Piece = Vec<Bank, VEC>;
 
 // Each lane brings one row, or null, and its weight. Groups of ACROSS lanes add every row's piece
 // at `column` to their `sum`. `visit(first, pieces)` sees each batch of pieces.
 template <int ACROSS, class Visit>
 void add_rows(float* sum, const Bank* row, float weight, int column, bool inside, Visit visit) {
-  constexpr int GROUPS = 32 / ACROSS, BATCH = at_most(GBATCH, ACROSS);
+  constexpr int GROUPS = 32 / ACROSS;
   const int group = lane_index() / ACROSS;
   const unsigned present = ballot(row);
   _Pragma("unroll 1") for (int first = 0; first < 32 && present >> first; first += BATCH * GROUPS) {
@@ -36,9 +31,10 @@ void add_rows(float* sum, const Bank* row, float weight, int column, bool inside
 #ifdef Value
 // For chunk n, from its starting bank: rhs = v - (what the writes retrieve), y = (what is read).
 // A value that is not finite shows in y alone: in rhs, the products would spread it over the chunk.
-KERNEL(128, GBLOCKS) gather(Shape shape, int n, const Token* __restrict__ tokens, const Term* __restrict__ terms,
-                      Strided<const Bank, 3> bank, Strided<const Bank, 2> versions, Strided<const Value, 4> v,
-                      Strided<Value, 3> y, Strided<float, 2> rhs, float* peaks) {
+KERNEL(128, 6)
+gather(Shape shape, int n, const Token* __restrict__ tokens, const Term* __restrict__ terms,
+       Strided<const Bank, 3> bank, Strided<const Bank, 2> versions, Strided<const Value, 4> v, Strided<Value, 3> y,
+       Strided<float, 2> rhs, float* peaks) {
   constexpr int KEPT = FOLDED<VEC, LANES>;
   const int lane = lane_index(), slabs = (shape.D - 1) / (LANES * VEC) + 1;
   const unsigned slab = warp_index() / shape.C, stream = slab / slabs;
@@ -80,9 +76,9 @@ KERNEL(128, GBLOCKS) gather(Shape shape, int n, const Token* __restrict__ tokens
 #else
 // For chunk n and one slab of `width` columns, from the gradient of the chunk's final bank: adds
 // each token's weighted rows to `rhs`, and each row's product with the token's u to `dots`.
-KERNEL(128) gather_gradient(Shape shape, int n, int width, const Term* __restrict__ leaving,
-                            Strided<const Bank, 2> d_bank, Strided<const Work, 2> u, const float* u_units,
-                            Strided<float, 2> rhs, float* peaks, float* dots) {
+KERNEL(128)
+gather_gradient(Shape shape, int n, int width, const Term* __restrict__ leaving, Strided<const Bank, 2> d_bank,
+                Strided<const Work, 2> u, const float* u_units, Strided<float, 2> rhs, float* peaks, float* dots) {
   const int lane = lane_index(), t = warp_index() % shape.C, column = lane * VEC;
   const unsigned stream = warp_index() / shape.C;
   const bool inside = column < width;
@@ -99,11 +95,11 @@ KERNEL(128) gather_gradient(Shape shape, int n, int width, const Term* __restric
     const bool used = term[i].row >= 0;
     const Bank* row = used ? d_bank.at(stream, term[i].row) : nullptr;
     add_rows<32>(sum, row, used ? term[i].weight : 0.f, column, inside, [&](int first, Piece* pieces) {
-      float dot[GBATCH] = {};
-      UNROLL for (int j = 0; j < GBATCH; j++) UNROLL for (int c = 0; c < VEC; c++) dot[j] += pieces[j][c] * residual[c];
-      fold<GBATCH, 1>(dot);
+      float dot[BATCH] = {};
+      UNROLL for (int j = 0; j < BATCH; j++) UNROLL for (int c = 0; c < VEC; c++) dot[j] += pieces[j][c] * residual[c];
+      fold<BATCH, 1>(dot);
       // The only addition to this address in the launch, so the order is that of the slabs.
-      if (lane % (32 / GBATCH) == 0) atomicAdd(dots + at + i * 32 + first + fold_start<GBATCH, 1>(), dot[0] * unit);
+      if (lane % (32 / BATCH) == 0) atomicAdd(dots + at + i * 32 + first + fold_start<BATCH, 1>(), dot[0] * unit);
     });
   }
   UNROLL for (int i = 0; i < VEC; i++) {

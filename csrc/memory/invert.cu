@@ -5,7 +5,8 @@
 
 constexpr int SIZE = 128, PANEL = 16;
 
-KERNEL(SIZE) invert_diagonal(Work* A, int C) {
+KERNEL(SIZE)
+invert_diagonal(Work* A, int C) {
   __shared__ __align__(16) float panel[SIZE][PANEL + 4];  // transposed rows of A
   Work(*solved)[SIZE] = (Work(*)[SIZE])dynamic_shared;
   const int column = threadIdx.x;

@@ -3,9 +3,9 @@
 #include "memory/place.cuh"
 
 // `rows`, `offsets` and `commit` may each be null. With `trim`, uncommitted tokens become padding.
-KERNEL(256) locate(Place* places, Strided<const Row, 1> rows, Strided<const Offset, 1> offsets,
-                   Strided<const Count, 1> commit, int sequences, int T, i64 total, i64 pool_rows, i64 pad_row,
-                   int trim) {
+KERNEL(256)
+locate(Place* places, Strided<const Row, 1> rows, Strided<const Offset, 1> offsets, Strided<const Count, 1> commit,
+       int sequences, int T, i64 total, i64 pool_rows, i64 pad_row, int trim) {
   // Offsets out of order leave no token with a trustworthy owner, so every block checks them all.
   bool disordered = false;
   if (offsets.data)

@@ -27,15 +27,17 @@ struct Row {
   }
 };
 
-KERNEL(128) measure(Shape shape, const Token* tokens, Strided<const Value, 4> x, float* peaks) {
+KERNEL(128)
+measure(Shape shape, const Token* tokens, Strided<const Value, 4> x, float* peaks) {
   const Row row(shape, 0, shape.N, tokens, x);
   float peak = 0.f;
   row.for_each(shape.D, [&](int, float value) { peak = fmaxf(peak, fabsf(value)); });
   raise_peak(peaks + row.chunk, peak);
 }
 
-KERNEL(128) narrow(Shape shape, int n, int chunks, int width, const Token* tokens, Strided<const Value, 4> x,
-                   const float* peaks, Strided<Work, 2> out, float* units) {
+KERNEL(128)
+narrow(Shape shape, int n, int chunks, int width, const Token* tokens, Strided<const Value, 4> x, const float* peaks,
+       Strided<Work, 2> out, float* units) {
   const Row row(shape, n, chunks, tokens, x);
   const float unit = unit_for<16 - HEADROOM>(peaks[row.chunk]), scale = 1.f / unit;
   if (row.t % shape.C == 0 && lane_index() == 0) units[row.chunk] = unit;
@@ -45,8 +47,8 @@ KERNEL(128) narrow(Shape shape, int n, int chunks, int width, const Token* token
 
 // Writes out dv from its operand, whose unit differs for each `slab` of columns, and brings the
 // operand to the `common` unit of its chunk.
-KERNEL(128) widen(Shape shape, int slab, Work* operand, Strided<const float, 1> units, const float* common,
-                  Strided<Value, 3> dv) {
+KERNEL(128)
+widen(Shape shape, int slab, Work* operand, Strided<const float, 1> units, const float* common, Strided<Value, 3> dv) {
   const unsigned stream = warp_index() / (shape.N * shape.C), t = warp_index() % (shape.N * shape.C);
   const unsigned chunk = warp_index() / shape.C;
   if (t >= shape.T) return;

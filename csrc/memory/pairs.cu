@@ -9,11 +9,10 @@
 
 constexpr int FEW = 6;  // up to this many earlier writes are followed by the entry's own lane
 
-template <int COUNT> void sum_pairs(float* row, const int* slots, const Weights* weights, const Reach* reaches,
-                                    const Write* writes, Term* terms, const Token& token, const int* latest,
-                                    const Shape& shape, i64 chunk) {
+void sum_pairs(float* row, int entries, const int* slots, const Weights* weights, const Reach* reaches,
+               const Write* writes, Term* terms, const Token& token, const int* latest, const Shape& shape, i64 chunk) {
   const int lane = lane_index();
-  for (int n = lane; n < COUNT; n += 32) {
+  for (int n = lane; n < entries; n += 32) {
     const int slot = slots[n];
     const float weight = weights[n].weight;
     Reach reach = reaches[n];
@@ -52,10 +51,10 @@ template <int COUNT> void sum_pairs(float* row, const int* slots, const Weights*
 }
 
 // Rows are written up to the end of their diagonal block of 128. B is stored in `b_units[chunk]`.
-KERNEL(128) pairs(Shape shape, const Token* __restrict__ tokens, const int* __restrict__ slots,
-                  const Weights* __restrict__ weights, const Reach* __restrict__ reaches,
-                  const Write* __restrict__ writes, const int* __restrict__ latest, const float* bounds,
-                  Term* __restrict__ terms, Work* A, Work* B, float* b_units) {
+KERNEL(128)
+pairs(Shape shape, const Token* __restrict__ tokens, const int* __restrict__ slots, const Weights* __restrict__ weights,
+      const Reach* __restrict__ reaches, const Write* __restrict__ writes, const int* __restrict__ latest,
+      const float* bounds, Term* __restrict__ terms, Work* A, Work* B, float* b_units) {
   const int lane = lane_index();
   const unsigned block = blockIdx.x % (shape.C * 2 / WARPS);
   const bool reads = block % 2;
@@ -67,8 +66,8 @@ KERNEL(128) pairs(Shape shape, const Token* __restrict__ tokens, const int* __re
 
   const Token token = tokens[index];
   writes += chunk * shape.entries();
-  if (reads) sum_pairs<READS>(row, slots + at, weights + at, reaches + at, writes, terms + at, token, latest, shape, chunk);
-  else sum_pairs<WRITES>(row, slots + at, weights + at, reaches + at, writes, terms + at, token, latest, shape, chunk);
+  const int count = reads ? READS : WRITES;
+  sum_pairs(row, count, slots + at, weights + at, reaches + at, writes, terms + at, token, latest, shape, chunk);
 
   const float unit = reads ? unit_for<15>(bounds[chunk * 2] * bounds[chunk * 2 + 1]) : 1.f, scale = 1.f / unit;
   if (reads && t == 0 && lane == 0) b_units[chunk] = unit;

@@ -2,8 +2,9 @@
 // Macros: Bank (the pool's type), Value (the bank's), Row.
 #include "memory/place.cuh"
 
-KERNEL(128) reset(Strided<Bank, 3> pool, Strided<const Row, 1> rows, Strided<const Value, 3> bank, i64 total,
-                  i64 pool_rows, int H, int S, int D) {
+KERNEL(128)
+reset(Strided<Bank, 3> pool, Strided<const Row, 1> rows, Strided<const Value, 3> bank, i64 total, i64 pool_rows, int H,
+      int S, int D) {
   for (i64 job = warp_index(); job < total; job += gridDim.x * WARPS) {
     const int slot = job % S, h = job / S % H, home = home_of(rows(job / S / H), pool_rows, -1);
     if (home < 0) continue;

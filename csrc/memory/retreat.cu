@@ -5,16 +5,7 @@
 // Macros: those of plan.cuh; Bank, Work; VEC; PACKED (documents share the initial bank).
 #include "memory/plan.cuh"
 
-#ifndef RBATCH
-#define RBATCH 4
-#endif
-#ifndef RBLOCKS
-#define RBLOCKS 4
-#endif
-#ifndef RPREFETCH
-#define RPREFETCH 128
-#endif
-constexpr int BATCH = RBATCH;
+constexpr int BATCH = 4;
 using Piece = Vec<Bank, VEC>;
 
 // With PACKED, d_bank holds only what a document passes back to its own earlier chunks, and is zero
@@ -25,10 +16,11 @@ enum Action { RESUME = 1, CLEAR = 2, PASS_BACK = 4, DELIVER = 8 };
 struct alignas(16) Step { const Bank* start; const Work* incoming; int slot, actions; float weight, decay; };
 
 // `incoming` is dv, then dy, in `units`. `dots` gets two sums for each sorted entry.
-KERNEL(128, RBLOCKS) retreat(Shape shape, int n, int width, const Token* tokens, const Sorted* sorted, const Mark* marks,
-                       const int* cuts, const int* latest, Strided<const Bank, 3> bank,
-                       Strided<const Bank, 2> versions, Strided<const Work, 3> incoming, const float* dv_units,
-                       const float* dy_units, Strided<Bank, 2> d_bank, Strided<float, 2> d_initial, float* dots) {
+KERNEL(128, 4)
+retreat(Shape shape, int n, int width, const Token* tokens, const Sorted* sorted, const Mark* marks, const int* cuts,
+        const int* latest, Strided<const Bank, 3> bank, Strided<const Bank, 2> versions,
+        Strided<const Work, 3> incoming, const float* dv_units, const float* dy_units, Strided<Bank, 2> d_bank,
+        Strided<float, 2> d_initial, float* dots) {
   __shared__ Step staged[WARPS][32];
   Step* steps = staged[threadIdx.x / 32];
   const int lane = lane_index(), column = lane * VEC;
@@ -52,13 +44,13 @@ KERNEL(128, RBLOCKS) retreat(Shape shape, int n, int width, const Token* tokens,
       const float decay = mark.log.decay();
       const bool passes_back = !PACKED || version >= 0;
       is_read = mark.is_read;
-      step = {nullptr, incoming.at(is_read, stream, mark.token), slot, 0, mark.weight * decay * (is_read ? dy_unit : dv_unit), decay};
+      const float weight = mark.weight * decay * (is_read ? dy_unit : dv_unit);
+      step = {nullptr, incoming.at(is_read, stream, mark.token), slot, 0, weight, decay};
       if (i + 1 == task.end || marks[i + 1].first) {
         step.start = version < 0 ? bank.at(token.home, stream % shape.H, slot) : versions.at(stream, version);
         if (token.end > shape.C) step.actions = passes_back ? RESUME : RESUME | CLEAR;
-        if (RPREFETCH)
-          UNROLL for (int c = 0; c < 32 * VEC; c += RPREFETCH / sizeof(Bank))
-            if (c < width) prefetch_to_l2(step.start + c), prefetch_to_l2(d_bank.at(stream, slot) + c);
+        UNROLL for (int c = 0; c < 32 * VEC; c += 128 / sizeof(Bank))
+          if (c < width) prefetch_to_l2(step.start + c), prefetch_to_l2(d_bank.at(stream, slot) + c);
       }
       if (mark.first && passes_back) step.actions |= PASS_BACK;
       // The documents that begin in this chunk deliver one sum for the slot between them.

@@ -1,13 +1,14 @@
 // A stable counting sort of each chunk's entries by slot, which also cuts them into tasks.
-// A block owns `range` slots of one chunk, with a counter for each in shared memory. Bound by the
-// turns that its warps take at the counters, which are what keeps the sort stable.
+// A block owns `range` slots of one chunk, with a counter for each in shared memory. Its warps take
+// turns at the counters, which keeps the sort stable. Bound by its scattered writes.
 // Macros: those of plan.cuh.
 #include "memory/plan.cuh"
 
 constexpr int THREADS = 512, TURN = 16;  // a warp places TURN * 32 entries in its turn
 
 // `range` is a multiple of THREADS.
-KERNEL(THREADS, 2) sort(Shape shape, int range, const int* slots, Sorted* sorted, int* cuts) {
+KERNEL(THREADS, 2)
+sort(Shape shape, int range, const int* slots, Sorted* sorted, int* cuts) {
   __shared__ int warp_totals[THREADS / 32], warp_lower[THREADS / 32];
   int* cursors = (int*)dynamic_shared;
   const int lane = lane_index(), warp = threadIdx.x / 32, ranges = (shape.S - 1) / range + 1;
@@ -43,17 +44,11 @@ KERNEL(THREADS, 2) sort(Shape shape, int range, const int* slots, Sorted* sorted
   const int start = __reduce_add_sync(ALL_LANES, lane < THREADS / 32 ? warp_lower[lane] : 0);
   const int offset = start + __reduce_add_sync(ALL_LANES, lane < warp ? warp_totals[lane] : 0);
   for (int i = warp * share + lane; i < (warp + 1) * share; i += 32) cursors[i] += offset;
+  // A scattered write to a sector that L2 lacks would first read it from GPU memory.
+  const int end = start + __reduce_add_sync(ALL_LANES, lane < THREADS / 32 ? warp_totals[lane] : 0);
+  for (int i = start + threadIdx.x; i < end; i += THREADS) sorted[i] = {};
   __syncthreads();
 
-#ifdef SPRE
-  {
-    const int end = start + __reduce_add_sync(ALL_LANES, lane < THREADS / 32 ? warp_totals[lane] : 0);
-    for (int i = start + threadIdx.x * 4; i < end; i += THREADS * 4) {
-      if (SPRE == 1) prefetch_to_l2(sorted + i);
-    }
-    if (SPRE == 2) { for (int i = start + threadIdx.x; i < end; i += THREADS) sorted[i] = {}; __syncthreads(); }
-  }
-#endif
   // Place the entries in their own order. The 32 of one step are of one token and one kind.
   for (int base = 0; base < shape.entries(); base += THREADS * TURN) {
     const int entry = base + warp * TURN * 32 + lane;
@@ -78,6 +73,5 @@ KERNEL(THREADS, 2) sort(Shape shape, int range, const int* slots, Sorted* sorted
     for (int cut = (i ? cursors[i - 1] : start) / TASK + 1; cut * TASK <= cursors[i]; cut++) cuts[cut] = cursors[i];
   if (lowest == 0 && threadIdx.x == 0) cuts[0] = 0;
   if (lowest + count == shape.S)
-    for (int cut = cursors[count - 1] / TASK + 1 + threadIdx.x; cut <= shape.tasks(); cut += THREADS)
-      cuts[cut] = cursors[count - 1];
+    for (int cut = end / TASK + 1 + threadIdx.x; cut <= shape.tasks(); cut += THREADS) cuts[cut] = end;
 }

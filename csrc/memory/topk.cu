@@ -109,7 +109,8 @@ void choose_pairs(unsigned short* chosen, const Ranked* left, int lefts, const R
   __syncwarp();
 }
 
-KERNEL(128) topk(Strided<const Score, 2> scores, i64 rows, Score* values, int* slots) {
+KERNEL(128)
+topk(Strided<const Score, 2> scores, i64 rows, Score* values, int* slots) {
   constexpr int N = KEPT / 32;
   __shared__ Ranked shared_ranks[WARPS][2][KEPT];
   __shared__ unsigned short shared_chosen[WARPS][KEPT];
@@ -139,7 +140,8 @@ KERNEL(128) topk(Strided<const Score, 2> scores, i64 rows, Score* values, int* s
       Ranked folded[N] = {};
       UNROLL for (int r = 0; r < N; r++) if (lane * N + r < keep) {
         const Ranked a = left[chosen[order[r]] / 256], b = right[chosen[order[r]] % 256];
-        folded[r] = {to_float(from_float<Score>(from_ordered(to_ordered(a.value + b.value)))), a.index * columns + b.index};
+        const Score sum = from_float<Score>(from_ordered(to_ordered(a.value + b.value)));
+        folded[r] = {to_float(sum), a.index * columns + b.index};
       }
       __syncwarp();
       UNROLL for (int r = 0; r < N; r++) left[lane * N + r] = folded[r];
@@ -161,7 +163,8 @@ KERNEL(128) topk(Strided<const Score, 2> scores, i64 rows, Score* values, int* s
 }
 
 // Adds each value's gradient to its column of every factor, into zeros. One warp for each row.
-KERNEL(128) topk_backward(Strided<const Score, 2> d_values, const int* slots, i64 rows, Strided<Score, 1> d_scores) {
+KERNEL(128)
+topk_backward(Strided<const Score, 2> d_values, const int* slots, i64 rows, Strided<Score, 1> d_scores) {
   constexpr int N = (K - 1) / 32 + 1;
   __shared__ Ranked shared_terms[WARPS][K];
   const i64 row = warp_index();

@@ -7,21 +7,21 @@
 // With `latest`, only a sequence that outlasts the chunk is updated, into a new version. That is
 // numbered by its slot, replacing the last one, or with `history` rows for each chunk, apart.
 // `marks`, `spans` and `leaving` serve the backward, and are null without one.
-KERNEL(128) trace(Shape shape, const Token* tokens, const Weights* weights, const Sorted* sorted, const int* cuts,
-                  Write* writes, Reach* reaches, Update* updates, int* update_counts, int* latest, int history,
-                  Mark* marks, Span* spans, Term* leaving) {
+KERNEL(128)
+trace(Shape shape, const Token* tokens, const Weights* weights, const Sorted* sorted, const int* cuts, Write* writes,
+      Reach* reaches, Update* updates, int* update_counts, int* latest, int history, Mark* marks, Span* spans,
+      Term* leaving) {
   const int lane = lane_index();
   const i64 chunk = warp_index() / shape.tasks(), offset = chunk * shape.entries();
   const Task task(cuts, shape, chunk, warp_index() % shape.tasks());
   tokens += chunk * shape.C, weights += offset, sorted += offset;
 
-#ifdef TPRE
-  {
-    const int own = warp_index() % shape.tasks() * TASK + lane * 4;
-    prefetch_to_l2(weights + own);
-    if (TPRE > 1) prefetch_to_l2(reaches + offset + own), prefetch_to_l2(reaches + offset + own + 2);
-  }
-#endif
+  // The chunk's warps bring what they scatter over into L2 together, in order.
+  const int share = warp_index() % shape.tasks() * TASK + lane * 4;
+  prefetch_to_l2(weights + share);
+  prefetch_to_l2(reaches + offset + share), prefetch_to_l2(reaches + offset + share + 2);
+  if (leaving && share % E < WRITES) prefetch_to_l2(leaving + (chunk * shape.C + share / E) * WRITES + share % E);
+
   int next_write = task.begin, next_update = task.begin, run_writes = 0;
   double run_log = 0;
   for (int i = task.begin + lane; i - lane < task.end; i += 32) {
@@ -66,14 +66,16 @@ KERNEL(128) trace(Shape shape, const Token* tokens, const Weights* weights, cons
     const float until_end = marks[offset + end - 1].log.decay_since(mark.log);
     spans[offset + i].end = end, spans[offset + i].until_end = until_end;
     const Token token = tokens[mark.token];
+    const float weight = token.beta * mark.weight * until_end;
     if (!mark.is_read && token.end > shape.C)
-      leaving[(chunk * shape.C + mark.token) * WRITES + sorted[i].entry % E] = {sorted[i].slot, token.beta * mark.weight * until_end};
+      leaving[(chunk * shape.C + mark.token) * WRITES + sorted[i].entry % E] = {sorted[i].slot, weight};
   }
 }
 
 // Carries each slot's latest version on through the chunks that leave it alone, until its
 // sequence ends. One thread for each slot of each stream.
-KERNEL(256) inherit(Shape shape, const Token* tokens, int* latest, i64 total) {
+KERNEL(256)
+inherit(Shape shape, const Token* tokens, int* latest, i64 total) {
   const i64 index = blockIdx.x * 256ll + threadIdx.x, stream = index / shape.S;
   if (index >= total) return;
   int version = -1;

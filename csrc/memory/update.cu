@@ -4,27 +4,20 @@
 // Macros: those of plan.cuh; Bank, Work; VEC.
 #include "memory/plan.cuh"
 
-#ifndef BATCH
-#define BATCH 4
-#endif
-#ifndef UBLOCKS
-#define UBLOCKS 6
-#endif
-#ifndef PREFETCH
-#define PREFETCH 0
-#endif
+constexpr int BATCH = 4;
 
 // `from` is set on a run's first step and `to` on its last.
 struct alignas(16) Step { const Bank* from; const Work* u; Bank* to; float weight, decay; };
 
-KERNEL(128, UBLOCKS) update(Shape shape, int n, int width, const Token* tokens, const Update* updates, const int* cuts,
-                      const int* update_counts, const int* latest, Strided<Bank, 3> bank, Strided<Bank, 2> versions,
-                      Strided<const Work, 2> u, const float* u_units) {
+KERNEL(128, 6)
+update(Shape shape, int n, int width, const Token* tokens, const Update* updates, const int* cuts,
+       const int* update_counts, const int* latest, Strided<Bank, 3> bank, Strided<Bank, 2> versions,
+       Strided<const Work, 2> u, const float* u_units) {
   __shared__ Step staged[WARPS][32];
   Step* steps = staged[threadIdx.x / 32];
   const int lane = lane_index(), slabs = (width - 1) / (32 * VEC) + 1;
   const unsigned job = warp_index() / slabs, stream = job / shape.tasks(), task = job % shape.tasks();
-  const int first_column = warp_index() % slabs * 32 * VEC, column = first_column + lane * VEC;
+  const int column = (warp_index() % slabs * 32 + lane) * VEC;
   const bool inside = column < width;
   const i64 chunk = i64(stream) * shape.N + n;
   const int count = update_counts[chunk * shape.tasks() + task];
@@ -43,9 +36,6 @@ KERNEL(128, UBLOCKS) update(Shape shape, int n, int width, const Token* tokens, 
       if (update.first) {
         const int version = version_before(latest, shape, chunk, token, update.slot);
         step.from = version < 0 ? home : versions.at(stream, version);
-        if (PREFETCH)
-          UNROLL for (int c = 0; c < 32 * VEC; c += PREFETCH / sizeof(Bank))
-            if (first_column + c < width) prefetch_to_l2(step.from + first_column + c);
       }
       if (last) step.to = latest ? versions.at(stream, latest[chunk * shape.S + update.slot]) : home;
     }

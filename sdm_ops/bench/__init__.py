@@ -50,7 +50,9 @@ def format_row(row: dict[str, Any]) -> str:
         return f"{row['case']:24}skipped: {row['skipped']}"
     if not row["correct"]:
         return f"{row['case']:24}WRONG, with relative errors {row['errors']}"
-    cells = ("-" if row[key] is None else form.format(row[key]) for key, (_, form) in _COLUMNS.items())
+    cells = (
+        "-" if row[key] is None else form.format(row[key]) for key, (_, form) in _COLUMNS.items()
+    )
     return f"{row['case']:24}" + "".join(f"{cell:>13}" for cell in cells)
 
 

@@ -95,7 +95,7 @@ def _serve(sizes: Sizes) -> Workload:
 
     def errors() -> dict[str, float]:
         with reference_ops():
-            expected = memory_step(pool[:1].double(), rows[:1], *map(_checked_part, x))
+            expected = memory_step(pool[:1].double(), rows[:1], *Tokens(*map(_checked_part, x)))
         return {"y": relative_error(_checked_part(memory_step(pool, rows, *x)), expected)}
 
     calls = [partial(memory_step, pool, rows, *tokens) for tokens in sets]

@@ -33,7 +33,9 @@ def read_text(path: Path | None) -> bytes:
         raise ValueError(f"{path} holds NUL bytes, so it is not UTF-8 text: save it as UTF-8")
     if not MIN_CHARACTERS <= len(text) <= MAX_CHARACTERS:
         found = f"{len(text):,}" if len(text) < MIN_CHARACTERS else "more"
-        raise ValueError(f"expected {MIN_CHARACTERS:,} to {MAX_CHARACTERS:,} characters in {path}, got {found}")
+        raise ValueError(
+            f"expected {MIN_CHARACTERS:,} to {MAX_CHARACTERS:,} characters in {path}, got {found}"
+        )
     return text.encode()
 
 

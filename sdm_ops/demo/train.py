@@ -26,7 +26,9 @@ def _config(dim: int, heads: int, slots: int, entries: int) -> MemoryConfig:
     return MemoryConfig(dim, heads, slots, entries, entries, **options)  # type: ignore[arg-type]
 
 
-GPU_RECIPE = Recipe(_config(256, 2, 1024, 16), 3, batch=16, length=512, steps=500, learning_rate=3e-3)
+GPU_RECIPE = Recipe(
+    _config(256, 2, 1024, 16), 3, batch=16, length=512, steps=500, learning_rate=3e-3
+)
 CPU_RECIPE = Recipe(_config(64, 1, 64, 4), 2, batch=24, length=48, steps=400, learning_rate=1e-2)
 
 
@@ -55,7 +57,9 @@ def train(model: Model, data: Tensor, recipe: Recipe, compiled: bool) -> Iterato
     loss_of = torch.compile(_loss, fullgraph=True) if compiled else _loss
     windows = data.unfold(0, recipe.length + CONTEXT, 1)
     for _ in range(recipe.steps):
-        loss = loss_of(model, windows[torch.randint(len(windows), (recipe.batch,), device=data.device)])
+        loss = loss_of(
+            model, windows[torch.randint(len(windows), (recipe.batch,), device=data.device)]
+        )
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..runtime.cuda import Launch, warps
+from ..runtime.cuda import Launch, Macro, warps
 from .forward import by_token, narrow, update
 from .inputs import Requests, Tokens
 from .plan import Plan, locate
@@ -25,7 +25,10 @@ class _Backward:
         self.u_units = u_units[..., ::C].reshape(plan.streams, N).contiguous()
         # dv and dy as matrix operands: the gradients that reach the writes and the reads.
         self.incoming = u.new_empty(2, plan.streams, N, C, D)
-        self.start_dots, self.end_dots = plan.floats(C * plan.E, 2), plan.floats(C, plan.writes_padded)
+        self.start_dots, self.end_dots = (
+            plan.floats(C * plan.E, 2),
+            plan.floats(C, plan.writes_padded),
+        )
 
         peaks, self.dy_units = plan.floats(), plan.floats()
         plan.kernel("narrow", "measure", Value=dy.dtype, Work=plan.work)(
@@ -54,7 +57,7 @@ class _Backward:
         product(rhs, plan.B.mT, incoming[1], Triangle.UPPER_A, plan.b_units * self.dy_units)
 
         peaks, units = plan.floats(), plan.floats()
-        types = {"Bank": banks.dtype, "Work": plan.work, "VEC": vec}
+        types: dict[str, Macro] = {"Bank": banks.dtype, "Work": plan.work, "VEC": vec}
         gather = plan.kernel("gather", "gather_gradient", **types)
         retreat = plan.kernel("retreat", "retreat", **types, PACKED=d_initial is not None)
         for n in reversed(range(N)):
@@ -74,7 +77,7 @@ class _Backward:
         return units
 
     def finish_dv(self, units: Tensor, slab: int, dv: Tensor) -> Tensor:
-        """Fills `dv`, and brings the operand from `units [slabs, streams, N]` to one common unit."""
+        """Fills `dv`, and returns the common unit that replaces `units [slabs, streams, N]`."""
         plan, common = self.plan, units.amax(0)
         plan.kernel("narrow", "widen", Value=dv.dtype, Work=plan.work)(
             warps(plan.chunks * plan.shape.C),
@@ -143,5 +146,7 @@ def scan_backward(
     del plan.X, plan.B, plan.updates
 
     dv = x.v.new_empty(x.v.shape)
-    dk, d_beta, dg, dq = backward.entry_gradients(x, backward.finish_dv(torch.stack(units), slab, dv))
+    dk, d_beta, dg, dq = backward.entry_gradients(
+        x, backward.finish_dv(torch.stack(units), slab, dv)
+    )
     return [d_bank, dk, dv, d_beta, dg, dq]

@@ -1,8 +1,8 @@
 """The forward sweep of the chunked form. For each chunk, from its starting bank M:
 
-    u  = X (v - k M)        gather, then solve
-    y  = q M + B u          the second term for all chunks at the end
-    M' = decay M + beta k u
+u  = X (v - k M)        gather, then solve
+y  = q M + B u          the second term for all chunks at the end
+M' = decay M + beta k u
 """
 
 import torch
@@ -12,7 +12,7 @@ from ..runtime.cuda import warps
 from .inputs import Requests, Tokens
 from .plan import Plan, locate
 from .product import Triangle, product
-from .tiles import TUNE, vector_width
+from .tiles import vector_width
 
 
 def narrow(plan: Plan, first: int, x: Tensor, peaks: Tensor, out: Tensor, units: Tensor) -> None:
@@ -48,7 +48,8 @@ def sweep(plan: Plan, banks: Tensor, v: Tensor, y: Tensor, in_place: bool) -> tu
     rhs = v.new_empty(plan.streams, C, D, dtype=torch.float32)
     operand = torch.empty_like(rhs, dtype=plan.work)
     versions = None if plan.latest is None else banks.new_empty(plan.streams, S, D)
-    lanes = TUNE.get("lanes", 16)
+    # A slab of 256 bytes for each of 65,536 slots stays in L2.
+    lanes = 16
     vec = vector_width(banks, lanes)
     gather = plan.kernel("gather", "gather", Bank=banks.dtype, Value=v.dtype, VEC=vec, LANES=lanes)
     for n in range(N):

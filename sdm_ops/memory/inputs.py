@@ -137,13 +137,17 @@ def check_values(op: str, bank: Tensor, x: Tokens, requests: Requests) -> None:
         owned = (rows >= 0) & (rows != requests.pad_row)
         live = lengths > 0
         check.entries("rows", rows, owned & (rows >= len(bank)), f"below {len(bank)}")
-        check.entries("rows", rows, live & _repeats(rows.where(live, -1)), "to be its request's own")
+        check.entries(
+            "rows", rows, live & _repeats(rows.where(live, -1)), "to be its request's own"
+        )
         if (commit := requests.commit) is not None:
             bad = owned & ((commit < 0) | (commit > lengths))
             check.entries("commit", commit, bad, "from 0 to the request's length")
 
     edges = starts.new_zeros(B * T + 1).index_add_(0, starts, lengths.sign())
-    live = edges.index_add_(0, starts + lengths, -lengths.sign()).cumsum(0)[:-1].view(B, T, 1, 1) > 0
+    live = (
+        edges.index_add_(0, starts + lengths, -lengths.sign()).cumsum(0)[:-1].view(B, T, 1, 1) > 0
+    )
     for name, slots in (("k_idx", x.k_idx), ("q_idx", x.q_idx)):
         check.entries(name, slots, live & ((slots < 0) | (slots >= S)), f"from 0 to {S - 1}")
     check.entries("k_idx", x.k_idx, live & _repeats(x.k_idx), "to be written once by its token")

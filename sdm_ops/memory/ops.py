@@ -111,16 +111,16 @@ def _scan(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Also returns what the backward needs: the scaled residuals u, and their units."""
     x = Tokens(k_idx, k, v, beta, g, q_idx, q)
-    y, final, *saved = _scan_outputs(bank, *x, cu_seqlens, return_bank)
+    y, final, u, units = _scan_outputs(bank, *x, cu_seqlens, return_bank)
     if checks.checks_values(bank):
         inputs.check_values("memory_scan", bank, x, Requests(cu_seqlens))
     banks = final.copy_(bank) if return_bank else _by_rows(bank).expand(len(v), -1, -1, -1)
     if not checks.uses_kernels(bank):
-        y = reference.step(banks, x, Requests()) if return_bank else reference.scan(banks, x, cu_seqlens)
+        y = reference.scan(banks, x, cu_seqlens, in_place=return_bank)
     elif y.numel():
-        saved.clear()
-        saved += forward.scan(banks, x, cu_seqlens, y, in_place=return_bank)
-    return y, final, saved[0], saved[1]
+        del u  # only its shape was of use
+        u, units = forward.scan(banks, x, cu_seqlens, y, in_place=return_bank)
+    return y, final, u, units
 
 
 @custom_op("sdm::_memory_scan_backward", mutates_args=())
@@ -227,7 +227,10 @@ def _step(
     commit: Tensor | None = None,
     pad_row: int = -1,
 ) -> Tensor:
-    x, requests = Tokens(k_idx, k, v, beta, g, q_idx, q), Requests(cu_seqlens, commit, pad_row, rows)
+    x, requests = (
+        Tokens(k_idx, k, v, beta, g, q_idx, q),
+        Requests(cu_seqlens, commit, pad_row, rows),
+    )
     y = _step_output(pool, rows, *x, cu_seqlens, commit, pad_row)
     if checks.checks_values(pool):
         inputs.check_values("memory_step", pool, x, requests)

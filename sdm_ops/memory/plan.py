@@ -12,7 +12,7 @@ from torch import Tensor
 from ..runtime.cuda import Launch, Macro, kernel, warps
 from .inputs import Requests, Tokens
 from .product import Triangle, product
-from .tiles import BLOCK, TUNE, chunk_size, entry_macros, input_macros, work_dtype
+from .tiles import BLOCK, chunk_size, entry_macros, input_macros, work_dtype
 
 _TASK = 128  # as in plan.cuh
 _SORT_THREADS = 512  # as in sort.cu
@@ -60,8 +60,8 @@ class Plan:
         self.shape = Shape(H, len(window), S, D, C, -(-len(window) // C))
         self.streams, self.chunks = B * H, B * H * self.shape.N
         self.macros = entry_macros(x)
-        self.writes_padded = int(self.macros["WRITES"])
-        self.E = self.writes_padded + int(self.macros["READS"])
+        self.writes_padded = self.macros["WRITES"]
+        self.E = self.writes_padded + self.macros["READS"]
         self.tasks = C * self.E // _TASK
         self.work, self.device = work_dtype(x.v), x.v.device
         # The versions that each chunk may add; 0 where the next one takes their place.
@@ -74,7 +74,7 @@ class Plan:
         self._invert()
 
     def kernel(self, file: str, name: str, **macros: Macro) -> Callable[..., None]:
-        return kernel(f"memory/{file}.cu", name, **self.macros, **macros, **TUNE.get(file, {}))
+        return kernel(f"memory/{file}.cu", name, **self.macros, **macros)
 
     def new(self, *sizes: int, dtype: torch.dtype = torch.int32) -> Tensor:
         """An uninitialised tensor of [streams, N, *sizes]."""
@@ -97,7 +97,8 @@ class Plan:
 
     def _sort(self, slots: Tensor) -> None:
         S = self.shape.S
-        span = min(TUNE.get("span", 16384), -(-S // _SORT_THREADS) * _SORT_THREADS)
+        # Narrow spans keep the output of the running blocks in L2, but each reads all the entries.
+        span = -(-min(S, max(4096, S // 16), 16384) // _SORT_THREADS) * _SORT_THREADS
         self.sorted, self.cuts = self.new(self.shape.C * self.E, 2), self.new(self.tasks + 1)
         self.kernel("sort", "sort")(
             Launch(self.chunks * -(-S // span), _SORT_THREADS, 4 * (span + 32)),

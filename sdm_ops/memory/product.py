@@ -7,8 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import TUNE
-
 
 class Triangle(enum.IntEnum):
     """What is triangular. Past the diagonal blocks of 128, it is neither read nor written."""
@@ -79,11 +77,10 @@ def product(
     strides = [(0,) * lead + t.stride() for t in (out, a, b)]
     batches = outer * middle * inner
     wide = a.dtype != torch.float32 and batches * rows * columns > 128**3 and columns >= 128
-    BM, BN, BK, num_warps, num_stages = TUNE.get("wide", (128, 128, 64, 4, 3)) if wide else TUNE.get("thin", (64, 64, 128 // a.itemsize, 4, 4))
-    grid = (batches * triton.cdiv(rows, BM) * triton.cdiv(columns, BN),)
+    BM, BK, num_stages = (128, 64, 3) if wide else (64, 128 // a.itemsize, 4)
+    grid = (batches * triton.cdiv(rows, BM) * triton.cdiv(columns, BM),)
     with torch.cuda.device_of(out):
         _product[grid](
             out, a, b, None if scales is None else scales.contiguous(), *strides, middle, inner,
-            rows, columns, a.shape[-1], int(triangle), sign, add, BM, BN, BK,
-            num_warps=num_warps, num_stages=num_stages,
+            rows, columns, a.shape[-1], int(triangle), sign, add, BM, BM, BK, num_stages=num_stages,
         )  # fmt: skip

@@ -128,7 +128,9 @@ class _Loop:
         for x in reversed(self.steps):
             (old, u), dy = history.pop(), dys.pop()
             dq = _dots(self.table[x.q_idx], dy)
-            d_table.index_add_(0, x.q_idx.flatten(), (x.q[..., None] * dy[..., None, :]).flatten(0, 2))
+            d_table.index_add_(
+                0, x.q_idx.flatten(), (x.q[..., None] * dy[..., None, :]).flatten(0, 2)
+            )
             decay = x.g.exp()[..., None]
             rows, d_rows = old * decay, d_table[x.k_idx]
             d_delta = _mix(x.k, d_rows)
@@ -148,9 +150,13 @@ class _Loop:
         banks[self.origin] = self.table.to(banks.dtype)
 
 
-def scan(banks: Tensor, x: Tokens, cu_seqlens: Tensor | None) -> Tensor:
-    """The readings from `banks [B, H, S, D]`, which stay as they are."""
-    return _Loop(banks, x, Requests(cu_seqlens)).forward()
+def scan(banks: Tensor, x: Tokens, cu_seqlens: Tensor | None, in_place: bool) -> Tensor:
+    """The readings from `banks [B, H, S, D]`, which keep the writes if `in_place`."""
+    loop = _Loop(banks, x, Requests(cu_seqlens))
+    y = loop.forward()
+    if in_place:
+        loop.store(banks)
+    return y
 
 
 def scan_backward(

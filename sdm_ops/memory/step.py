@@ -1,5 +1,7 @@
 """Serving: a few tokens go through the recurrence itself, and more through the chunked form."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from ..runtime.cuda import Launch, kernel, warps
 from .forward import sweep
 from .inputs import Requests, Tokens
 from .plan import Plan, locate
-from .tiles import TUNE, chunk_size, entry_macros, input_macros, vector_width
+from .tiles import chunk_size, entry_macros, input_macros, vector_width
 
 _FEW_TOKENS = 16
 _WINDOW = 65536  # tokens times streams planned at once, which bounds prefill's working memory
@@ -15,14 +17,15 @@ _WINDOW = 65536  # tokens times streams planned at once, which bounds prefill's 
 
 def _decode(pool: Tensor, x: Tokens, requests: Requests, places: Tensor | None, y: Tensor) -> None:
     (P, H, S, D), (B, T) = pool.shape, x.v.shape[:2]
-    tune = {"LANES": 8, "THREADS": 256, **TUNE.get("decode", {})}
-    lanes = tune["LANES"]
+    lanes = 8
     vec = vector_width(pool, lanes)
-    macros = {**entry_macros(x), **input_macros(x), "Bank": pool.dtype, "VEC": vec, **tune}
+    macros = {**entry_macros(x), **input_macros(x), "Bank": pool.dtype, "VEC": vec, "LANES": lanes}
     located, rows = places is not None, requests.rows
     assert rows is not None
-    kernel("memory/decode.cu", "decode", **macros, Row=rows.dtype, LOCATED=located, ONE_TOKEN=T == 1)(
-        Launch((B * T if located else B) * H * -(-D // (lanes * vec)), tune["THREADS"]),
+    kernel(
+        "memory/decode.cu", "decode", **macros, Row=rows.dtype, LOCATED=located, ONE_TOKEN=T == 1
+    )(
+        Launch((B * T if located else B) * H * -(-D // (lanes * vec)), 256),
         *(pool, rows, places, *x.with_g_per_write(), y),
         *(T, H, S, D, x.k.shape[-1], x.q.shape[-1], P, requests.pad_row),
     )
@@ -31,11 +34,13 @@ def _decode(pool: Tensor, x: Tokens, requests: Requests, places: Tensor | None, 
 def _prefill(pool: Tensor, x: Tokens, places: Tensor, y: Tensor) -> None:
     (B, T, H, W), S = x.k.shape, pool.shape[2]
     C = chunk_size(T, S, W)
+    height = max(1, _WINDOW // (H * C))
     length = max(1, _WINDOW // (B * H * C)) * C
-    for first in range(0, T, length):
-        window, part = range(T)[first : first + length], slice(first, first + length)
-        plan = Plan(x, places, S, window, in_place=True)
-        sweep(plan, pool, x.v[:, part], y[:, part], in_place=True)
+    for top, first in itertools.product(range(0, B, height), range(0, T, length)):
+        batch, part = slice(top, top + height), slice(first, first + length)
+        tokens = Tokens(*(t[batch] for t in x))
+        plan = Plan(tokens, places[batch], S, range(T)[part], in_place=True)
+        sweep(plan, pool, x.v[batch, part], y[batch, part], in_place=True)
         del plan
 
 

@@ -9,7 +9,6 @@ from ..runtime.cuda import Macro
 from .inputs import Tokens
 
 BLOCK = 128  # the diagonal blocks of a chunk's matrices, and the smallest chunk
-TUNE: dict = {}
 
 
 def power_of_two(n: int) -> int:
@@ -19,7 +18,7 @@ def power_of_two(n: int) -> int:
 
 def chunk_size(T: int, S: int, W: int) -> int:
     """Long enough to write each slot about twice, so that rows are reused from L2."""
-    return TUNE.get("C") or max(BLOCK, min(2048, power_of_two(2 * S // W), power_of_two(T)))
+    return max(BLOCK, min(2048, power_of_two(2 * S // W), power_of_two(T)))
 
 
 def work_dtype(v: Tensor) -> torch.dtype:
@@ -36,7 +35,7 @@ def vector_width(bank: Tensor, lanes: int = 32) -> int:
     return math.gcd(16 // size, bank.data_ptr() // size, D, power_of_two(-(-D // lanes)), *strides)
 
 
-def entry_macros(x: Tokens) -> dict[str, Macro]:
+def entry_macros(x: Tokens) -> dict[str, int]:
     """Entries come in groups of 32, so nearby values of W and R share their kernels."""
     return {"WRITES": -(-x.k.shape[-1] // 32) * 32, "READS": -(-x.q.shape[-1] // 32) * 32}
 

@@ -79,7 +79,7 @@ def _function(source: str, name: str, index: int) -> Any:
     """Loads a kernel into the current context, allowed all the shared memory that a block has."""
     from cuda.bindings import driver
 
-    card = torch.cuda.get_device_properties(index)
+    card: Any = torch.cuda.get_device_properties(index)
     if card.major < 8:
         raise RuntimeError(f"sdm_ops needs compute capability 8.0 or later, got {card.name}")
     module = unwrap(driver.cuModuleLoadData(cached_cubin(source, f"sm_{card.major}{card.minor}")))

@@ -2,11 +2,13 @@
 // Blocks run one after another. Each thread is a coroutine that yields at barriers and warp
 // collectives, so this checks a kernel's logic, and finds divergent barriers, but not races.
 #pragma once
-#include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
+
+// Declared here because their C++ headers take longer to compile than a kernel does.
+extern "C" float expf(float), fabsf(float), fmaxf(float, float), fmaf(float, float, float);
+extern "C" void *malloc(size_t), abort();
 
 #define __global__
 #define __device__
@@ -155,6 +157,10 @@ inline unsigned round_to_bf16(float x) {
 inline unsigned round_to_bf16_pair(float low, float high) { return round_to_bf16(low) | round_to_bf16(high) << 16; }
 inline float fast_exp(float x) { return expf(x); }
 inline void prefetch_to_l2(const void*) {}
-template <int BYTES> void load_reused(unsigned* w, const void* from, int wanted) { if (wanted) emulator::move(w, from, from, BYTES); }
-template <int BYTES> void load_streamed(unsigned* w, const void* from, int wanted) { load_reused<BYTES>(w, from, wanted); }
+template <int BYTES> void load_reused(unsigned* w, const void* from, int wanted) {
+  if (wanted) emulator::move(w, from, from, BYTES);
+}
+template <int BYTES> void load_streamed(unsigned* w, const void* from, int wanted) {
+  load_reused<BYTES>(w, from, wanted);
+}
 template <int BYTES> void store_words(void* to, const unsigned* w) { emulator::move(to, w, to, BYTES); }

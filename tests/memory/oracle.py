@@ -21,7 +21,11 @@ def make_tokens(B, T, H, S, D, W, R, dtype=torch.float32, index=torch.int32, see
     gates = torch.promote_types(dtype, torch.float32)
     g = torch.rand((B, T, H, W) if options.get("per_write") else (B, T, H), generator=generator)
     beta = torch.rand(B, T, H, generator=generator)
-    values = (normal(B, T, H, D).to(dtype), beta.to(gates), -options.get("decay", 0.1) * g.to(gates))
+    values = (
+        normal(B, T, H, D).to(dtype),
+        beta.to(gates),
+        -options.get("decay", 0.1) * g.to(gates),
+    )
     return dict(zip(NAMES, (*select(W), *values, *select(R)), strict=True))
 
 

@@ -44,7 +44,9 @@ def test_matches_the_published_layer(backend, name):
     pairs += [(pool.flatten(0, 2), case["final_memory"])]
     pairs += [(p.grad, case["grads"][name]) for name, p in layer.named_parameters()]
     for got, expected in pairs:
-        torch.testing.assert_close(got.cpu(), expected, rtol=1e-4, atol=1e-4 * float(expected.std()))
+        torch.testing.assert_close(
+            got.cpu(), expected, rtol=1e-4, atol=1e-4 * float(expected.std())
+        )
 
 
 @pytest.mark.parametrize(
@@ -98,7 +100,9 @@ def test_packed_documents_are_as_if_alone(backend):
     x, offsets = torch.randn(1, 160, 32).to(backend.device), [0, 10, 10, 160]
     packed = layer(x, torch.tensor(offsets, device=x.device))
     alone = torch.cat([layer(x[:, a:b]) for a, b in itertools.pairwise(offsets)], 1)
-    for got, expected in zip((packed, *gradients(layer, packed)), (alone, *gradients(layer, alone)), strict=True):
+    for got, expected in zip(
+        (packed, *gradients(layer, packed)), (alone, *gradients(layer, alone)), strict=True
+    ):
         assert_close(got, expected)
 
 
@@ -167,7 +171,9 @@ def test_compiles_whole(device):
     layer = make_layer(device, output_gate=True, normalize_readings=True)
     x = torch.randn(2, 24, 32, device=device)
     y, expected = torch.compile(layer, fullgraph=True)(x), layer(x)
-    for got, wanted in zip((y, *gradients(layer, y)), (expected, *gradients(layer, expected)), strict=True):
+    for got, wanted in zip(
+        (y, *gradients(layer, y)), (expected, *gradients(layer, expected)), strict=True
+    ):
         assert_close(got, wanted)
     pool, rows = layer.new_pool(2), torch.arange(2, device=device)
     step = torch.compile(layer.step, fullgraph=True)

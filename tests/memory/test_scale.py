@@ -71,7 +71,9 @@ def test_tokens_past_two_to_the_31_elements():
     for name in got:
         assert_same_bits(got[name], expected[name])
     scores = far[0, :, 0]
-    assert_same_bits(*(sdm_ops.product_key_topk(s, [32, 32], 8)[1] for s in (scores, scores.contiguous())))
+    assert_same_bits(
+        *(sdm_ops.product_key_topk(s, [32, 32], 8)[1] for s in (scores, scores.contiguous()))
+    )
 
 
 @pytest.mark.parametrize("T", [1, 17])

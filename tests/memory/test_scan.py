@@ -32,7 +32,9 @@ def check_scan(device, bank, x, offsets=None, return_bank=False, layout="contigu
         leaves = [tensors[name].requires_grad_() for name in ("bank", *FLOATS)]
         outputs = scan(tensors.pop("bank"), tensors)[: 1 + return_bank]
         anchored = [out + 0 * leaves[0].sum() for out in outputs] if scan is expected else outputs
-        grads = torch.autograd.grad(anchored, leaves, cotangents[: len(outputs)], allow_unused=True, materialize_grads=True)
+        grads = torch.autograd.grad(
+            anchored, leaves, cotangents[: len(outputs)], allow_unused=True, materialize_grads=True
+        )
         return [*grads, *outputs]
 
     def expected(bank, x):
@@ -54,10 +56,14 @@ def check_scan(device, bank, x, offsets=None, return_bank=False, layout="contigu
     got = run(ours, dict(given), [sent(dy), sent(d_final, padded=False)])
     assert_same_bits(given["bank"], bank)
     names = ["d_bank", "dk", "dv", "d_beta", "dg", "dq", "y", "final"]
-    for name, a, b, like in zip(names, got, wanted, [bank, *map(x.get, FLOATS), dy, bank], strict=False):
+    for name, a, b, like in zip(
+        names, got, wanted, [bank, *map(x.get, FLOATS), dy, bank], strict=False
+    ):
         assert a.dtype == like.dtype and a.shape == b.shape
         # dg is a sum of terms the size of k * dk, which cancel where decay is strong.
-        floor = float((x["k"] * wanted[1]).square().mean().sqrt().nan_to_num()) if name == "dg" else 0.0
+        floor = (
+            float((x["k"] * wanted[1]).square().mean().sqrt().nan_to_num()) if name == "dg" else 0.0
+        )
         assert_close(a, b, dtype, name, floor)
         if name not in ("d_bank", "final"):
             assert not a[:, live:].any()
@@ -72,7 +78,15 @@ def shapes(draw, lengths=(1, 2, 17, 127, 128, 129, 300)):
     S = draw(st.sampled_from([1, 7, 50, 200, 1000]))
     W, R = (min(S, draw(st.sampled_from([1, 3, 8, 32, 33]))) for _ in range(2))
     D = draw(st.sampled_from([1, 6, 16, 35, 72, 264]))
-    return draw(st.integers(1, 2)), draw(st.sampled_from(lengths)), draw(st.integers(1, 2)), S, D, W, R
+    return (
+        draw(st.integers(1, 2)),
+        draw(st.sampled_from(lengths)),
+        draw(st.integers(1, 2)),
+        S,
+        D,
+        W,
+        R,
+    )
 
 
 OPTIONS = st.fixed_dictionaries(

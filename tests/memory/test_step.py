@@ -75,6 +75,9 @@ def test_prefill_in_windows(kernels, monkeypatch):
     monkeypatch.setattr(step, "_WINDOW", 256)
     x = make_tokens(1, 700, 1, 50, 8, 4, 4)
     check_step(kernels.device, make_bank(3, 1, 50, 8), [2, 0, 1], x, [0, 100, 600, 690])
+    check_step(
+        kernels.device, make_bank(3, 1, 50, 8), [2, 0, 1], make_tokens(3, 150, 1, 50, 8, 4, 4)
+    )
 
 
 def toy_step(pool, rows, T, **options):

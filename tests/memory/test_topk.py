@@ -35,7 +35,9 @@ def select(row, factors, k):
         ranked = sorted(((order(x), c) for c, x in enumerate(factor.tolist())), reverse=True)
         ranked = [(key[0], column) for key, column in ranked[:k]]
         if best is not None:
-            pairs = [(i, j) for i in range(len(best)) for j in range(min(k // (i + 1), len(ranked)))]
+            pairs = [
+                (i, j) for i in range(len(best)) for j in range(min(k // (i + 1), len(ranked)))
+            ]
             sums = rounded([best[i][0] + ranked[j][0] for i, j in pairs], torch.float32)
             keys = [(order(x), i + j, i, j) for x, (i, j) in zip(sums, pairs, strict=True)]
             keys = sorted(keys, reverse=True)[:k]
