@@ -9,12 +9,20 @@ using i64 = long long;
 using u64 = unsigned long long;
 struct f16 { unsigned short bits; };
 struct bf16 { unsigned short bits; };
+struct e4m3 { unsigned char bits; };
+
+template <class A, class B> constexpr bool same = false;
+template <class A> constexpr bool same<A, A> = true;
+template <bool FIRST, class A, class B> struct Chooser { using Type = A; };
+template <class A, class B> struct Chooser<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> using Choice = typename Chooser<FIRST, A, B>::Type;
 
 constexpr unsigned ALL_LANES = ~0u;
 constexpr int at_least(int x, int low) { return x < low ? low : x; }
 constexpr int at_most(int x, int high) { return x > high ? high : x; }
 
 inline float not_a_number() { return __uint_as_float(0x7fc00000u); }
+inline float minus_infinity() { return __uint_as_float(0xff800000u); }
 inline bool is_finite(float x) { return fabsf(x) < __uint_as_float(0x7f800000u); }
 
 // The element in one half of a 32-bit word, and the word that holds two elements.
@@ -29,6 +37,8 @@ inline float to_float(float x) { return x; }
 template <class T> float to_float(T x) { return unpack(x, x.bits, 0); }
 template <class T> T from_float(float x) { return {(unsigned short)pack(T{}, x, 0.f)}; }
 template <> inline float from_float<float>(float x) { return x; }
+template <class T> void assign(T& to, float x) { to = from_float<T>(x); }
+inline float fast_exp(float x) { return fast_exp2(x * 1.4426950408889634f); }
 
 // N neighbouring elements, moved by one access and unpacked only when used. Zeros unless loaded.
 template <class T, int N> struct Vec {

@@ -1,4 +1,4 @@
-// All that needs inline PTX. The sources use no CUDA header, so NVRTC alone builds them.
+// Inline PTX for arithmetic, loads and stores. The sources use no CUDA header, so NVRTC alone builds them.
 #pragma once
 
 extern __shared__ __align__(16) unsigned char dynamic_shared[];
@@ -21,8 +21,13 @@ inline unsigned round_to_bf16_pair(float low, float high) {
   return bits;
 }
 
-inline float fast_exp(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.4426950408889634f));
+inline unsigned multiply_f16_pairs(unsigned a, unsigned b) {
+  asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 

@@ -3,6 +3,7 @@
 The names in `__all__` are the public interface. The subpackages are internal.
 """
 
+from .attention.ops import append_kv, merge_attention, paged_attention, paged_attention_out
 from .memory.layer import MemoryConfig, SparseDeltaMemory
 from .memory.ops import memory_scan, memory_step, product_key_topk
 
@@ -11,7 +12,11 @@ __version__ = "0.1.0"
 __all__ = [
     "MemoryConfig",
     "SparseDeltaMemory",
+    "append_kv",
     "memory_scan",
     "memory_step",
+    "merge_attention",
+    "paged_attention",
+    "paged_attention_out",
     "product_key_topk",
 ]

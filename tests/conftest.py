@@ -1,6 +1,7 @@
 import contextlib
 import os
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 settings.register_profile(
     "quick",
-    max_examples=12,
+    max_examples=12 if HAS_GPU else 5,  # the emulator runs g++ for most examples
     derandomize=True,
     database=None,
     deadline=None,
@@ -55,6 +56,18 @@ def kernels():
 
 
 @pytest.fixture
+def portable(kernels):
+    """The kernels as they run on the card with the fewest features and the least shared memory."""
+    from sdm_ops.runtime import cuda
+
+    from .emulator import SMALLEST
+
+    card = SMALLEST._replace(sms=cuda.card(torch.empty(0, device=kernels.device).device).sms)
+    with mock.patch.object(cuda, "card", lambda device: card):
+        yield kernels
+
+
+@pytest.fixture
 def plain():
     """The CPU ops."""
     with _poisoned_memory():
@@ -63,6 +76,17 @@ def plain():
 
 @pytest.fixture(params=["plain", "kernels"])
 def backend(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["kernels", "portable"])
+def gpu_path(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["plain", "kernels", "portable"])
+def path(request):
+    """`backend`, for the ops that have a path of their own on Hopper."""
     return request.getfixturevalue(request.param)
 
 

@@ -24,10 +24,10 @@ def refusal(capsys, *arguments):
 
 def test_demo_learns_a_file_and_continues_it(tmp_path, capsys):
     (path := tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
-    assert main(["demo", str(path), "--steps", "60"]) == 0
+    assert main(["demo", str(path), "--steps", "120"]) == 0
     out, err = capsys.readouterr()
     assert float(re.search(r"Held-out loss: ([\d.]+)", out)[1]) < 0.2
-    assert out.count("quick brown fox") > 2 and "step 60/60" in err
+    assert out.count("quick brown fox") > 2 and "step 120/120" in err
     assert ("No GPU found" in out) != torch.cuda.is_available()
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.checks import FLOATS, INDICES, Checker
+from ..runtime.checks import FLOATS, INDICES, Checker, covered
 
 MAX_ENTRIES = 256  # writes or reads of a token, and k in top-k
 MAX_SLOTS = 2**30
@@ -98,13 +98,12 @@ def check_step(pool: Tensor, x: Tokens, requests: Requests) -> None:
             check.tensor(name, per_request, "N", INDICES)
 
 
-def check_reset(pool: Tensor, rows: Tensor, bank: Tensor) -> Checker:
+def check_reset(pool: Tensor, rows: Tensor, bank: Tensor) -> None:
     check = Checker("reset_rows", pool.device)
     check.tensor("bank", bank, "HSD", FLOATS)
     check.tensor("pool", pool, "PHSD", FLOATS)
     check.tensor("rows", rows, "N", INDICES)
     check.writable("pool", pool)
-    return check
 
 
 def live_lengths(x: Tokens, requests: Requests) -> tuple[Tensor, Tensor]:
@@ -128,10 +127,8 @@ def _repeats(values: Tensor) -> Tensor:
 def check_values(op: str, bank: Tensor, x: Tokens, requests: Requests) -> None:
     """Raises for a bad index value anywhere but in padding. This reads the tensors."""
     check, (B, T), S = Checker(op, bank.device), x.v.shape[:2], bank.shape[-2]
-    if (offsets := requests.cu_seqlens) is not None:
-        bad = (offsets.diff(prepend=offsets[:1]) < 0) | (offsets > T)
-        bad[0] |= offsets[0] != 0
-        check.entries("cu_seqlens", offsets, bad, f"to rise from 0 to at most T={T}")
+    if requests.cu_seqlens is not None:
+        check.offsets("cu_seqlens", requests.cu_seqlens, "T", T)
     starts, lengths = live_lengths(x, requests)
     if (rows := requests.rows) is not None:
         owned = (rows >= 0) & (rows != requests.pad_row)
@@ -144,10 +141,7 @@ def check_values(op: str, bank: Tensor, x: Tokens, requests: Requests) -> None:
             bad = owned & ((commit < 0) | (commit > lengths))
             check.entries("commit", commit, bad, "from 0 to the request's length")
 
-    edges = starts.new_zeros(B * T + 1).index_add_(0, starts, lengths.sign())
-    live = (
-        edges.index_add_(0, starts + lengths, -lengths.sign()).cumsum(0)[:-1].view(B, T, 1, 1) > 0
-    )
+    live = covered(starts, starts + lengths, B * T).view(B, T, 1, 1)
     for name, slots in (("k_idx", x.k_idx), ("q_idx", x.q_idx)):
         check.entries(name, slots, live & ((slots < 0) | (slots >= S)), f"from 0 to {S - 1}")
     check.entries("k_idx", x.k_idx, live & _repeats(x.k_idx), "to be written once by its token")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..runtime.checks import Checker
 from .inputs import MAX_ENTRIES, Tokens
-from .ops import memory_scan, memory_step, product_key_topk, reset_rows
+from .ops import _memory_reset, memory_scan, memory_step, product_key_topk
 
 # Those of torch.nn's activations that keep their input's shape and need no argument or parameter.
 _UNSUITED = {"GLU", "MultiheadAttention", "PReLU", "Softmax2d", "Threshold"}
@@ -217,7 +217,7 @@ class SparseDeltaMemory(nn.Module):
         """Returns `pool[rows]` to the initial bank, for new requests. Skips negative rows."""
         if not isinstance(rows, Tensor):
             rows = torch.tensor(rows, dtype=torch.int64, device=pool.device)
-        reset_rows(pool, rows, self._bank())
+        _memory_reset(pool, rows, self._bank())
 
     def _check(self, x: Tensor) -> None:
         if x.dim() != 3 or x.shape[-1] != self.config.dim:

@@ -8,20 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.library import custom_op
 
 from ..runtime import checks
+from ..runtime.library import op
 from . import backward, forward, inputs, reference, step, tiles, topk
 from .inputs import Requests, Tokens
-
-
-def product_key_topk(scores: Tensor, factors: Sequence[int], k: int) -> tuple[Tensor, Tensor]:
-    """The best `k` slots of a product key, as `(values, slots)` in ascending order of slot.
-
-    `scores [..., sum(factors)]` holds a score for each column of each factor. A slot is one column
-    of every factor, numbered row-major, and scores their sum. `values` is differentiable.
-    """
-    return torch.ops.sdm.product_key_topk.default(scores, factors, k)
 
 
 def _topk_outputs(scores: Tensor, factors: Sequence[int], k: int) -> tuple[Tensor, Tensor]:
@@ -30,8 +21,22 @@ def _topk_outputs(scores: Tensor, factors: Sequence[int], k: int) -> tuple[Tenso
     return scores.new_empty(shape), scores.new_empty(shape, dtype=torch.int32)
 
 
-@custom_op("sdm::product_key_topk", mutates_args=())
-def _topk(scores: Tensor, factors: Sequence[int], k: int) -> tuple[Tensor, Tensor]:
+def _topk_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.factors = inputs[1]
+    ctx.save_for_backward(output[1])
+
+
+def _topk_gradients(ctx: Any, d_values: Tensor, _: None) -> tuple[Tensor, None, None]:
+    return _product_key_topk_backward(d_values, ctx.saved_tensors[0], ctx.factors), None, None
+
+
+@op(_topk_outputs, save=_topk_save, gradients=_topk_gradients)
+def product_key_topk(scores: Tensor, factors: Sequence[int], k: int) -> tuple[Tensor, Tensor]:
+    """The best `k` slots of a product key, as `(values, slots)` in ascending order of slot.
+
+    `scores [..., sum(factors)]` holds a score for each column of each factor. A slot is one column
+    of every factor, numbered row-major, and scores their sum. `values` is differentiable.
+    """
     values, slots = _topk_outputs(scores, factors, k)
     if not checks.uses_kernels(scores):
         return reference.topk(scores, factors, k)
@@ -39,24 +44,10 @@ def _topk(scores: Tensor, factors: Sequence[int], k: int) -> tuple[Tensor, Tenso
     return values, slots
 
 
-@custom_op("sdm::_product_key_topk_backward", mutates_args=())
-def _topk_backward(d_values: Tensor, slots: Tensor, factors: Sequence[int]) -> Tensor:
+@op(lambda d_values, _, factors: d_values.new_empty(*d_values.shape[:-1], sum(factors)))
+def _product_key_topk_backward(d_values: Tensor, slots: Tensor, factors: Sequence[int]) -> Tensor:
     path = topk if checks.uses_kernels(slots) else reference
     return path.topk_backward(d_values, slots, tuple(factors))
-
-
-def _topk_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.factors = inputs[1]
-    ctx.save_for_backward(output[1])
-
-
-def _topk_gradients(ctx: Any, d_values: Tensor, _: None) -> tuple[Tensor, None, None]:
-    return _topk_backward(d_values, *ctx.saved_tensors, ctx.factors), None, None
-
-
-_topk.register_fake(_topk_outputs)
-_topk.register_autograd(_topk_gradients, setup_context=_topk_save)
-_topk_backward.register_fake(lambda d, _, factors: d.new_empty(*d.shape[:-1], sum(factors)))
 
 
 def memory_scan(
@@ -96,8 +87,23 @@ def _by_rows(bank: Tensor) -> Tensor:
     return bank if bank.stride(-1) == 1 else bank.contiguous()
 
 
-@custom_op("sdm::_memory_scan_forward", mutates_args=())
-def _scan(
+def _scan_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    *tensors, ctx.return_bank = inputs
+    ctx.save_for_backward(*tensors, *output[2:])
+    ctx.mark_non_differentiable(*output[2 if ctx.return_bank else 1 :])
+    ctx.set_materialize_grads(False)
+
+
+def _scan_gradients(ctx: Any, dy: Tensor | None, d_final: Tensor | None, *_: Any) -> Any:
+    saved = ctx.saved_tensors
+    dy = torch.zeros_like(saved[3]) if dy is None else dy
+    grads = _memory_scan_backward(*saved, dy, d_final if ctx.return_bank else None)
+    d_bank, dk, dv, d_beta, dg, dq = grads
+    return d_bank, None, dk, dv, d_beta, dg, None, dq, None, None
+
+
+@op(_scan_outputs, save=_scan_save, gradients=_scan_gradients)
+def _memory_scan_forward(
     bank: Tensor,
     k_idx: Tensor,
     k: Tensor,
@@ -123,8 +129,8 @@ def _scan(
     return y, final, u, units
 
 
-@custom_op("sdm::_memory_scan_backward", mutates_args=())
-def _scan_backward(
+@op(lambda bank, *rest: [t.new_empty(t.shape) for t in (bank, *Tokens(*rest[:7]).floats())])
+def _memory_scan_backward(
     bank: Tensor,
     k_idx: Tensor,
     k: Tensor,
@@ -149,26 +155,6 @@ def _scan_backward(
     return [d_bank if d_final is None else d_bank.copy_(d_final.sum_to_size(bank.shape)), *grads]
 
 
-def _scan_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.return_bank = inputs
-    ctx.save_for_backward(*tensors, *output[2:])
-    ctx.mark_non_differentiable(*output[2 if ctx.return_bank else 1 :])
-    ctx.set_materialize_grads(False)
-
-
-def _scan_gradients(ctx: Any, dy: Tensor | None, d_final: Tensor | None, *_: Any) -> Any:
-    saved = ctx.saved_tensors
-    dy = torch.zeros_like(saved[3]) if dy is None else dy
-    grads = _scan_backward(*saved, dy, d_final if ctx.return_bank else None)
-    d_bank, dk, dv, d_beta, dg, dq = grads
-    return d_bank, None, dk, dv, d_beta, dg, None, dq, None, None
-
-
-_scan.register_fake(_scan_outputs)
-_scan.register_autograd(_scan_gradients, setup_context=_scan_save)
-_scan_backward.register_fake(
-    lambda bank, *rest: [t.new_empty(t.shape) for t in (bank, *Tokens(*rest[:7]).floats())]
-)
 torch.library.define(
     "sdm::memory_scan",
     torch.library.infer_schema(memory_scan, mutates_args=()),
@@ -179,9 +165,16 @@ torch.library.define(
 @torch.library.impl("sdm::memory_scan", "CompositeImplicitAutograd")
 def _scan_without_saved(*arguments: Any) -> tuple[Tensor, Tensor]:
     # The dispatcher leaves off trailing arguments that have their default.
-    return _scan(*arguments, *(None, False)[len(arguments) - 8 :])[:2]
+    return _memory_scan_forward(*arguments, *(None, False)[len(arguments) - 8 :])[:2]
 
 
+def _step_output(pool: Tensor, rows: Tensor, *arguments: Any) -> Tensor:
+    x, options = Tokens(*arguments[:7]), arguments[7:]
+    inputs.check_step(pool, x, Requests(*options)._replace(rows=rows))
+    return x.v.new_empty(x.v.shape)
+
+
+@op(_step_output, mutates=["pool"])
 def memory_step(
     pool: Tensor,
     rows: Tensor,
@@ -202,35 +195,8 @@ def memory_step(
     are as in `memory_scan`: `B` requests of `T` tokens, or one row made ragged by `cu_seqlens`.
     With `commit`, only the first `commit[i]` tokens of request `i` reach the pool.
     """
-    arguments = (pool, rows, k_idx, k, v, beta, g, q_idx, q, cu_seqlens, commit, pad_row)
-    return torch.ops.sdm.memory_step.default(*arguments)
-
-
-def _step_output(pool: Tensor, rows: Tensor, *arguments: Any) -> Tensor:
-    x, options = Tokens(*arguments[:7]), arguments[7:]
-    inputs.check_step(pool, x, Requests(*options)._replace(rows=rows))
-    return x.v.new_empty(x.v.shape)
-
-
-@custom_op("sdm::memory_step", mutates_args=("pool",))
-def _step(
-    pool: Tensor,
-    rows: Tensor,
-    k_idx: Tensor,
-    k: Tensor,
-    v: Tensor,
-    beta: Tensor,
-    g: Tensor,
-    q_idx: Tensor,
-    q: Tensor,
-    cu_seqlens: Tensor | None = None,
-    commit: Tensor | None = None,
-    pad_row: int = -1,
-) -> Tensor:
-    x, requests = (
-        Tokens(k_idx, k, v, beta, g, q_idx, q),
-        Requests(cu_seqlens, commit, pad_row, rows),
-    )
+    x = Tokens(k_idx, k, v, beta, g, q_idx, q)
+    requests = Requests(cu_seqlens, commit, pad_row, rows)
     y = _step_output(pool, rows, *x, cu_seqlens, commit, pad_row)
     if checks.checks_values(pool):
         inputs.check_values("memory_step", pool, x, requests)
@@ -241,21 +207,14 @@ def _step(
     return y
 
 
-_step.register_fake(_step_output)
-
-
-@custom_op("sdm::_memory_reset", mutates_args=("pool",))
-def reset_rows(pool: Tensor, rows: Tensor, bank: Tensor) -> None:
+@op(inputs.check_reset, mutates=["pool"])
+def _memory_reset(pool: Tensor, rows: Tensor, bank: Tensor) -> None:
     """Sets `pool[rows] = bank`, skipping negative rows."""
-    check = inputs.check_reset(pool, rows, bank)
+    inputs.check_reset(pool, rows, bank)
     if checks.checks_values(pool):
+        check = checks.Checker("reset_rows", pool.device)
         check.entries("rows", rows, rows >= len(pool), f"below {len(pool)}")
     if checks.uses_kernels(pool):
         step.reset(pool, rows, bank)
     else:
         pool[rows[rows >= 0]] = bank.to(pool.dtype)
-
-
-@reset_rows.register_fake
-def _(pool: Tensor, rows: Tensor, bank: Tensor) -> None:
-    inputs.check_reset(pool, rows, bank)

@@ -1,19 +1,13 @@
 """How the kernels divide their work: pure functions of shapes, strides and dtypes."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from ..runtime.cuda import Macro
+from ..runtime.sizes import alignment, power_of_two
 from .inputs import Tokens
 
 BLOCK = 128  # the diagonal blocks of a chunk's matrices, and the smallest chunk
-
-
-def power_of_two(n: int) -> int:
-    """The least that is at least n."""
-    return 1 << max(n - 1, 0).bit_length()
 
 
 def chunk_size(T: int, S: int, W: int) -> int:
@@ -30,9 +24,7 @@ def work_dtype(v: Tensor) -> torch.dtype:
 def vector_width(bank: Tensor, lanes: int = 32) -> int:
     """The columns that a lane moves at once: as many as alignment allows, up to 16 bytes, but no
     more than leaves work for `lanes` lanes."""
-    strides = [s for s, n in zip(bank.stride()[:-1], bank.shape, strict=False) if n > 1]
-    size, D = bank.itemsize, bank.shape[-1]
-    return math.gcd(16 // size, bank.data_ptr() // size, D, power_of_two(-(-D // lanes)), *strides)
+    return min(alignment(bank) // bank.itemsize, power_of_two(-(-bank.shape[-1] // lanes)))
 
 
 def entry_macros(x: Tokens) -> dict[str, int]:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..runtime.cuda import kernel, warps
+from ..runtime.sizes import power_of_two
 from .reference import rank_pairs
-from .tiles import power_of_two
 
 
 @functools.cache

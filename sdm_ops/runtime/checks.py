@@ -7,7 +7,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+from .sizes import leading_strides
+
+E4M3 = torch.float8_e4m3fn
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (*HALVES, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
 
 
@@ -33,6 +37,12 @@ def uses_kernels(tensor: Tensor) -> bool:
 def checks_values(tensor: Tensor) -> bool:
     """Whether an op looks at index values on the host, which makes a GPU synchronise."""
     return not uses_kernels(tensor) or os.environ.get("SDM_OPS_CHECK") == "1"
+
+
+def covered(starts: Tensor, ends: Tensor, size: int) -> Tensor:
+    """Marks each of `size` places that lies in some range."""
+    edges = torch.bincount(starts, minlength=size + 1) - torch.bincount(ends, minlength=size + 1)
+    return edges.cumsum(0)[:size] > 0
 
 
 class Checker:
@@ -76,6 +86,20 @@ class Checker:
             reach += (size - 1) * stride
         if x.shape[-1] > 1 and x.stride(-1) != 1:
             raise ValueError(self.error(name, "with a last stride of 1", f"strides {x.stride()}"))
+
+    def aligned(self, name: str, x: Tensor, count: int) -> None:
+        """Refuses a tensor that kernels could not move `count` elements at a time."""
+        steps = (x.storage_offset(), *leading_strides(x))
+        if x.numel() and (x.stride(-1) != 1 or any(step % count for step in steps)):
+            expected = f"with a last stride of 1, and rows that start at multiples of {count}"
+            got = f"strides {x.stride()} from offset {x.storage_offset()}"
+            raise ValueError(self.error(name, expected, got))
+
+    def offsets(self, name: str, x: Tensor, dim: str, size: int) -> None:
+        """Raises unless `x` rises from 0 to at most `size`."""
+        bad = (x.diff(prepend=x[:1]) < 0) | (x > size)
+        bad[0] |= x[0] != 0
+        self.entries(name, x, bad, f"to rise from 0 to at most {dim}={size}")
 
     def entries(self, name: str, x: Tensor, bad: Tensor, expected: str) -> None:
         """Raises for the first entry of `x` that is `bad`."""

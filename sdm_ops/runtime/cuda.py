@@ -11,16 +11,50 @@ from torch import Tensor
 
 from .nvrtc import cached_cubin, unwrap
 
-Argument = Tensor | int | tuple[int, ...] | None
+Argument = Tensor | int | float | tuple[int, ...] | None
 Macro = torch.dtype | int | str
 
 _C_TYPES: dict[Macro, str] = {
     torch.float32: "float",
     torch.float16: "f16",
     torch.bfloat16: "bf16",
+    torch.float8_e4m3fn: "e4m3",
     torch.int32: "int",
     torch.int64: "i64",
 }
+
+
+class Card(NamedTuple):
+    """What the choice of a kernel may depend on, besides shapes."""
+
+    capability: int
+    sms: int
+    shared_bytes: int  # the most for one block
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == 90
+
+    @property
+    def arch(self) -> str:
+        return "sm_90a" if self.is_hopper else f"sm_{self.capability}"
+
+    def shared_for_each(self, blocks: int) -> int:
+        """With this many blocks on an SM. The system takes 1 KiB for each."""
+        return (self.shared_bytes + 1024) // blocks - 1024
+
+
+@functools.cache
+def _card(index: int) -> Card:
+    found: Any = torch.cuda.get_device_properties(index)
+    if found.major < 8:
+        raise RuntimeError(f"sdm_ops needs compute capability 8.0 or later, got {found.name}")
+    capability = 10 * found.major + found.minor
+    return Card(capability, found.multi_processor_count, found.shared_memory_per_block_optin)
+
+
+def card(device: torch.device) -> Card:
+    return _card(device.index)
 
 
 class Launch(NamedTuple):
@@ -29,6 +63,7 @@ class Launch(NamedTuple):
     blocks: int
     threads: int
     shared_bytes: int = 0
+    early: bool = False  # the kernel calls wait_for_previous_kernel(), so it may start sooner
 
 
 def warps(count: int) -> Launch:
@@ -38,11 +73,14 @@ def warps(count: int) -> Launch:
 
 def _pack(argument: Argument) -> bytes:
     """The driver copies as many leading bytes as the kernel declares. So a tensor arrives as `T*`
-    or `Strided<T, N>`, an int as `int` or `i64`, and a tuple as a struct of `int`."""
+    or `Strided<T, N>`, an int as `int` or `i64`, a float as `float`, and a tuple as a struct of
+    `int`."""
     if isinstance(argument, Tensor):
         return struct.pack(f"{1 + argument.dim()}q", argument.data_ptr(), *argument.stride())
     if isinstance(argument, tuple):
         return struct.pack(f"{len(argument)}i", *argument)
+    if isinstance(argument, float):
+        return struct.pack("f", argument)
     return bytes(64) if argument is None else struct.pack("q", argument)
 
 
@@ -79,29 +117,41 @@ def _function(source: str, name: str, index: int) -> Any:
     """Loads a kernel into the current context, allowed all the shared memory that a block has."""
     from cuda.bindings import driver
 
-    card: Any = torch.cuda.get_device_properties(index)
-    if card.major < 8:
-        raise RuntimeError(f"sdm_ops needs compute capability 8.0 or later, got {card.name}")
-    module = unwrap(driver.cuModuleLoadData(cached_cubin(source, f"sm_{card.major}{card.minor}")))
+    module = unwrap(driver.cuModuleLoadData(cached_cubin(source, _card(index).arch)))
     function = unwrap(driver.cuModuleGetFunction(module, name.encode()))
     attribute = driver.CUfunction_attribute
     static = unwrap(
         driver.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
     )
     limit = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    unwrap(driver.cuFuncSetAttribute(function, limit, card.shared_memory_per_block_optin - static))
+    unwrap(driver.cuFuncSetAttribute(function, limit, _card(index).shared_bytes - static))
     return function
+
+
+@functools.lru_cache(1024)
+def _configuration(launch: Launch, stream: int, capability: int) -> Any:
+    from cuda.bindings import driver
+
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+    config.sharedMemBytes, config.hStream = launch.shared_bytes, stream
+    if launch.early and capability >= 90:
+        early = driver.CUlaunchAttribute()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [early], 1
+    return config
 
 
 def _submit(source: str, name: str, launch: Launch, arguments: int, device: torch.device) -> None:
     from cuda.bindings import driver
 
     stream = torch._C._cuda_getCurrentRawStream(device.index)
+    config = _configuration(launch, stream, _card(device.index).capability)
     # A new thread has no context, and the caller's current device may be another one.
     unwrap(driver.cuCtxPushCurrent(_context(device.index)))
     try:
-        function = _function(source, name, device.index)
-        geometry = (launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes)
-        unwrap(driver.cuLaunchKernel(function, *geometry, stream, arguments, 0))
+        unwrap(driver.cuLaunchKernelEx(config, _function(source, name, device.index), arguments, 0))
     finally:
         driver.cuCtxPopCurrent()

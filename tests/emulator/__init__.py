@@ -18,7 +18,8 @@ from triton.runtime import interpreter
 from sdm_ops.runtime import checks, cuda, nvrtc
 
 HERE = Path(__file__).parent
-FAILURES = {1: "asks for too much shared memory", 2: "has a barrier that some threads never reach"}
+# Few SMs, because blocks run one after another.
+HOPPER, SMALLEST = cuda.Card(90, 4, 227 * 1024), cuda.Card(89, 4, 99 * 1024)
 
 
 @functools.cache
@@ -28,7 +29,8 @@ def _load(source, name):
     flags = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing"]
     flags += ["-fno-gnu-unique", "-Wl,-Bsymbolic", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]
     command = ["g++", *flags, f"-I{HERE}", f"-I{nvrtc.CSRC}", "-xc++", "-", "-o"]
-    parts = [source, *flags, nvrtc._toolchain_digest(), (HERE / "ptx.cuh").read_text()]
+    headers = [path.read_text() for path in sorted(HERE.glob("*.cuh"))]
+    parts = [source, *flags, nvrtc._toolchain_digest(), *headers]
     directory = Path(tempfile.gettempdir(), f"sdm_ops_emulator_{os.getuid()}")
     directory.mkdir(mode=0o700, exist_ok=True)
     library = directory / hashlib.sha256("".join(parts).encode()).hexdigest()
@@ -40,8 +42,9 @@ def _load(source, name):
 
 
 def _submit(source, name, launch, arguments, device):
-    failure = _load(source, name).run(ctypes.c_void_p(arguments), *launch)
-    assert not failure, f"{name} {FAILURES[failure]}"
+    assert launch.shared_bytes <= cuda.card(device).shared_bytes
+    stuck = _load(source, name).run(ctypes.c_void_p(arguments), *launch[:3])
+    assert not stuck, f"{name} has a barrier that some threads never reach"
 
 
 def _convert_float(data, source, target, rounding):
@@ -59,10 +62,11 @@ def _patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
 
 
 @contextlib.contextmanager
-def kernels_on_cpu(submit=_submit):
+def kernels_on_cpu(submit=_submit, card=HOPPER):
     with (
         mock.patch.object(checks, "uses_kernels", lambda tensor: True),
         mock.patch.object(cuda, "_submit", submit),
+        mock.patch.object(cuda, "card", lambda device: card),
         mock.patch.object(interpreter, "_convert_float", _convert_float),
         mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
     ):

@@ -7,7 +7,8 @@
 #include <ucontext.h>
 
 // Declared here because their C++ headers take longer to compile than a kernel does.
-extern "C" float expf(float), fabsf(float), fmaxf(float, float), fmaf(float, float, float);
+extern "C" float expf(float), fabsf(float), fmaxf(float, float), fminf(float, float), fmaf(float, float, float);
+extern "C" float exp2f(float), logf(float), log2f(float), tanhf(float);
 extern "C" void *malloc(size_t), abort();
 
 #define __global__
@@ -19,7 +20,7 @@ extern "C" void *malloc(size_t), abort();
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
 static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
-alignas(16) static unsigned char dynamic_shared[99 * 1024];  // the least of any claimed GPU
+alignas(1024) static unsigned char dynamic_shared[227 * 1024];
 
 namespace emulator {
 
@@ -27,7 +28,7 @@ constexpr int STACK = 64 * 1024;
 // Values are exchanged through two alternating buffers, so one barrier for each exchange is enough.
 struct Barrier { int members, arrived; unsigned round; unsigned long long values[2][1024]; };
 static struct Thread { void* resume[5]; bool started, done; } threads[1024];
-static Barrier block, warps[32];
+static Barrier block, warps[32], warpgroups[8];
 static void* scheduler[5];
 static void (*body)();
 static bool progress;
@@ -85,7 +86,6 @@ template <class... Parameter> int launch(void (*kernel)(Parameter...), void** gi
     struct Call { Call(Parameter... values) { current(values...); } };
     Call{*(Parameter*)*next++...};
   };
-  if (shared > sizeof dynamic_shared) return 1;
   // Last block and last thread first: code that counts on the usual order then fails.
   for (int b = blocks - 1; b >= 0; b--) {
     blockIdx.x = b, block.members = size;
@@ -94,7 +94,7 @@ template <class... Parameter> int launch(void (*kernel)(Parameter...), void** gi
     while (block.members) {
       progress = false;
       for (int i = size - 1; i >= 0; i--) if (!threads[i].done) threadIdx.x = i, run(threads[i]);
-      if (!progress) return 2;
+      if (!progress) return 1;
     }
   }
   return 0;
@@ -143,6 +143,12 @@ template <class T> T __ldg(const T* from) { return *from; }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
+inline unsigned __byte_perm(unsigned x, unsigned, unsigned order) {
+  unsigned result = 0;
+  for (int i = 0; i < 4; i++) result |= (x >> (order >> 4 * i & 3) * 8 & 0xff) << 8 * i;
+  return result;
+}
+inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 
@@ -155,7 +161,10 @@ inline unsigned round_to_bf16(float x) {
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 inline unsigned round_to_bf16_pair(float low, float high) { return round_to_bf16(low) | round_to_bf16(high) << 16; }
-inline float fast_exp(float x) { return expf(x); }
+inline unsigned multiply_f16_pairs(unsigned a, unsigned b) {
+  return round_to_f16_pair(f16_bits_to_float(a) * f16_bits_to_float(b), f16_bits_to_float(a >> 16) * f16_bits_to_float(b >> 16));
+}
+inline float fast_exp2(float x) { return exp2f(x); }
 inline void prefetch_to_l2(const void*) {}
 template <int BYTES> void load_reused(unsigned* w, const void* from, int wanted) {
   if (wanted) emulator::move(w, from, from, BYTES);

@@ -1,0 +1,72 @@
+// Inline PTX for copies that run behind the threads, and for waiting on them and on each other.
+#pragma once
+
+extern __shared__ __align__(1024) unsigned char aligned_shared[];
+
+inline unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Copies BYTES from global to shared memory, or writes zeros without reading unless `wanted`.
+template <int BYTES> void copy_async(void* to, const void* from, bool wanted) {
+  const int size = wanted ? BYTES : 0;
+  if constexpr (BYTES == 16) {
+#if HINT == 1
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(size));
+#elif HINT == 2
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)), "l"(from), "r"(size), "l"(0x12F0000000000000ull));
+#elif HINT == 3
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)), "l"(from), "r"(size), "l"(0x12F0000000000000ull));
+#else
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(size));
+#endif
+  } else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(shared_address(to)), "l"(from), "r"(size), "n"(BYTES));
+}
+inline void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// A barrier in shared memory. Its phases alternate in parity, starting with 0.
+struct Barrier {
+  unsigned long long state;
+
+  void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+  void arrive_after_own_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // Returns once the current phase is no longer of this parity.
+  void wait(int parity) {
+#if __CUDA_ARCH__ >= 900
+#define POLL "try_wait"
+#else
+#define POLL "test_wait"
+#endif
+    asm volatile("{.reg .pred p; AGAIN: mbarrier." POLL ".parity.shared.b64 p, [%0], %1; @!p bra AGAIN;}"
+                 ::"r"(shared_address(this)), "r"(parity) : "memory");
+  }
+};
+
+// Barriers for 128 neighbouring threads.
+inline int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
+inline void sync_warpgroup() { asm volatile("bar.sync %0, 128;" ::"r"(threadIdx.x / 128 + 1) : "memory"); }
+inline bool any_in_warpgroup(bool x) {
+  int any = x;
+  asm volatile("{.reg .pred p; setp.ne.s32 p, %0, 0; bar.red.or.pred p, %1, 128, p; selp.s32 %0, 1, 0, p;}"
+               : "+r"(any) : "r"(threadIdx.x / 128 + 1) : "memory");
+  return any;
+}
+
+// A kernel launched with `early` starts before the previous one ends, and must call this before it
+// touches global memory.
+inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Orders this thread's accesses to shared memory before those of wgmma and the copy engine.
+inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Shift registers between the warpgroups of a block.
+template <int COUNT> void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }

@@ -1,0 +1,3 @@
+"""Internal: paged attention."""
+
+__all__: list[str] = []

@@ -1,0 +1,42 @@
+// Stands in for csrc/ptx_async.cuh. A copy lands at once, and a waiting thread yields.
+#pragma once
+#include <ptx.cuh>
+
+#define aligned_shared dynamic_shared
+
+template <int BYTES> void copy_async(void* to, const void* from, bool wanted) {
+  if (wanted) emulator::move(to, from, from, BYTES);
+  else memset(to, 0, BYTES);
+}
+inline void wait_for_own_copies() {}
+
+struct Barrier {
+  short arrivals, pending;
+  int phase : 2, bytes : 30;
+
+  void settle() {
+    if (!pending && !bytes) pending = arrivals, phase = !phase;
+    emulator::progress = true;
+  }
+  void init(int count) { arrivals = pending = count, phase = bytes = 0; }
+  void arrive() { pending--, settle(); }
+  void arrive_after_own_copies() { arrive(); }
+  void wait(int parity) {
+    while (phase == parity) emulator::yield();
+    emulator::progress = true;
+  }
+};
+
+inline int warpgroup_index() { return threadIdx.x / 128; }
+inline bool any_in_warpgroup(bool x) {
+  auto& barrier = emulator::warpgroups[warpgroup_index()];
+  barrier.members = 128;
+  const auto* all = emulator::exchange(barrier, threadIdx.x % 128, x);
+  for (int i = 0; i < 128; i++) if (all[i]) return true;
+  return false;
+}
+inline void sync_warpgroup() { any_in_warpgroup(false); }
+inline void wait_for_previous_kernel() {}
+inline void fence_async_proxy() {}
+template <int COUNT> void lower_registers() {}
+template <int COUNT> void raise_registers() {}
