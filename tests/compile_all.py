@@ -1,7 +1,7 @@
 """Compiles, for one architecture and with no GPU, every kernel that a set of calls would launch.
 
-Run as `python -m tests.compile_all 90`: Triton cannot both compile and interpret in one process.
-Prints one JSON record for each kernel.
+Run as `python -m tests.compile_all 90 227`, with the KiB of shared memory for a block: Triton
+cannot both compile and interpret in one process. Prints one JSON record for each kernel.
 """
 
 import functools
@@ -17,12 +17,13 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import sdm_ops
-from sdm_ops.runtime import nvrtc
+from sdm_ops.runtime import cuda, nvrtc
 
+from .attention.oracle import make_batch
 from .emulator import kernels_on_cpu
 
 
-def calls():
+def memory_calls():
     """The flagship's sizes in bfloat16, and then the widest float32 and float16 variants."""
     for dtype, W, D in (
         (torch.bfloat16, 64, 1024),
@@ -49,16 +50,30 @@ def cheap_linear(x, weight, bias):
     return x[..., :1] + bias
 
 
-def main(capability):
-    records = {}
-    compile_source = functools.cache(
-        lambda source: nvrtc.compile_source(source, f"sm_{capability}")[1]
-    )
+def attention_calls():
+    """Decode, drafts, an e4m3 cache, and the widest heads."""
+    for shape in (
+        dict(heads=(32, 8), sizes=(128, 128), fp8=True),
+        dict(heads=(32, 8), sizes=(128, 128), queries=[17], dtype=torch.float16),
+        dict(heads=(128, 1), sizes=(576, 512), layout="latent"),
+        dict(heads=(16, 1), sizes=(576, 512)),
+    ):
+        arguments, _ = make_batch([20], **shape)
+        out, _ = sdm_ops.paged_attention(**arguments)
+        if shape.get("fp8"):
+            caches = arguments["k_cache"], arguments["v_cache"]
+            sdm_ops.append_kv(*caches, out[:, :8], out[:, :8], arguments["seq_lens"])
+
+
+def main(capability, shared_kib):
+    records, card = {}, cuda.Card(capability, 100, shared_kib * 1024)
+    compile_source = functools.cache(lambda source: nvrtc.compile_source(source, card.arch)[1])
 
     def submit(source, name, launch, arguments, device):
         log = (
             compile_source(source).split(f"entry function '{name}'")[1].split("Compiling entry")[0]
         )
+        assert "Potential Performance Loss" not in compile_source(source), source
 
         def number(unit):
             return int((re.findall(rf"(\d+) {unit}", log) or [0])[0])
@@ -87,14 +102,15 @@ def main(capability):
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
     with (
-        kernels_on_cpu(submit),
+        kernels_on_cpu(submit, card),
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(JITFunction, "run", compile_triton),
     ):
-        calls()
+        memory_calls()
+        attention_calls()
     for record in records.values():
         print(json.dumps(record))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(*map(int, sys.argv[1:]))

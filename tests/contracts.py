@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .attention.oracle import make_batch
 from .memory.oracle import FLOATS, make_tokens
 
 
@@ -17,7 +18,7 @@ class Contract(NamedTuple):
     # Besides a wrong dtype, rank or device, which is tried for every tensor:
     # (the name that the message gives, the arguments to replace).
     bad_arguments: tuple[tuple[str, Callable[[dict], dict]], ...] = ()
-    # At size 8 and seed 0: (argument, entry, value, the part of the first output that turns NaN).
+    # At size 8 and seed 0: (argument, entry, value, the part of the first result that turns NaN).
     bad_values: tuple[tuple[str, Any, int, Any], ...] = ()
 
 
@@ -61,6 +62,29 @@ def _reset(n, seed):
     return dict(pool=step["pool"], rows=step["rows"], bank=_normal(seed + 1, 2, 50, 16))
 
 
+def _attention(n, seed, ragged=False):
+    """Every entry of the caches and the table is valid, so that any lengths may go with them."""
+    arguments, _ = make_batch([90] * n, [3] * n if ragged else None, flat=ragged, seed=seed)
+    for i, name in enumerate(("k_cache", "v_cache")):
+        arguments[name].copy_(_normal(seed + i, *arguments[name].shape))
+    arguments["seq_lens"] -= (torch.arange(n) * 7 + seed) % 50
+    if ragged:
+        arguments["cu_seqlens_q"][1:] -= seed % 3
+        arguments |= dict(sinks=_normal(seed, 4), k_scale=_normal(seed, 2), window_left=70)
+    return arguments
+
+
+def _attention_out(n, seed):
+    return dict(out=torch.zeros(n, 4, 64).bfloat16(), lse=torch.zeros(n, 4), **_attention(n, seed))
+
+
+def _append(n, seed):
+    caches = {name: t for name, t in _attention(n, seed).items() if "cache" in name}
+    slots = torch.randperm(5 * n, generator=torch.Generator().manual_seed(seed))[:n].int() - 1
+    k, v = _normal(seed, 2, n, 2, 64).bfloat16()
+    return dict(**caches, k=k.clone(), v=v.clone(), slots=slots)
+
+
 def _too_many_reads(a):
     return {name: a[name][..., :1].expand(-1, -1, -1, 257) for name in ("q_idx", "q")}
 
@@ -81,6 +105,26 @@ _BAD_SLOTS = (
     ("q_idx", (0, 0, 1, 5), 2**31 - 1, (0, 0, 1)),
 )
 _BAD_OFFSETS = tuple(("cu_seqlens", (i,), value, ...) for i, value in ((0, 1), (2, 1), (3, 41)))
+_BAD_CACHES = (
+    ("k_cache", lambda a: dict(k_cache=a["k_cache"].mT.contiguous().mT)),
+    ("v_cache", lambda a: dict(v_cache=a["v_cache"][..., :12])),
+    ("v_cache", lambda a: dict(v_cache=a["v_cache"][..., 4:12])),
+    ("v_cache", lambda a: dict(v_cache=a["v_cache"].half())),
+    ("k_scale", lambda a: dict(k_scale=a["k_cache"].new_ones(3).float())),
+)
+_BAD_ATTENTION = (
+    *_BAD_CACHES,
+    ("q", lambda a: dict(q=a["q"][:, :3], sinks=None)),
+    ("window_left", lambda a: dict(window_left=5, causal=False)),
+    ("softcap", lambda a: dict(softcap=-1.0)),
+    ("scale", lambda a: dict(scale=float("nan"))),
+)
+_BAD_REQUESTS = (
+    ("page_table", (1, 2), 49, 1),
+    ("page_table", (2, 0), -1, 2),
+    ("seq_lens", (3,), -1, 3),
+    ("seq_lens", (3,), 7 * 16 + 1, 3),
+)
 
 CONTRACTS = {
     "topk": Contract(
@@ -134,4 +178,36 @@ CONTRACTS = {
         bad_values=(("commit", (2,), 5, 2), ("commit", (2,), -1, 2)),
     ),
     "reset": Contract("_memory_reset", _reset, mutated=("pool",), bad_arguments=_BAD_POOL),
+    "attention": Contract(
+        "paged_attention", _attention, bad_arguments=_BAD_ATTENTION, bad_values=_BAD_REQUESTS
+    ),
+    "ragged attention": Contract(
+        "paged_attention",
+        lambda n, seed: _attention(n, seed, ragged=True),
+        bad_arguments=_BAD_ATTENTION,
+        bad_values=(
+            ("cu_seqlens_q", (2,), 1, ...),
+            ("cu_seqlens_q", (8,), 25, ...),
+            ("cu_seqlens_q", (1,), 4, slice(0, 4)),
+            ("page_indptr", (8,), 49, slice(21, 24)),
+        ),
+    ),
+    "attention out": Contract(
+        "paged_attention_out",
+        _attention_out,
+        mutated=("out", "lse"),
+        bad_arguments=(("out", lambda a: dict(out=a["out"][:1].expand_as(a["out"]))),),
+        bad_values=_BAD_REQUESTS[:1],
+    ),
+    "append": Contract(
+        "append_kv",
+        _append,
+        mutated=("k_cache", "v_cache"),
+        bad_arguments=_BAD_CACHES,
+        bad_values=(("slots", (2,), 49 * 16, slice(0)),),
+    ),
+    "merge": Contract(
+        "merge_attention",
+        lambda n, seed: dict(outs=_normal(seed, 3, n, 4, 64), lses=_normal(seed + 1, 3, n, 4)),
+    ),
 }

@@ -110,7 +110,7 @@ def test_bench_refuses_before_it_measures(capsys, tmp_path, monkeypatch):
 
 def test_bench_does_not_time_a_wrong_result():
     wrong = Case(lambda: Workload([pytest.fail], lambda: {"y": float("nan")}, 1e-2, 1), 1.0)
-    assert "WRONG" in bench.format_row({"case": "wrong", **bench._measure(wrong, 1.0)})
+    assert "WRONG" in bench.format_row({"case": "wrong", **bench._measure(wrong, None)})
 
 
 @pytest.mark.gpu

@@ -113,14 +113,14 @@ def test_fake_outputs_match_the_kernels(contract, kernels):
 
 def test_compiles_once_for_all_sizes_and_copies_no_state(contract, device, monkeypatch):
     compiled = torch.compile(Caller(contract, make(contract, device)), fullgraph=True, dynamic=True)
-    seen, original = set(), checks.uses_kernels
+    seen, original = set(), checks.Checker.writable
 
-    def spy(tensor):
+    def spy(self, name, tensor):
         if type(tensor) is torch.Tensor:
             seen.add(tensor.data_ptr())
-        return original(tensor)
+        original(self, name, tensor)
 
-    monkeypatch.setattr(checks, "uses_kernels", spy)
+    monkeypatch.setattr(checks.Checker, "writable", spy)
     for size in (11, 7, 60):
         arguments = make(contract, device, size)
         seen.clear()
@@ -252,10 +252,12 @@ def test_bad_index_values_give_nan_rows_in_the_kernels(contract, kernels):
         expected = torch.zeros_like(got[0], dtype=torch.bool)
         expected[affected] = True
         assert torch.equal(got[0].isnan(), expected)
-        for name in contract.mutated:
+        for name, usual in zip(contract.mutated[::-1], good[::-1], strict=False):
+            if name in ("out", "lse"):  # results, not state
+                continue
             # Nothing is written that the good call leaves alone, and nothing at all if all is bad.
             before, after = make(contract, kernels.device)[name], arguments[name]
-            allowed = (good[1] != before) & ~expected.all()
+            allowed = (usual != before) & ~expected.all()
             assert after.isfinite().all() and not ((after != before) & ~allowed).any()
 
 
@@ -265,7 +267,7 @@ def test_kernels_agree_with_the_cpu_op(contract, kernels):
         patch.setattr(checks, "uses_kernels", lambda tensor: False)
         expected = effects(contract, make(contract, "cpu", 30, seed=1))
     for a, b in zip(got, expected, strict=True):
-        assert_close(a, b, torch.float32)
+        assert_close(a, b, a.dtype if a.is_floating_point() else torch.float32)
 
 
 def load(arguments, values):

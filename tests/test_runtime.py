@@ -44,10 +44,9 @@ def test_import_compiles_nothing_and_leaves_the_gpu_alone(tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("capability", ARCHITECTURES)
 def test_every_kernel_builds_and_fits(capability):
-    kernels = [
-        json.loads(line) for line in python("-m", "tests.compile_all", capability).splitlines()
-    ]
     limit, instruction = ARCHITECTURES[capability]
+    lines = python("-m", "tests.compile_all", capability, limit).splitlines()
+    kernels = [json.loads(line) for line in lines]
     sources = "".join(path.read_text() for path in nvrtc.CSRC.rglob("*.cu"))
     assert len({k["name"] for k in kernels if "matrix" not in k}) == sources.count("\nKERNEL(")
     assert [k for k in kernels if k["shared"] > limit * 1024] == []

@@ -9,8 +9,9 @@ from .inputs import Call, is_latent
 _SCORES = 2**24  # held at once
 
 
-def _weigh(scores: Tensor, lse: Tensor) -> Tensor:
-    return (scores - lse).exp().where(scores != -torch.inf, 0)
+def _weigh(scores: Tensor, dim: int) -> Tensor:
+    """A softmax that gives zeros where nothing is seen."""
+    return scores.softmax(dim).where(scores != -torch.inf, 0)
 
 
 def attention(out: Tensor, lse: Tensor, x: Call) -> None:
@@ -42,10 +43,11 @@ def attention(out: Tensor, lse: Tensor, x: Call) -> None:
                 back = (tokens + length - end)[:, None, None, None] - keys
                 hidden = (back < 0) | ((back > x.window_left) & (x.window_left >= 0))
                 scores = scores.masked_fill(hidden, -torch.inf)
-            total = scores.logsumexp(-1).logaddexp(sinks.to(work).view(Hkv, -1))
-            result = torch.einsum("thgk,khd->thgd", _weigh(scores, total[..., None]), v)
+            sink = sinks.to(work).view(Hkv, -1, 1).expand(len(tokens), -1, -1, -1)
+            scores = torch.cat([scores, sink], -1)
+            result = torch.einsum("thgk,khd->thgd", _weigh(scores, -1)[..., :-1], v)
             out[tokens] = result.flatten(1, 2).to(out.dtype)
-            lse[tokens] = total.flatten(1).float()
+            lse[tokens] = scores.logsumexp(-1).flatten(1).float()
 
 
 def append(
@@ -69,7 +71,6 @@ def append(
 
 def merge(out: Tensor, lse: Tensor, outs: Tensor, lses: Tensor) -> None:
     lses = lses.to(torch.promote_types(outs.dtype, torch.float32))
-    total = lses.logsumexp(0)
-    weights = _weigh(lses, total)[..., None]
+    weights = _weigh(lses, 0)[..., None]
     out.copy_((weights * outs).where(weights != 0, 0).sum(0))
-    lse.copy_(total)
+    lse.copy_(lses.logsumexp(0))

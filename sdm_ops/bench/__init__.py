@@ -1,30 +1,33 @@
 """`sdm-ops bench`: checks each case against its reference, then times it."""
 
 import importlib.metadata
+import itertools
 import json
+import statistics
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from . import memory, timing
+from . import attention, memory, timing
 from .case import PEER_CARD, Case
+from .ceilings import Ceilings, measure_ceilings
 
 __all__: list[str] = []
 
-FAMILIES = {"memory": memory}
+FAMILIES = {"memory": memory, "attention": attention}
 _COLUMNS = {
     "us": ("time, us", "{:,.1f}"),
     "ceiling_share": ("of ceiling", "{:.0%}"),
     "peak_mib": ("peak, MiB", "{:,.0f}"),
     "kept_mib": ("kept, MiB", "{:,.0f}"),
     "error": ("error", "{:.1e}"),
-    "torch_us": ("PyTorch, us", "{:,.1f}"),
     "peer_us": ("peer, us", "{:,.1f}"),
 }
 
 
-def _measure(case: Case, ceiling: float) -> dict[str, Any]:
+def _measure(case: Case, ceilings: Ceilings) -> dict[str, Any]:
     """A wrong result is reported, and not timed."""
     torch.manual_seed(0)
     work = case.build()
@@ -37,23 +40,26 @@ def _measure(case: Case, ceiling: float) -> dict[str, Any]:
         "errors": errors,
         "error": max(errors.values()),
         "us": us,
-        "ceiling_share": work.least_bytes / us / ceiling,
+        "ceiling_share": ceilings.least_us(work) / us,
         "peak_mib": timing.memory_bytes(work.calls[0])[0] / 2**20,
         "kept_mib": timing.memory_bytes(work.forward)[1] / 2**20 if work.forward else None,
-        "torch_us": timing.microseconds(work.baseline) if work.baseline else None,
+        "baselines_us": {name: timing.microseconds(c) for name, c in work.baselines.items()},
         "peer_us": case.peer_us if torch.cuda.get_device_name() == PEER_CARD else None,
     }
 
 
+def _line(name: str, cells: Iterable[str]) -> str:
+    return f"{name:32}" + "".join(f"{cell:>12}" for cell in cells)
+
+
 def format_row(row: dict[str, Any]) -> str:
     if "skipped" in row:
-        return f"{row['case']:24}skipped: {row['skipped']}"
+        return _line(row["case"], [f"skipped: {row['skipped']}"])
     if not row["correct"]:
-        return f"{row['case']:24}WRONG, with relative errors {row['errors']}"
-    cells = (
-        "-" if row[key] is None else form.format(row[key]) for key, (_, form) in _COLUMNS.items()
-    )
-    return f"{row['case']:24}" + "".join(f"{cell:>13}" for cell in cells)
+        return _line(row["case"], [f"WRONG, with relative errors {row['errors']}"])
+    cells = [(row[key], form) for key, (_, form) in _COLUMNS.items()]
+    cells += [(row["baselines_us"].get(b), "{:,.1f}") for b in FAMILIES[row["family"]].BASELINES]
+    return _line(row["case"], ("-" if x is None else form.format(x) for x, form in cells))
 
 
 def select(family: str | None, part: str) -> list[tuple[str, str]]:
@@ -64,19 +70,28 @@ def select(family: str | None, part: str) -> list[tuple[str, str]]:
 
 def run(cases: list[tuple[str, str]], json_path: Path | None) -> bool:
     """Prints a row for each case, keeping `json_path` current. Returns whether none was wrong."""
-    card, ceiling = torch.cuda.get_device_name(), timing.copy_ceiling()
+    card, ceilings = torch.cuda.get_device_name(), measure_ceilings()
     versions = {name: importlib.metadata.version(name) for name in ("torch", "triton")}
     rows: list[dict[str, Any]] = []
-    report = {"card": card, **versions, "copy_gb_per_s": ceiling / 1e3, "cases": rows}
-    print(f"{card}, copying at {ceiling / 1e3:,.0f} GB/s. Peer times are recorded, on {PEER_CARD}.")
-    print(f"{'case':24}" + "".join(f"{title:>13}" for title, _ in _COLUMNS.values()))
-    for family, name in cases:
-        try:
-            result = _measure(FAMILIES[family].CASES[name], ceiling)
-        except torch.OutOfMemoryError:
-            result = {"skipped": "it does not fit in this card's free memory"}
-        rows.append({"family": family, "case": name, "peer": FAMILIES[family].PEER, **result})
-        print(format_row(rows[-1]), flush=True)
-        if json_path:
-            json_path.write_text(json.dumps(report, indent=1) + "\n")
+    report = {"card": card, **versions, "ceilings": ceilings._asdict(), "cases": rows}
+    print(f"{card}: {ceilings.describe()}.\nPeer times are recorded, on {PEER_CARD}.")
+    for title, names in itertools.groupby(cases, lambda case: case[0]):
+        family, gains = FAMILIES[title], []
+        print("\n" + _line(title, (*(head for head, _ in _COLUMNS.values()), *family.BASELINES)))
+        for _, name in names:
+            try:
+                result = _measure(family.CASES[name], ceilings)
+            except torch.OutOfMemoryError:
+                result = {"skipped": "it does not fit in this card's free memory"}
+            except NotImplementedError as error:
+                result = {"skipped": str(error)}
+            rows.append({"family": title, "case": name, "peer": family.PEER, **result})
+            print(format_row(rows[-1]), flush=True)
+            if result.get("peer_us") and family.CASES[name].in_mean:
+                gains.append(result["peer_us"] / result["us"])
+            if json_path:
+                json_path.write_text(json.dumps(report, indent=1) + "\n")
+        if gains:
+            mean = statistics.geometric_mean(gains)
+            print(f"{mean:.2f}x {family.PEER}, as the geometric mean of {len(gains)} cases")
     return all(row.get("correct", True) for row in rows)

@@ -1,8 +1,9 @@
 """What a family gives the benchmark for each of its cases."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .timing import Call
@@ -13,16 +14,23 @@ class Workload(NamedTuple):
     errors: Callable[[], dict[str, float]]  # relative, of each result against the reference
     tolerance: float
     least_bytes: int  # that any implementation moves through GPU memory in one call
-    baseline: Sequence[Call] = ()  # the same work in plain PyTorch
+    baselines: Mapping[str, Sequence[Call]] = {}  # the same work by other means
     forward: Call | None = None  # of a training step, to see what it keeps for the backward
+    only_reads: bool = False  # nearly all of `least_bytes`, which is faster than copying
+    operations: tuple[torch.dtype, int] = (torch.bfloat16, 0)  # for the tensor cores
 
 
 class Case(NamedTuple):
     build: Callable[[], Workload]
-    peer_us: float  # recorded on PEER_CARD
+    peer_us: float | None  # recorded on PEER_CARD
+    in_mean: bool = True  # whether it counts towards its family's geometric mean
 
 
 PEER_CARD = "NVIDIA H100 80GB HBM3"
+
+
+def normal(*shape: int) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
 def relative_error(got: Tensor, expected: Tensor) -> float:

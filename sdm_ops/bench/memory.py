@@ -11,10 +11,11 @@ from ..memory.inputs import Tokens
 from ..memory.layer import MemoryConfig, SparseDeltaMemory
 from ..memory.ops import memory_scan, memory_step, product_key_topk
 from ..runtime.checks import reference_ops
-from .case import Case, Workload, relative_error
+from .case import Case, Workload, normal, relative_error
 from .timing import COLD_BYTES
 
 PEER = "sparse-delta-memory 2.0.0"
+BASELINES = ("PyTorch",)
 _CHECKED_TOKENS = 4200  # of the first sequence: into a third chunk, and seconds for the token loop
 
 
@@ -38,18 +39,14 @@ SIZES = {
 }
 
 
-def _normal(*shape: int) -> Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-
-
 def make_tokens(sizes: Sizes) -> Tokens:
     B, H, T, D, S, W, slots = sizes
     side = math.isqrt(S)
 
     def select() -> tuple[Tensor, Tensor]:
-        scores = _normal(B, T, H, 2 * side)
+        scores = normal(B, T, H, 2 * side)
         if slots == "skewed":
-            scores += _normal(B, 1, H, 2 * side)
+            scores += normal(B, 1, H, 2 * side)
         values, chosen = product_key_topk(scores, (side, side), W)
         return chosen, values.softmax(-1)
 
@@ -57,11 +54,11 @@ def make_tokens(sizes: Sizes) -> Tokens:
     if slots == "repeated":
         k_idx = q_idx = k_idx[:, :1].repeat(1, T, 1, 1)
     beta, g = torch.rand(2, B, T, H, device="cuda")
-    return Tokens(k_idx, k, _normal(B, T, H, D), beta, -0.1 * g, q_idx, q)
+    return Tokens(k_idx, k, normal(B, T, H, D), beta, -0.1 * g, q_idx, q)
 
 
 def make_banks(sizes: Sizes) -> Tensor:
-    return _normal(sizes.B, sizes.H, sizes.S, sizes.D).mul_(0.02)
+    return normal(sizes.B, sizes.H, sizes.S, sizes.D).mul_(0.02)
 
 
 def _checked_part(x: Tensor) -> Tensor:
@@ -100,7 +97,7 @@ def _serve(sizes: Sizes) -> Workload:
 
     calls = [partial(memory_step, pool, rows, *tokens) for tokens in sets]
     baseline = [partial(_torch_decode, pool, rows, tokens) for tokens in sets if sizes.T == 1]
-    return Workload(calls, errors, 7e-3, least_bytes, baseline)
+    return Workload(calls, errors, 7e-3, least_bytes, {"PyTorch": baseline} if baseline else {})
 
 
 def _train_step(bank: Tensor, x: Tokens, dy: Tensor) -> tuple[Tensor, ...]:
@@ -132,7 +129,7 @@ def _train(sizes: Sizes) -> Workload:
     moved = (*x, *x.floats(), x.v, dy, bank)
     least_bytes = _row_bytes(sizes, x.k_idx, x.q_idx) + sum(t.nbytes for t in moved)
     forward = partial(memory_scan, bank, *x)
-    return Workload([partial(_train_step, bank, x, dy)], errors, 7e-3, least_bytes, (), forward)
+    return Workload([partial(_train_step, bank, x, dy)], errors, 7e-3, least_bytes, {}, forward)
 
 
 def _torch_topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -142,7 +139,7 @@ def _torch_topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def _topk(k: int) -> Workload:
-    sets = [_normal(65536, 512) for _ in range(4)]
+    sets = [normal(65536, 512) for _ in range(4)]
 
     def errors() -> dict[str, float]:
         got = product_key_topk(sets[0], (256, 256), k)
@@ -152,7 +149,7 @@ def _topk(k: int) -> Workload:
 
     calls = [partial(product_key_topk, scores, (256, 256), k) for scores in sets]
     baseline = [partial(_torch_topk, scores, k) for scores in sets]
-    return Workload(calls, errors, 0.0, sets[0].nbytes + 65536 * k * 6, baseline)
+    return Workload(calls, errors, 0.0, sets[0].nbytes + 65536 * k * 6, {"PyTorch": baseline})
 
 
 def _flagship_layer() -> SparseDeltaMemory:
@@ -162,7 +159,7 @@ def _flagship_layer() -> SparseDeltaMemory:
 
 
 def _layer_train() -> Workload:
-    layer, x, dy = _flagship_layer(), _normal(1, 32768, 2048), _normal(1, 32768, 2048)
+    layer, x, dy = _flagship_layer(), normal(1, 32768, 2048), normal(1, 32768, 2048)
     compiled, leaves = torch.compile(layer, fullgraph=True), [x, *layer.parameters()]
     x.requires_grad_()
 
@@ -173,14 +170,14 @@ def _layer_train() -> Workload:
 
     calls = [lambda: torch.autograd.grad(compiled(x), leaves, dy)]
     least_bytes = 2 * sum(t.nbytes for t in (*leaves, dy))
-    return Workload(calls, errors, 2e-2, least_bytes, (), partial(compiled, x))
+    return Workload(calls, errors, 2e-2, least_bytes, {}, partial(compiled, x))
 
 
 def _layer_step(B: int) -> Workload:
     layer, rows = _flagship_layer(), torch.arange(B, device="cuda")
     pool, step = layer.new_pool(B), torch.compile(layer.step, fullgraph=True, dynamic=False)
     row_bytes = B * 3 * 64 * 2048 * 2
-    sets = [_normal(B, 1, 2048) for _ in range(COLD_BYTES // row_bytes + 1)]
+    sets = [normal(B, 1, 2048) for _ in range(COLD_BYTES // row_bytes + 1)]
 
     def errors() -> dict[str, float]:
         with torch.no_grad(), reference_ops():

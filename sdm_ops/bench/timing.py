@@ -1,4 +1,4 @@
-"""How the benchmark measures time, memory and the card's ceiling."""
+"""How the benchmark measures time and memory."""
 
 import statistics
 import time
@@ -41,10 +41,3 @@ def memory_bytes(call: Call) -> tuple[int, int]:
     torch.cuda.reset_peak_memory_stats()
     _result = call()
     return torch.cuda.max_memory_allocated() - before, torch.cuda.memory_allocated() - before
-
-
-def copy_ceiling() -> float:
-    """Bytes read and written each microsecond by a large copy."""
-    source = torch.randn(2**28, device="cuda")
-    target = torch.empty_like(source)
-    return 2 * source.nbytes / microseconds([lambda: torch.neg(source, out=target)])

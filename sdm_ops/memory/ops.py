@@ -97,8 +97,8 @@ def _scan_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) ->
 def _scan_gradients(ctx: Any, dy: Tensor | None, d_final: Tensor | None, *_: Any) -> Any:
     saved = ctx.saved_tensors
     dy = torch.zeros_like(saved[3]) if dy is None else dy
-    grads = _memory_scan_backward(*saved, dy, d_final if ctx.return_bank else None)
-    d_bank, dk, dv, d_beta, dg, dq = grads
+    arguments: Any = (*saved, dy, d_final if ctx.return_bank else None)
+    d_bank, dk, dv, d_beta, dg, dq = _memory_scan_backward(*arguments)
     return d_bank, None, dk, dv, d_beta, dg, None, dq, None, None
 
 

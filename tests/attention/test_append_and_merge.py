@@ -40,7 +40,9 @@ def test_any_append(backend, fp8, types, page_size, shape, cache_layout, layout,
     given = (None if t is None else relayout(t.to(device), layout) for t in given)
     sdm_ops.append_kv(*caches, *given)
     for got, wanted in zip(caches, expected, strict=True):
-        torch.testing.assert_close(got.cpu().float(), wanted.float(), rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(
+            got.cpu().float(), wanted.float(), rtol=0, atol=0, equal_nan=True
+        )
 
 
 def test_every_float16_is_rounded_to_e4m3_and_every_e4m3_read_back(backend):
@@ -69,7 +71,9 @@ def test_any_merge(backend, dtype, parts, shape, layout):
     weights = lses.double().softmax(0).nan_to_num()
     expected = (weights[..., None] * outs).sum(0)
     outs[lses.isinf()] = torch.nan
-    out, lse = sdm_ops.merge_attention(*(relayout(t.to(backend.device), layout) for t in (outs, lses)))
+    out, lse = sdm_ops.merge_attention(
+        *(relayout(t.to(backend.device), layout) for t in (outs, lses))
+    )
     assert out.dtype == dtype
     assert_close(out, expected)
     torch.testing.assert_close(lse.cpu(), lses.logsumexp(0))
