@@ -4,6 +4,7 @@
 
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 
 using i64 = long long;
 using u64 = unsigned long long;

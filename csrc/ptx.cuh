@@ -31,6 +31,11 @@ inline float fast_exp2(float x) {
   return x;
 }
 
+inline float max_keeping_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

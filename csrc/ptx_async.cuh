@@ -6,15 +6,12 @@ extern __shared__ __align__(1024) unsigned char aligned_shared[];
 inline unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // Copies BYTES from global to shared memory, or writes zeros without reading unless `wanted`.
+// It takes no cache policy: with one, ptxas 13.0 can emit an illegal instruction.
 template <int BYTES> void copy_async(void* to, const void* from, bool wanted) {
   const int size = wanted ? BYTES : 0;
   if constexpr (BYTES == 16) {
 #if HINT == 1
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(size));
-#elif HINT == 2
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)), "l"(from), "r"(size), "l"(0x12F0000000000000ull));
-#elif HINT == 3
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)), "l"(from), "r"(size), "l"(0x12F0000000000000ull));
 #else
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(size));
 #endif
@@ -56,11 +53,16 @@ inline bool any_in_warpgroup(bool x) {
   return any;
 }
 
-// A kernel launched with `early` starts before the previous one ends, and must call this before it
-// touches global memory.
+// A kernel launched with `early` starts before the previous one ends. Until it has waited, what it
+// reads from global memory is only a guess, good for choosing what to prefetch.
+inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.wait; fence.acquire.gpu;" ::: "memory");  // the fence drops guesses from L1
 #endif
 }
 

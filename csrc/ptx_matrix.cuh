@@ -30,33 +30,40 @@ template <int COUNT, bool TRANSPOSE> void load_matrices(unsigned* x, const void*
 DEFINE_MMA(f16)
 DEFINE_MMA(bf16)
 
-// Names an operand of wgmma: rows of 128 bytes, swizzled as in a Panel, from `start` on.
-inline u64 describe(const void* start) { return shared_address(start) >> 4 | 64ull << 32 | 1ull << 62; }
+// Names an operand of wgmma: rows of 128 bytes, swizzled as in a Panel, from `start` on. This is the
+// low half of its descriptor, in units of 16 bytes.
+inline unsigned describe(const void* start) { return shared_address(start) % 0x40000 / 16; }
 
 // One warpgroup's d[64 x N] += a[64 x K] b[N x K]^T over 32 bytes of K, left running. A transposed
 // `a` has a row for each k. The inputs are the first operands, so that each width extends the last.
-#define FOUR_MORE(X, a, b, c, d) X(a) X(b) X(c) X(d)
+#define MORE(X, a, b, c, d, e, f, g, h) X(a) X(b) X(c) X(d) X(e) X(f) X(g) X(h)
 #define WIDTH_8(X) X(4) X(5) X(6)
-#define WIDTH_16(X) WIDTH_8(X) FOUR_MORE(X, 7, 8, 9, 10)
-#define WIDTH_32(X) WIDTH_16(X) FOUR_MORE(X, 11, 12, 13, 14) FOUR_MORE(X, 15, 16, 17, 18)
-#define WIDTH_64(X) WIDTH_32(X) FOUR_MORE(X, 19, 20, 21, 22) FOUR_MORE(X, 23, 24, 25, 26) FOUR_MORE(X, 27, 28, 29, 30) FOUR_MORE(X, 31, 32, 33, 34)
+#define WIDTH_16(X) WIDTH_8(X) X(7) X(8) X(9) X(10)
+#define WIDTH_32(X) WIDTH_16(X) MORE(X, 11, 12, 13, 14, 15, 16, 17, 18)
+#define WIDTH_64(X) WIDTH_32(X) MORE(X, 19, 20, 21, 22, 23, 24, 25, 26) MORE(X, 27, 28, 29, 30, 31, 32, 33, 34)
+#define WIDTH_96(X) WIDTH_64(X) MORE(X, 35, 36, 37, 38, 39, 40, 41, 42) MORE(X, 43, 44, 45, 46, 47, 48, 49, 50)
+#define WIDTH_112(X) WIDTH_96(X) MORE(X, 51, 52, 53, 54, 55, 56, 57, 58)
+#define WIDTH_128(X) WIDTH_112(X) MORE(X, 59, 60, 61, 62, 63, 64, 65, 66)
+#define WIDTH_160(X) WIDTH_128(X) MORE(X, 67, 68, 69, 70, 71, 72, 73, 74) MORE(X, 75, 76, 77, 78, 79, 80, 81, 82)
+#define WIDTH_176(X) WIDTH_160(X) MORE(X, 83, 84, 85, 86, 87, 88, 89, 90)
+#define WIDTH_192(X) WIDTH_176(X) MORE(X, 91, 92, 93, 94, 95, 96, 97, 98)
 #define NUMBER(i) ",%" #i
 #define ACCUMULATOR(i) , "+f"(d[i - 3])
 #define WGMMA_FORM(N, form, options)                                                                       \
-  asm volatile("{.reg .pred p; setp.ne.s32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" #N form            \
-               " {%3" WIDTH_##N(NUMBER) "}, %0, %1, p, 1, 1" options ";}"                                  \
-               : "+l"(a), "+l"(b), "+r"(add), "+f"(d[0]) WIDTH_##N(ACCUMULATOR))
+  asm volatile("{.reg .pred p; .reg .b64 a, b; setp.ne.s32 p, %2, 0; mov.b64 a, {%0, 0x40000040};"         \
+               "mov.b64 b, {%1, 0x40000040}; wgmma.mma_async.sync.aligned.m64n" #N form                    \
+               " {%3" WIDTH_##N(NUMBER) "}, a, b, p, 1, 1" options ";}"                                    \
+               : "+r"(a), "+r"(b), "+r"(add), "+f"(d[0]) WIDTH_##N(ACCUMULATOR))
 #define DEFINE_WGMMA(N)                                                                                    \
-  template <class T, bool TRANSPOSE_A> void wgmma(float (&d)[N / 2], u64 a, u64 b, int add = 1) {          \
-    if constexpr (same<T, f16> && TRANSPOSE_A) WGMMA_FORM(N, "k16.f32.f16.f16", ", 1, 0");                 \
+  template <class T, bool TRANSPOSE_A> void wgmma(float (&d)[N / 2], unsigned a, unsigned b, int add = 1) { \
+    if constexpr (same<T, e4m3>) WGMMA_FORM(N, "k32.f32.e4m3.e4m3", "");                                   \
+    else if constexpr (same<T, f16> && TRANSPOSE_A) WGMMA_FORM(N, "k16.f32.f16.f16", ", 1, 0");                 \
     else if constexpr (same<T, f16>) WGMMA_FORM(N, "k16.f32.f16.f16", ", 0, 0");                           \
     else if constexpr (TRANSPOSE_A) WGMMA_FORM(N, "k16.f32.bf16.bf16", ", 1, 0");                          \
     else WGMMA_FORM(N, "k16.f32.bf16.bf16", ", 0, 0");                                                     \
   }
-DEFINE_WGMMA(8)
-DEFINE_WGMMA(16)
-DEFINE_WGMMA(32)
-DEFINE_WGMMA(64)
+DEFINE_WGMMA(8) DEFINE_WGMMA(16) DEFINE_WGMMA(32) DEFINE_WGMMA(64) DEFINE_WGMMA(96)
+DEFINE_WGMMA(112) DEFINE_WGMMA(128) DEFINE_WGMMA(160) DEFINE_WGMMA(176) DEFINE_WGMMA(192)
 
 // A batch of wgmma stands between begin and commit. Its accumulators are pinned before the one and
 // after the wait, or the compiler would move their other uses in between.

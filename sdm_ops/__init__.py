@@ -4,15 +4,31 @@ The names in `__all__` are the public interface. The subpackages are internal.
 """
 
 from .attention.ops import append_kv, merge_attention, paged_attention, paged_attention_out
+from .gemm.layer import FP8Linear
+from .gemm.ops import (
+    fp8_gemm,
+    fp8_gemm_grouped,
+    fp8_gemm_masked,
+    fp8_linear,
+    fp8_quantize,
+    fp8_wgrad,
+)
 from .memory.layer import MemoryConfig, SparseDeltaMemory
 from .memory.ops import memory_scan, memory_step, product_key_topk
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "FP8Linear",
     "MemoryConfig",
     "SparseDeltaMemory",
     "append_kv",
+    "fp8_gemm",
+    "fp8_gemm_grouped",
+    "fp8_gemm_masked",
+    "fp8_linear",
+    "fp8_quantize",
+    "fp8_wgrad",
     "memory_scan",
     "memory_step",
     "merge_attention",

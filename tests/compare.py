@@ -42,11 +42,13 @@ def relative_error(got, expected):
 LAYOUTS = ["contiguous", "offset", "permuted", "spaced"]
 
 
-def relayout(x, layout):
+def relayout(x, layout, bad_integer=2**30):
     """The same values as a view into a larger buffer of NaN, or of indices far out of range."""
     if layout == "contiguous" or x.dim() == 0:
         return x
-    filler = float("nan") if x.is_floating_point() else 2**30
+    filler = float("nan") if x.is_floating_point() else bad_integer
+    if x.dtype == torch.float8_e4m3fn:
+        return relayout(x.view(torch.int8), layout, 0x7F).view(x.dtype)
     if layout == "offset":  # misaligned, with gaps between rows
         view = x.new_full((*x.shape[:-1], x.shape[-1] + 3), filler)[..., 1:-2]
     elif layout == "permuted":  # the leading dimensions in reverse

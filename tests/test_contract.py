@@ -173,6 +173,12 @@ def test_int64_indices_give_the_same_bits(contract, device):
     assert_as_eager(effects(contract, arguments), contract, device)
 
 
+def test_autocast_changes_nothing(contract, device):
+    with torch.autocast(device, torch.bfloat16):
+        got = effects(contract, make(contract, device))
+    assert_as_eager(got, contract, device)
+
+
 def test_bits_repeat(contract, backend):
     # On a GPU, with many more blocks than SMs.
     size, repeats = (1500, 25) if backend.device == "cuda" else (8, 2)

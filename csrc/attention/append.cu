@@ -14,7 +14,7 @@ append(Strided<Cache, 3> k_cache, Strided<Cache, 3> v_cache, Strided<const Value
   const int rest = index - token * heads * pieces, head = rest / pieces;
   const bool is_key = rest % pieces * 8 < key_size;
   const int column = rest % pieces * 8 - (is_key ? 0 : key_size);
-  wait_for_previous_kernel();
+  let_next_kernel_start(), wait_for_previous_kernel();
   if (token >= tokens) return;
 
   Vec<Value, 8> given;

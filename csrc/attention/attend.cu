@@ -64,10 +64,25 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
   const int team = blockIdx.x / members, h = blockIdx.x % members / blocks_per_head;
   const int head_offset = blockIdx.x % blocks_per_head * heads.per_block;
   const int group = warpgroup_index(), thread = threadIdx.x % 128;
-  Schedule schedule = {options, lengths, page_offsets, query_offsets};
   Cursor<STAGES> cursor = {shared.ring};
-  wait_for_previous_kernel();
-  schedule.start(team);
+  let_next_kernel_start();
+
+  // The first pass runs while the previous kernel ends, and fetches the likely first tile into L2.
+  Schedule schedule;
+  NO_UNROLL for (bool guess = PREFETCH;; guess = false) {
+    if (!guess) wait_for_previous_kernel();
+    schedule = {options, lengths, page_offsets, query_offsets};
+    schedule.start(team);
+    if (!guess) break;
+    schedule.for_each_segment<true>([&](const Segment& segment) {
+      const unsigned key = segment.key_begin + threadIdx.x / 2, offset = key % options.page_size, is_value = thread % 2;
+      if (threadIdx.x >= 2 * KEYS * PREFETCH || key >= segment.key_end || (LATENT && is_value)) return;
+      const u64 page = table(segment.request, segment.table_start + key / options.page_size);
+      const Cache* row = is_value ? v_cache.at(page, offset, h) : k_cache.at(page, offset, h);
+      const int size = page >= heads.pages ? 0 : is_value ? heads.value_size : heads.key_size;
+      NO_UNROLL for (int column = 0; column < size; column += PFSTEP / sizeof(Cache)) prefetch_to_l2(row + column);
+    });
+  }
 
   if (group == GROUPS) {
     if constexpr (WGMMA && GROUPS == 2) lower_registers<72>();

@@ -15,7 +15,7 @@ merge(Strided<const Part, 3> parts, Strided<const float, 3> lses, const Route* r
       Strided<float, 2> lse, int count, int tokens, int heads, int size, int lanes) {
   const unsigned slabs = (size - 1) / (lanes * VEC) + 1, row = warp_index() / slabs, token = row / heads, head = row % heads;
   const int column = (warp_index() % slabs * lanes + lane_index() % lanes) * VEC, groups = 32 / lanes;
-  wait_for_previous_kernel();
+  let_next_kernel_start(), wait_for_previous_kernel();
   if (token >= tokens) return;
   const Route route = routes ? routes[token] : Route{0, count};
   if (routes && route.count == 1) return;

@@ -63,13 +63,13 @@ struct Schedule : Options {
     const int lane = lane_index();
     if (query_offsets.data) {
       bool bad = query_offsets(0) != 0 || query_offsets(requests) > tokens;
-      for (int b = lane; b < requests; b += 32) bad |= query_offsets(b + 1) < query_offsets(b);
+      NO_UNROLL for (int b = lane; b < requests; b += 32) bad |= query_offsets(b + 1) < query_offsets(b);
       if (ballot(bad)) disordered = true, requests = 0;
     }
-    for (int count = requests + 1; count > 1 || !quota;) {
+    NO_UNROLL for (int count = requests + 1; count > 1 || !quota;) {
       const int span = (count + 31) / 32;
       i64 own = 0, total = 0;
-      for (int i = lane * span; i < min(lane * span + span, count) && first_request + i <= requests; i++) {
+      NO_UNROLL for (int i = lane * span; i < min(lane * span + span, count) && first_request + i <= requests; i++) {
         const Request r = request(first_request + i);
         own += i64(r.items) * (r.tiles + 1);
       }
@@ -80,7 +80,7 @@ struct Schedule : Options {
     }
   }
 
-  template <class Visit> void for_each_segment(Visit visit) const {
+  template <bool ONLY_FIRST = false, class Visit> void for_each_segment(Visit visit) const {
     const i64 end = begin + quota;
     i64 cost = first_cost;
     for (int b = first_request; b <= requests && cost < end; b++) {
@@ -97,6 +97,7 @@ struct Schedule : Options {
         if (low > 0 || high < r.tiles) route.first = at / quota, route.count = (at + r.tiles - 1) / quota - route.first + 1;
         visit(Segment{b, r.token + skipped, count, position, max(first, (first / KEYS + low) * KEYS),
                       min(causal ? position + count : r.length, (first / KEYS + high) * KEYS), r.table_start, route, r.bad});
+        if (ONLY_FIRST) return;
       }
       cost += i64(r.items) * step;
     }

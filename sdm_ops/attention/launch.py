@@ -46,6 +46,8 @@ def attention(out: Tensor, lse: Tensor, x: Call) -> None:
         "attend",
         **config._asdict(),
         WHOLE=whole,
+        PREFETCH=1,
+        PFSTEP=128,
         COPY=min(alignment(x.k_cache), alignment(x.v_cache)),
         Query=x.q.dtype,
         Cache=x.k_cache.dtype,

@@ -60,16 +60,20 @@ class Checker:
     ) -> None:
         if x.device != self.device:
             raise ValueError(self.error(name, f"on {self.device}", x.device))
-        allowed = [t for t in dtypes if t != torch.float64 or not uses_kernels(x)]
-        if x.dtype not in allowed:
-            expected = f"on {x.device.type} to be {' or '.join(map(str, allowed))}"
-            raise TypeError(self.error(name, expected, x.dtype))
+        self.dtype(name, x.dtype, dtypes, x)
         if dims is not None and (
             x.dim() != len(dims)
             or any(self.sizes.setdefault(d, n) != n for d, n in zip(dims, x.shape, strict=True))
         ):
             known = ", ".join(f"{d}={self.sizes[d]}" if d in self.sizes else d for d in dims)
             raise ValueError(self.error(name, f"of shape [{known}]", list(x.shape)))
+
+    def dtype(self, name: str, got: torch.dtype, dtypes: Sequence[torch.dtype], x: Tensor) -> None:
+        """float64 counts only where `x` runs no kernel."""
+        allowed = [t for t in dtypes if t != torch.float64 or not uses_kernels(x)]
+        if got not in allowed:
+            expected = f"on {x.device.type} to be {' or '.join(map(str, allowed))}"
+            raise TypeError(self.error(name, expected, got))
 
     def within(self, name: str, value: int, low: int, high: int) -> None:
         if not low <= value <= high:

@@ -1,9 +1,10 @@
 """Launches the kernels in csrc/ on PyTorch's current stream."""
 
+import contextlib
 import ctypes
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from .nvrtc import cached_cubin, unwrap
 
-Argument = Tensor | int | float | tuple[int, ...] | None
+Argument = Tensor | int | float | tuple[int, ...] | bytes | None
 Macro = torch.dtype | int | str
 
 _C_TYPES: dict[Macro, str] = {
@@ -64,6 +65,7 @@ class Launch(NamedTuple):
     threads: int
     shared_bytes: int = 0
     early: bool = False  # the kernel calls wait_for_previous_kernel(), so it may start sooner
+    cluster: int = 1  # blocks that run together and can reach each other's shared memory
 
 
 def warps(count: int) -> Launch:
@@ -81,7 +83,9 @@ def _pack(argument: Argument) -> bytes:
         return struct.pack(f"{len(argument)}i", *argument)
     if isinstance(argument, float):
         return struct.pack("f", argument)
-    return bytes(64) if argument is None else struct.pack("q", argument)
+    if isinstance(argument, int):
+        return struct.pack("q", argument)
+    return argument or bytes(128)
 
 
 @functools.cache
@@ -105,11 +109,55 @@ def kernel(path: str, name: str, **macros: Macro) -> Callable[..., None]:
     return call
 
 
+def tensor_map(x: Tensor, height: int) -> bytes | None:
+    """Lets the copy engine load `x [batch, rows, columns]` as Panels of `height` rows.
+
+    Rows must start at multiples of 16 bytes.
+    """
+    if x.numel() == 0:
+        return None
+    steps = (16 if n == 1 else x.stride(d) * x.itemsize for d, n in enumerate(x.shape[:2]))
+    strides = (*steps, x.itemsize)[::-1]
+    return _encode_map(x.data_ptr(), x.shape[::-1], strides, height, x.device)
+
+
+@functools.lru_cache(4096)
+def _encode_map(
+    pointer: int, sizes: Sequence[int], strides: Sequence[int], height: int, device: torch.device
+) -> bytes:
+    from cuda.bindings import driver
+
+    types = driver.CUtensorMapDataType
+    with _current(device):
+        encoded = driver.cuTensorMapEncodeTiled(
+            getattr(types, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * strides[0]}"),
+            *(3, pointer, *([driver.cuuint64_t(n) for n in x] for x in (sizes, strides[1:]))),
+            *([driver.cuuint32_t(n) for n in x] for x in ((128 // strides[0], height, 1), [1] * 3)),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    return ctypes.string_at(unwrap(encoded).getPtr(), 128)
+
+
 @functools.cache
 def _context(index: int) -> Any:
     from cuda.bindings import driver
 
     return unwrap(driver.cuDevicePrimaryCtxRetain(unwrap(driver.cuDeviceGet(index))))
+
+
+@contextlib.contextmanager
+def _current(device: torch.device) -> Iterator[None]:
+    """A new thread has no context, and the caller's current device may be another one."""
+    from cuda.bindings import driver
+
+    unwrap(driver.cuCtxPushCurrent(_context(device.index)))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
 
 
 @functools.cache
@@ -136,11 +184,14 @@ def _configuration(launch: Launch, stream: int, capability: int) -> Any:
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
     config.sharedMemBytes, config.hStream = launch.shared_bytes, stream
-    if launch.early and capability >= 90:
-        early = driver.CUlaunchAttribute()
-        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [early], 1
+    early, cluster = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    shape = cluster.value.clusterDim
+    shape.x, shape.y, shape.z = launch.cluster, 1, 1
+    if chosen := [early] * (launch.early and capability >= 90) + [cluster] * (launch.cluster > 1):
+        config.attrs, config.numAttrs = chosen, len(chosen)
     return config
 
 
@@ -149,9 +200,5 @@ def _submit(source: str, name: str, launch: Launch, arguments: int, device: torc
 
     stream = torch._C._cuda_getCurrentRawStream(device.index)
     config = _configuration(launch, stream, _card(device.index).capability)
-    # A new thread has no context, and the caller's current device may be another one.
-    unwrap(driver.cuCtxPushCurrent(_context(device.index)))
-    try:
+    with _current(device):
         unwrap(driver.cuLaunchKernelEx(config, _function(source, name, device.index), arguments, 0))
-    finally:
-        driver.cuCtxPopCurrent()

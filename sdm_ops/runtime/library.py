@@ -38,7 +38,8 @@ def op(
         hidden = torch._disable_dynamo(body)
 
         def run(*arguments: Any) -> Any:
-            return (hidden if "torch._dynamo" in sys.modules else body)(*arguments)
+            with torch._C._DisableAutocast():  # which would reach the references' products
+                return (hidden if "torch._dynamo" in sys.modules else body)(*arguments)
 
         for device in ("CPU", "CUDA"):
             _LIBRARY.impl(name, run, device)

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import struct
 import subprocess
 import tempfile
 from pathlib import Path
@@ -24,8 +25,8 @@ HOPPER, SMALLEST = cuda.Card(90, 4, 227 * 1024), cuda.Card(89, 4, 99 * 1024)
 
 @functools.cache
 def _load(source, name):
-    source += f"""extern "C" int run(void** arguments, int blocks, int threads, int shared) {{
-        return emulator::launch({name}, arguments, blocks, threads, shared); }}"""
+    source += f"""extern "C" int run(void** arguments, int blocks, int size, int shared, int n) {{
+        return emulator::launch({name}, arguments, blocks, size, shared, n); }}"""
     flags = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing"]
     flags += ["-fno-gnu-unique", "-Wl,-Bsymbolic", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]
     command = ["g++", *flags, f"-I{HERE}", f"-I{nvrtc.CSRC}", "-xc++", "-", "-o"]
@@ -43,13 +44,19 @@ def _load(source, name):
 
 def _submit(source, name, launch, arguments, device):
     assert launch.shared_bytes <= cuda.card(device).shared_bytes
-    stuck = _load(source, name).run(ctypes.c_void_p(arguments), *launch[:3])
+    stuck = _load(source, name).run(ctypes.c_void_p(arguments), *launch[:3], launch.cluster)
     assert not stuck, f"{name} has a barrier that some threads never reach"
+
+
+def _tensor_map(pointer, sizes, strides, height, device):
+    assert all(step % 16 == 0 for step in (pointer, *strides[1:])) and 0 < height <= 256
+    return struct.pack("8q", pointer, *sizes, *strides, height)
 
 
 def _convert_float(data, source, target, rounding):
     """Triton's interpreter truncates where the hardware rounds."""
     types = {tl.float32: torch.float32, tl.float16: torch.float16, tl.bfloat16: torch.bfloat16}
+    types[tl.float8e4nv] = torch.float8_e4m3fn
     values = torch.from_numpy(np.array(data).reshape(-1)).view(types[source]).to(types[target])
     bits = values.view(torch.uint8).numpy().view(f"uint{target.primitive_bitwidth}")
     return bits.reshape(data.shape)
@@ -66,6 +73,7 @@ def kernels_on_cpu(submit=_submit, card=HOPPER):
     with (
         mock.patch.object(checks, "uses_kernels", lambda tensor: True),
         mock.patch.object(cuda, "_submit", submit),
+        mock.patch.object(cuda, "_encode_map", _tensor_map),
         mock.patch.object(cuda, "card", lambda device: card),
         mock.patch.object(interpreter, "_convert_float", _convert_float),
         mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),

@@ -1,5 +1,5 @@
 // Stands in for csrc/ptx.cuh and for CUDA's built-ins, so that g++ compiles the kernels for a CPU.
-// Blocks run one after another. Each thread is a coroutine that yields at barriers and warp
+// Clusters run one after another. Each thread is a coroutine that yields at barriers and warp
 // collectives, so this checks a kernel's logic, and finds divergent barriers, but not races.
 #pragma once
 #include <stdio.h>
@@ -20,22 +20,24 @@ extern "C" void *malloc(size_t), abort();
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
 static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
-alignas(1024) static unsigned char dynamic_shared[227 * 1024];
+#define dynamic_shared emulator::shared_memory[emulator::rank]
 
 namespace emulator {
 
-constexpr int STACK = 64 * 1024;
+constexpr int STACK = 64 * 1024, RANKS = 8;
+alignas(1024) static unsigned char shared_memory[RANKS][227 * 1024];
+static int rank;  // of the running block, in its cluster
 // Values are exchanged through two alternating buffers, so one barrier for each exchange is enough.
 struct Barrier { int members, arrived; unsigned round; unsigned long long values[2][1024]; };
-static struct Thread { void* resume[5]; bool started, done; } threads[1024];
-static Barrier block, warps[32], warpgroups[8];
+static struct Thread { void* resume[5]; bool started, done; } threads[RANKS][1024];
+static Barrier cluster, blocks[RANKS], warps[RANKS][32], warpgroups[RANKS][8];
 static void* scheduler[5];
 static void (*body)();
 static bool progress;
 
 [[gnu::noinline]] static void jump(void** to) { __builtin_longjmp(to, 1); }
 [[gnu::noinline]] static void yield() {
-  if (!__builtin_setjmp(threads[threadIdx.x].resume)) jump(scheduler);
+  if (!__builtin_setjmp(threads[rank][threadIdx.x].resume)) jump(scheduler);
 }
 
 static void release_if_full(Barrier& barrier) {
@@ -54,15 +56,15 @@ static const unsigned long long* exchange(Barrier& barrier, int member, unsigned
 template <class T> const unsigned long long* across_warp(T x) {
   unsigned long long bits = 0;
   memcpy(&bits, &x, sizeof x);
-  return exchange(warps[threadIdx.x / 32], threadIdx.x % 32, bits);
+  return exchange(warps[rank][threadIdx.x / 32], threadIdx.x % 32, bits);
 }
 
 // Threads are made once, and run the body again for each block.
 static void thread_main() {
   for (;; yield()) {
     body();
-    threads[threadIdx.x].done = true, block.members--;
-    release_if_full(block);
+    threads[rank][threadIdx.x].done = true, blocks[rank].members--, cluster.members--;
+    release_if_full(blocks[rank]);
   }
 }
 
@@ -77,23 +79,27 @@ static void thread_main() {
   setcontext(&context);
 }
 
-template <class... Parameter> int launch(void (*kernel)(Parameter...), void** given, int blocks, int size, int shared) {
+template <class... Parameter>
+int launch(void (*kernel)(Parameter...), void** given, int count, int size, int shared, int ranks) {
   static void (*current)(Parameter...);
   static void** arguments;
-  current = kernel, arguments = given, gridDim.x = blocks, blockDim.x = size;
+  current = kernel, arguments = given, gridDim.x = count, blockDim.x = size;
   body = [] {
     void** next = arguments;
     struct Call { Call(Parameter... values) { current(values...); } };
     Call{*(Parameter*)*next++...};
   };
   // Last block and last thread first: code that counts on the usual order then fails.
-  for (int b = blocks - 1; b >= 0; b--) {
-    blockIdx.x = b, block.members = size;
-    memset(dynamic_shared, 0xff, shared);
-    for (int i = 0; i < size; i++) threads[i].done = false, warps[i / 32].members = 32;
-    while (block.members) {
+  for (int b = count - ranks; b >= 0; b -= ranks) {
+    cluster.members = size * ranks;
+    for (rank = 0; rank < ranks; rank++) {
+      blocks[rank].members = size, memset(dynamic_shared, 0xff, shared);
+      for (int i = 0; i < size; i++) threads[rank][i].done = false, warps[rank][i / 32].members = 32;
+    }
+    while (cluster.members) {
       progress = false;
-      for (int i = size - 1; i >= 0; i--) if (!threads[i].done) threadIdx.x = i, run(threads[i]);
+      for (rank = ranks - 1; rank >= 0; rank--) for (int i = size - 1; i >= 0; i--)
+        if (!threads[rank][i].done) blockIdx.x = b + rank, threadIdx.x = i, run(threads[rank][i]);
       if (!progress) return 1;
     }
   }
@@ -108,9 +114,9 @@ inline void move(void* to, const void* from, const void* global, int bytes) {
 }  // namespace emulator
 
 inline void __syncwarp() { emulator::across_warp(0); }
-inline void __syncthreads() { emulator::exchange(emulator::block, threadIdx.x, 0); }
+inline void __syncthreads() { emulator::exchange(emulator::blocks[emulator::rank], threadIdx.x, 0); }
 inline int __syncthreads_or(int x) {
-  const auto* all = emulator::exchange(emulator::block, threadIdx.x, x);
+  const auto* all = emulator::exchange(emulator::blocks[emulator::rank], threadIdx.x, x);
   for (int i = 0; i < blockDim.x; i++) if (all[i]) return 1;
   return 0;
 }
@@ -165,6 +171,7 @@ inline unsigned multiply_f16_pairs(unsigned a, unsigned b) {
   return round_to_f16_pair(f16_bits_to_float(a) * f16_bits_to_float(b), f16_bits_to_float(a >> 16) * f16_bits_to_float(b >> 16));
 }
 inline float fast_exp2(float x) { return exp2f(x); }
+inline float max_keeping_nan(float a, float b) { return a != a || a > b ? a : b; }
 inline void prefetch_to_l2(const void*) {}
 template <int BYTES> void load_reused(unsigned* w, const void* from, int wanted) {
   if (wanted) emulator::move(w, from, from, BYTES);

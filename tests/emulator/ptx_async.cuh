@@ -29,13 +29,14 @@ struct Barrier {
 
 inline int warpgroup_index() { return threadIdx.x / 128; }
 inline bool any_in_warpgroup(bool x) {
-  auto& barrier = emulator::warpgroups[warpgroup_index()];
+  auto& barrier = emulator::warpgroups[emulator::rank][warpgroup_index()];
   barrier.members = 128;
   const auto* all = emulator::exchange(barrier, threadIdx.x % 128, x);
   for (int i = 0; i < 128; i++) if (all[i]) return true;
   return false;
 }
 inline void sync_warpgroup() { any_in_warpgroup(false); }
+inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
 inline void fence_async_proxy() {}
 template <int COUNT> void lower_registers() {}

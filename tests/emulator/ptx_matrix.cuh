@@ -2,7 +2,15 @@
 #pragma once
 #include <ptx_async.cuh>
 
-#include "common.cuh"
+#include "e4m3.cuh"
+
+inline float to_float(e4m3 x) {
+  static struct Table {
+    float values[256];
+    Table() { for (int i = 0; i < 256; i++) values[i] = f16_bits_to_float(e4m3_to_f16_pair(i)); }
+  } table;
+  return table.values[x.bits];
+}
 
 template <int COUNT, bool TRANSPOSE> void load_matrices(unsigned* x, const void* row) {
   const auto* rows = (const unsigned short* const*)emulator::across_warp(row);
@@ -23,17 +31,26 @@ template <class T> void mma(T, float* d, const unsigned* a, const unsigned* b) {
   __syncwarp();
 }
 
-inline u64 describe(const void* start) { return ((const unsigned char*)start - aligned_shared) / 16; }
+inline unsigned describe(const void* start) { return ((const unsigned char*)start - aligned_shared) / 16; }
 
-template <class T, bool TRANSPOSE_A, int HALF> void wgmma(float (&d)[HALF], u64 a, u64 b, int add = 1) {
-  const auto element = [](u64 operand, int row, int column) {
+template <class T, bool TRANSPOSE_A, int HALF> void wgmma(float (&d)[HALF], unsigned a, unsigned b, int add = 1) {
+  const auto element = [](unsigned operand, int row, int column) {
     const int at = operand * 16 + row * 128 + column * sizeof(T);
     return to_float(*(const T*)(aligned_shared + (at ^ at / 128 % 8 * 16)));
   };
-  for (int i = 0; i < HALF; i++) {
-    const int m = threadIdx.x % 128 / 32 * 16 + lane_index() / 4 + i / 2 % 2 * 8, n = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-    if (!add) d[i] = 0.f;
-    for (int k = 0; k < 32 / sizeof(T); k++) d[i] += (TRANSPOSE_A ? element(a, k, m) : element(a, m, k)) * element(b, n, k);
+  constexpr int K = 32 / sizeof(T);
+  float left[2][K];
+  for (int i = 0; i < 2 * K; i++) {
+    const int m = threadIdx.x % 128 / 32 * 16 + lane_index() / 4 + i / K * 8;
+    left[i / K][i % K] = TRANSPOSE_A ? element(a, i % K, m) : element(a, m, i % K);
+  }
+  for (int i = 0; i < HALF; i++) if (i % 4 < 2) {
+    float top = add ? d[i] : 0.f, bottom = add ? d[i + 2] : 0.f;
+    for (int k = 0; k < K; k++) {
+      const float right = element(b, i / 4 * 8 + lane_index() % 4 * 2 + i % 2, k);
+      top += left[0][k] * right, bottom += left[1][k] * right;
+    }
+    d[i] = top, d[i + 2] = bottom;
   }
 }
 

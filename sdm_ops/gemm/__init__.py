@@ -1,0 +1,3 @@
+"""Internal: FP8 block-scaled matrix products."""
+
+__all__: list[str] = []

@@ -1,0 +1,48 @@
+"""FP8 operands, and their products in float64."""
+
+import torch
+
+E4M3 = torch.float8_e4m3fn
+
+
+def make_operand(*shape, block_rows=1, seed=0, device="cpu"):
+    """Data and scales. The scales differ enough that a wrong one shows."""
+    generator, (*lead, rows, K) = torch.Generator(device).manual_seed(seed), shape
+    data = torch.randn(shape, generator=generator, device=device) * 100
+    scale = torch.rand(
+        *lead, -(-rows // block_rows), -(-K // 128), generator=generator, device=device
+    )
+    return data.clamp(-448, 448).to(E4M3), (scale + 0.2) / 100
+
+
+def dequantize(data, scale, block_rows=1):
+    rows, columns = (torch.arange(n, device=data.device) for n in data.shape[-2:])
+    return data.double() * scale.double()[..., rows[:, None] // block_rows, columns // 128]
+
+
+def quantize(x, block_rows=1, pow2=False):
+    """One block at a time."""
+    x = x.detach().float().cpu()
+    data = torch.empty_like(x, memory_format=torch.contiguous_format)
+    scale = x.new_empty(*x.shape[:-2], -(-x.shape[-2] // block_rows), -(-x.shape[-1] // 128))
+    for i in range(scale.shape[-2]):
+        for j in range(scale.shape[-1]):
+            block = (
+                ...,
+                slice(i * block_rows, (i + 1) * block_rows),
+                slice(j * 128, j * 128 + 128),
+            )
+            unit = x[block].abs().amax((-2, -1)).clamp(min=1e-4) / 448
+            scale[..., i, j] = unit.double().log2().ceil().exp2() if pow2 else unit
+            data[block] = x[block] / scale[..., i, j, None, None]
+    return data.to(E4M3), scale
+
+
+def assert_product(got, a, b, start=0.0):
+    """`got` is `start + a @ b.T` within its own rounding and the tensor cores' short accumulator,
+    whose error goes with the size of the terms."""
+    expected, terms = a @ b.T + start, (a.square() @ b.square().T).sqrt()
+    rounding = max(torch.finfo(got.dtype).eps / 2, 2**-22)
+    limit = rounding * expected.abs() + 2**-9 * terms + 1e-7
+    wrong = ~((got.to(a.device).double() - expected).abs() <= limit)
+    assert got.shape == expected.shape and not wrong.any(), wrong.nonzero()[:5]
