@@ -9,13 +9,9 @@ inline unsigned shared_address(const void* pointer) { return __cvta_generic_to_s
 // It takes no cache policy: with one, ptxas 13.0 can emit an illegal instruction.
 template <int BYTES> void copy_async(void* to, const void* from, bool wanted) {
   const int size = wanted ? BYTES : 0;
-  if constexpr (BYTES == 16) {
-#if HINT == 1
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(size));
-#else
+  if constexpr (BYTES == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(size));
-#endif
-  } else
+  else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(shared_address(to)), "l"(from), "r"(size), "n"(BYTES));
 }
 inline void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -52,6 +48,11 @@ inline bool any_in_warpgroup(bool x) {
                : "+r"(any) : "r"(threadIdx.x / 128 + 1) : "memory");
   return any;
 }
+
+// Two warpgroups take turns at the tensor cores, so that they do their other work at different
+// times. Left alone they keep in step. Group 1 passes once at the start, and group 0 takes at the end.
+inline void take_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(4 + group) : "memory"); }
+inline void pass_turn(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(5 - group) : "memory"); }
 
 // A kernel launched with `early` starts before the previous one ends. Until it has waited, what it
 // reads from global memory is only a guess, good for choosing what to prefetch.

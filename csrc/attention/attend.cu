@@ -80,7 +80,7 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
       const u64 page = table(segment.request, segment.table_start + key / options.page_size);
       const Cache* row = is_value ? v_cache.at(page, offset, h) : k_cache.at(page, offset, h);
       const int size = page >= heads.pages ? 0 : is_value ? heads.value_size : heads.key_size;
-      NO_UNROLL for (int column = 0; column < size; column += PFSTEP / sizeof(Cache)) prefetch_to_l2(row + column);
+      NO_UNROLL for (int column = 0; column < size; column += 128 / sizeof(Cache)) prefetch_to_l2(row + column);
     });
   }
 
@@ -109,6 +109,12 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
           value_bytes[i] = wanted(key) && exists ? heads.value_size * sizeof(Cache) : 0;
         }
         look_up(first + KEYS);
+        // A ring of two tiles is too short to cover the trip to GPU memory, so L2 extends it.
+        if constexpr (AHEAD) UNROLL for (int i = 0; i < 4; i++) UNROLL for (int panel = 0; panel < at_least(K_PANELS, V_PANELS); panel += 8) {
+          const int at = (panel + thread % 8) * 128;
+          if (at < key_bytes[i]) prefetch_to_l2((const char*)keys[i] + at);
+          if (!LATENT && at < value_bytes[i]) prefetch_to_l2((const char*)values[i] + at);
+        }
         cursor.wait_until_empty();
         UNROLL for (int i = 0; i < 4; i++)
           copy_row<K_PANELS, COPY>(shared.tiles[cursor.stage], i * 16 + thread / 8, keys[i], key_bytes[i]);
@@ -123,6 +129,7 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
     wait_for_own_copies();
   } else {
     if constexpr (WGMMA && GROUPS == 2) raise_registers<216>();
+    if (TAKE_TURNS && group == 1) pass_turn(1);
     // Of the scores, a lane holds two keys for each of ROWS / 4 rows.
     const int warp = thread / 32, g = lane_index() / 4, own_row = lane_index() % 4 * 2;
     const auto row_of = [&](int i) { return i / 2 * 8 + own_row + i % 2; };
@@ -153,7 +160,7 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
       for (int first = segment.key_begin / KEYS * KEYS; first < segment.key_end; first += KEYS) {
         float scores[ROWS / 2] = {};
         cursor.wait_until_full(), publish();
-        complete(scores, [&] {
+        complete(scores, group, [&] {
           UNROLL for (int j = 0; j < K_BLOCKS; j++) multiply<Query, false>(scores, shared.tiles[cursor.stage], j, shared.q[group][j]);
         });
         if (!LATENT) cursor.release();
@@ -198,7 +205,7 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
         }
         if (!LATENT) cursor.wait_until_full();
         publish(), sync_warpgroup();
-        complete(sums, [&] {
+        complete(sums, group, [&] {
           UNROLL for (int j = 0; j < V_BLOCKS; j++) multiply<Probability, true>(sums[j], shared.tiles[cursor.stage], j, shared.p[group]);
         });
         cursor.release();
@@ -236,5 +243,6 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
         else store((float*)to.row);
       }
     });
+    if (TAKE_TURNS && group == 0) take_turn(0);
   }
 }

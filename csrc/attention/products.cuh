@@ -8,7 +8,7 @@
 #include "e4m3.cuh"
 #include "pipeline.cuh"
 
-constexpr bool NARROW = sizeof(Cache) == 1;
+constexpr bool NARROW = sizeof(Cache) == 1, TAKE_TURNS = WGMMA && GROUPS == 2 && ORDER;
 // An e4m3 is exact in float16, which keeps three more bits of a probability than bfloat16 does.
 using Probability = Choice<NARROW, f16, Query>;
 
@@ -50,9 +50,11 @@ template <class T, bool VALUES> void multiply(float (&d)[ROWS / 2], Panel<64>* t
 }
 
 // Runs the calls of `multiply` in `products` to their end.
-template <class Result, class Products> void complete(Result& d, Products products) {
+template <class Result, class Products> void complete(Result& d, int group, Products products) {
+  if constexpr (TAKE_TURNS) take_turn(group);
   if constexpr (WGMMA) pin(d), wgmma_begin();
   products();
+  if constexpr (TAKE_TURNS) pass_turn(group);
   if constexpr (WGMMA) wgmma_commit(), wgmma_wait<0>(), pin(d);
 }
 

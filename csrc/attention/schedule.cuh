@@ -29,11 +29,13 @@ struct Schedule : Options {
   Strided<const QueryOffset, 1> query_offsets;
   bool disordered;
   int first_request;
-  i64 quota, begin, first_cost;  // first_cost: of all requests before first_request
+  i64 total, begin, end, first_cost;  // first_cost: of all requests before first_request
 
   struct Request { int token, tokens, length, items, tiles; i64 table_start; bool bad; };
 
   int first_visible(int position) const { return window < 0 || position < window ? 0 : position - window; }
+
+  int team_at(i64 cost) const { return ((cost + 1) * teams - 1) / total; }
 
   // One past the last request stands for the padding tokens, or for all if their offsets are bad.
   Request request(int b) const {
@@ -66,22 +68,24 @@ struct Schedule : Options {
       NO_UNROLL for (int b = lane; b < requests; b += 32) bad |= query_offsets(b + 1) < query_offsets(b);
       if (ballot(bad)) disordered = true, requests = 0;
     }
-    NO_UNROLL for (int count = requests + 1; count > 1 || !quota;) {
+    NO_UNROLL for (int count = requests + 1; count > 1 || !total;) {
       const int span = (count + 31) / 32;
-      i64 own = 0, total = 0;
+      i64 own = 0, sum = 0;
       NO_UNROLL for (int i = lane * span; i < min(lane * span + span, count) && first_request + i <= requests; i++) {
         const Request r = request(first_request + i);
         own += i64(r.items) * (r.tiles + 1);
       }
-      const i64 end = first_cost + running_sum(own, false, total);
-      if (!quota) quota = (total - 1) / teams + 1, begin = quota * team;
-      const int found = __ffs(ballot(end > begin || lane == 31)) - 1;
-      first_cost = from_lane(end - own, found), first_request += found * span, count = span;
+      const i64 reached = first_cost + running_sum(own, false, sum);
+      if (!total) {
+        total = max(sum, 1ll), teams = min(total, i64(teams));  // so that no run is empty
+        begin = total * team / teams, end = total * (team + 1) / teams;
+      }
+      const int found = __ffs(ballot(reached > begin || lane == 31)) - 1;
+      first_cost = from_lane(reached - own, found), first_request += found * span, count = span;
     }
   }
 
   template <bool ONLY_FIRST = false, class Visit> void for_each_segment(Visit visit) const {
-    const i64 end = begin + quota;
     i64 cost = first_cost;
     for (int b = first_request; b <= requests && cost < end; b++) {
       const Request r = request(b);
@@ -94,7 +98,7 @@ struct Schedule : Options {
         const int skipped = item * item_tokens, count = min(item_tokens, r.tokens - skipped);
         const int position = r.length - r.tokens + skipped, first = first_visible(position);
         Route route = {0, 1};
-        if (low > 0 || high < r.tiles) route.first = at / quota, route.count = (at + r.tiles - 1) / quota - route.first + 1;
+        if (low > 0 || high < r.tiles) route.first = team_at(at), route.count = team_at(at + r.tiles - 1) - route.first + 1;
         visit(Segment{b, r.token + skipped, count, position, max(first, (first / KEYS + low) * KEYS),
                       min(causal ? position + count : r.length, (first / KEYS + high) * KEYS), r.table_start, route, r.bad});
         if (ONLY_FIRST) return;

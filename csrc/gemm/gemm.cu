@@ -11,13 +11,13 @@
 
 // Neighbouring columns that share a scale.
 constexpr int GRAIN = SWAP || MODE == OUTER ? 1 : at_most(WIDTH & -WIDTH, 128);
-constexpr bool SHIFT_REGISTERS = THREADS == 384;
+constexpr bool SHIFT_REGISTERS = THREADS == 384, TAKE_TURNS = GROUPS == 2 && ORDER;
 
 struct Shared {
   Panel<ROWS> rows[STAGES];
   Panel<COLUMNS> columns[STAGES];
   Store store;
-  Tile tiles[STAGES];
+  struct { Tile tile, last; } notes[STAGES];  // with a tile's first step
   Ring<STAGES> ring;
   alignas(8) float row_scales[STAGES][ROWS], column_scales[STAGES][COLUMNS / GRAIN];
 };
@@ -30,30 +30,47 @@ struct Side {
   int batch, first, end, shift;  // 2^shift lines share a scale
 
   Corner corner(int step, int line = 0) const { return {step * 128, first + line, batch}; }
-  template <int COUNT> void load_scales(float (&to)[COUNT], int step, int spacing) const {
+};
+
+// A warp's copies of the scales of COUNT lines, `spacing` apart, one step after another.
+template <int COUNT> struct ScaleCopier {
+  const float* from[(COUNT + 31) / 32];
+  i64 stride;
+
+  ScaleCopier(const Side& side, int step, int spacing) : stride(side.scales.strides[2]) {
+    UNROLL for (int i = 0; i < COUNT; i += 32)
+      from[i / 32] = side.scales.at(side.batch, min(side.first + (i + lane_index()) * spacing, side.end - 1) >> side.shift, step);
+  }
+  void next(float* to) {
     UNROLL for (int i = 0; i < COUNT; i += 32) {
-      const int line = first + (i + lane_index()) * spacing;
-      if (i + lane_index() < COUNT) copy_async<4>(to + i + lane_index(), scales.at(batch, line >> shift, step), line < end);
+      if (i + lane_index() < COUNT) copy_async<4>(to + i + lane_index(), from[i / 32], true);
+      from[i / 32] += stride;
     }
   }
 };
 
-// Adds one step's product to `sums`, and gives its stage back.
-template <class Release> void multiply(Sums& sums, Shared& shared, int group, int stage, Release release) {
-  const float row_scales[2] = {shared.row_scales[stage][own_row(0)], shared.row_scales[stage][own_row(1)]};
+// Adds one step's product to `sums`. `meanwhile(wave)` runs behind that wave's tensor-core work.
+template <class Meanwhile, class Release>
+void multiply(Sums& sums, Shared& shared, int group, int stage, Meanwhile meanwhile, Release release) {
   const unsigned rows = describe(shared.rows) + (stage * ROWS + group * 64) * 8, columns = describe(shared.columns) + stage * COLUMNS * 8;
   UNROLL for (int start = 0; start < COLUMNS; start += WIDTH) {
     float product[WIDTH / 2], scales[WIDTH / GRAIN];
+    if constexpr (TAKE_TURNS) take_turn(group);
     pin(product), wgmma_begin();
-    UNROLL for (int k = 0; k < 4; k++) wgmma<e4m3, false>(product, rows + k * 2, columns + start * 8 + k * 2, k);
+    UNROLL for (int k = 0; k < 4; k++) {
+      wgmma<e4m3, false>(product, rows + k * 2, columns + start * 8 + k * 2, k);
+      if (TAKE_TURNS && k + ORDER == 4) pass_turn(group);
+    }
     wgmma_commit();
+    meanwhile(start / WIDTH);
+    const float row_scales[2] = {shared.row_scales[stage][own_row(0)], shared.row_scales[stage][own_row(1)]};
     const float* column_scales = shared.column_scales[stage] + start / GRAIN;
     if constexpr (GRAIN > 1) {
       UNROLL for (int i = 0; i < WIDTH / GRAIN; i++) scales[i] = column_scales[i];
     }
     wgmma_wait<0>(), pin(product);
     if (GRAIN > 1 && start + WIDTH == COLUMNS) release();
-    UNROLL for (int j = 0; j < WIDTH / 8; j++) {
+    UNROLL for (int j = 0; j < (X == 2 ? 1 : WIDTH / 8); j++) {
       const float2 pair = GRAIN == 1 ? *(const float2*)(column_scales + own_column(j)) : float2{scales[j * 8 / GRAIN], scales[j * 8 / GRAIN]};
       UNROLL for (int i = 0; i < 4; i++) {
         float& sum = sums[start / 8 + j][i / 2][i % 2];
@@ -78,10 +95,11 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
 
   if (warp >= 4 * GROUPS) {
     if constexpr (SHIFT_REGISTERS) lower_registers<56>();
-    if (warp > 4 * GROUPS) return;
+    if (warp > 4 * GROUPS + 1) return;
+    const bool for_scales = warp % 2;
     const Schedule schedule = {sizes, index};
     // The previous kernel may yet write the weights. L2 stays coherent, so they can go that far.
-    if (MODE == DENSE && early_steps) schedule.for_each_tile([&](const Tile& tile) {
+    if (MODE == DENSE && early_steps && !for_scales) schedule.for_each_tile([&](const Tile& tile) {
       for (int i = 0; i < tile.steps && early_steps; i++, early_steps--)
         if (is_elected()) prefetch_tile(b, {(tile.first_step + i) * 128, tile.weight + int(blockIdx.x % PAIR) * WEIGHTS / 2, 0});
       return early_steps;
@@ -89,28 +107,33 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
     wait_for_previous_kernel();
 
     // Every tile takes a stage, for its description, even with no steps.
+    Tile last = {};
     const auto send = [&](const Tile& tile) {
       const Side tokens = {a, a_scale, tile.a_batch(), tile.token, tile.token_end, 0};
       const Side weights = {b, b_scale, tile.b_batch(), tile.weight, sizes.N, MODE == OUTER ? 0 : 7};
       const Side &rows = SWAP ? weights : tokens, &columns = SWAP ? tokens : weights;
-      NO_UNROLL for (int i = 0; i < max(tile.steps, 1); i++) {
+      if (for_scales) {
+        ScaleCopier<ROWS> of_rows(rows, tile.first_step, 1);
+        ScaleCopier<COLUMNS / GRAIN> of_columns(columns, tile.first_step, GRAIN);
+        NO_UNROLL for (int i = 0; i < max(tile.steps, 1); i++, cursor.advance()) {
+          cursor.wait_until_empty();
+          if (tile.steps > 0 && (X != 1 || i < 4)) of_rows.next(shared.row_scales[cursor.stage]), of_columns.next(shared.column_scales[cursor.stage]);
+          cursor.full().arrive_after_own_copies();
+        }
+      } else NO_UNROLL for (int i = 0; i < max(tile.steps, 1); i++, cursor.advance()) {
         const int step = tile.first_step + i, stage = cursor.stage, own = blockIdx.x % PAIR * COLUMNS / 2;
         cursor.wait_until_empty();
-        if (is_elected()) {
-          if (i == 0) shared.tiles[stage] = tile;
-          expect_bytes(cursor.full(), tile.steps > 0 ? (ROWS + COLUMNS) * 128 : 0);
-          if (tile.steps > 0) {
-            load_tile(&shared.rows[stage], rows.map, rows.corner(step), cursor.full());
-            if (PAIR == 2 && (MODE != ROW_GROUPS || tile.same_weights))
-              load_tile<true>(shared.columns[stage].at(own, 0), columns.map, columns.corner(step, own), cursor.full());
-            else UNROLL for (int line = 0; line < COLUMNS; line += COLUMNS / PAIR)
-              load_tile(shared.columns[stage].at(line, 0), columns.map, columns.corner(step, line), cursor.full());
-          }
-        }
-        if (tile.steps > 0) rows.load_scales(shared.row_scales[stage], step, 1), columns.load_scales(shared.column_scales[stage], step, GRAIN);
-        cursor.full().arrive_after_own_copies(), cursor.advance();
+        if (!is_elected()) continue;
+        if (i == 0) shared.notes[stage] = {tile, last};
+        expect_bytes(cursor.full(), tile.steps > 0 && (X != 3 || i < 4) ? (ROWS + COLUMNS) * 128 : 0);
+        if (tile.steps <= 0 || (X == 3 && i >= 4)) continue;
+        load_tile(&shared.rows[stage], rows.map, rows.corner(step), cursor.full());
+        if (PAIR == 2 && (MODE != ROW_GROUPS || tile.same_weights))
+          load_tile<true>(shared.columns[stage].at(own, 0), columns.map, columns.corner(step, own), cursor.full());
+        else UNROLL for (int line = 0; line < COLUMNS; line += COLUMNS / PAIR)
+          load_tile(shared.columns[stage].at(line, 0), columns.map, columns.corner(step, line), cursor.full());
       }
-      return true;
+      return last = tile, true;
     };
     schedule.for_each_tile(send);
     send({0, 0, 0, 0, 0, -1});
@@ -125,32 +148,50 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
       if (lane_index() < 2) arrive_in_block(cursor.empty(), lane_index());
       cursor.advance();
     };
+    const int group = warp / 4;
+    if (TAKE_TURNS && group == 1) pass_turn(1);
     wait_for_previous_kernel();
-    for (int lap = 0;; lap ^= 1) {
-      cursor.wait_until_full();
-      Tile tile = shared.tiles[cursor.stage];
-      tile.steps = from_lane(tile.steps, 0);  // tells the compiler that the loops are uniform
-      if (tile.steps <= 0) release();
-      if (tile.steps < 0) return shared.store.finish(lap);
+#if X == 4
+    const i64 c0 = clock64(); u64 t0; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t0));
+#endif
 
-      Sums sums;
+    Sums sums = {};
+    int lap = -1;
+    // Stores one wave of the last tile's sums, and starts those of this one.
+    const auto turn_over = [&](int wave) {
+      const Tile &tile = shared.notes[cursor.stage].tile, &last = shared.notes[cursor.stage].last;
       const auto for_each_sum = [&](auto visit) {
-        UNROLL for (int j = 0; j < COLUMNS / 8; j++) UNROLL for (int i = 0; i < 4; i++) visit(sums[j][i / 2][i % 2], i / 2, own_column(j) + i % 2);
+        UNROLL for (int j = 0; j < COLUMNS / 8; j++) UNROLL for (int i = 0; i < 4; i++) if (j / (WIDTH / 8) == wave)
+          visit(sums[j][i / 2][i % 2], i / 2, own_column(j) + i % 2);
       };
-      for_each_sum([&](float& sum, int, int) { sum = tile.fill; });
-      if (MODE == DENSE && bias.data && blockIdx.x % SPLIT == 0)
-        for_each_sum([&](float& sum, int half, int column) { sum = to_float(bias(min(tile.weight + (SWAP ? own_row(half) : column), sizes.N - 1))); });
-      NO_UNROLL for (int i = 0; i < tile.steps; i++) {
-        cursor.wait_until_full();
-        multiply(sums, shared, warp / 4, cursor.stage, release);
-      }
       if constexpr (MODE == ROW_GROUPS) {  // a row is padding, or in the group of the tile's first row, or bad
-        const auto group_at = [&](int row) { return index(min(tile.token + row, sizes.M - 1)); };
+        const auto group_at = [&](int row) { return index(min(last.token + row, sizes.M - 1)); };
         const Entry first = group_at(0), own[2] = {group_at(own_row(0)), group_at(own_row(1))};
         if (u64(first) >= sizes.G || own[0] != first || own[1] != first)
           for_each_sum([&](float& sum, int half, int) { sum = own[half] < 0 ? 0.f : own[half] != first || first >= sizes.G ? not_a_number() : sum; });
       }
-      shared.store.store(sums, tile, out, sizes.N, lap);
+      shared.store.store(sums, wave, last, out, sizes.N, lap);
+      for_each_sum([&](float& sum, int, int) { sum = tile.fill; });
+      if (BIASED && blockIdx.x % SPLIT == 0 && tile.steps >= 0)
+        for_each_sum([&](float& sum, int half, int column) { sum = to_float(bias(min(tile.weight + (SWAP ? own_row(half) : column), sizes.N - 1))); });
+    };
+    for (int steps = 0; steps >= 0; lap++) {
+      cursor.wait_until_full();
+      steps = from_lane(shared.notes[cursor.stage].tile.steps, 0);  // tells the compiler that the loops are uniform
+      if (steps <= 0 || !DEFER) {
+        UNROLL for (int wave = 0; wave < WAVES; wave++) turn_over(wave);
+      }
+      if (steps <= 0) release();
+      NO_UNROLL for (int i = 0; i < steps; i++) {
+        cursor.wait_until_full();
+        multiply(sums, shared, group, cursor.stage, [&](int wave) { if (DEFER && i == 0) turn_over(wave); }, release);
+      }
     }
+    shared.store.finish(lap);
+    if (TAKE_TURNS && group == 0) take_turn(0);
+#if X == 4
+    u64 t1; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t1));
+    if (blockIdx.x == 0 && threadIdx.x == 0) { ((int*)out.data)[0] = clock64() - c0; ((int*)out.data)[1] = t1 - t0; }
+#endif
   }
 }

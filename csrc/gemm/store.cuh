@@ -19,20 +19,21 @@ struct Direct {
   alignas(16) Out staged[ROWS][SPAN + 8];
 
   void init() {}
-  void store(const Sums& sums, const Tile& tile, const Strided<Out, 2>& out, int N, int) {
-    const int row = threadIdx.x / 32 * 16 + lane_index();
-    UNROLL for (int start = 0; start < COLUMNS; start += SPAN) {
-      wait_until_own_stores_have_read(), __syncwarp();
-      UNROLL for (int j = 0; j < SPAN / 8; j++) UNROLL for (int half = 0; half < 2; half++) {
-        const float* x = sums[start / 8 + j][half];
-        Out* to = &staged[own_row(half)][own_column(j)];
+  // Takes the columns of one wave.
+  void store(const Sums& sums, int wave, const Tile tile, const Strided<Out, 2>& out, int N, int) {
+    UNROLL for (int j = 0; j < COLUMNS / 8; j++) if (j / (WIDTH / 8) == wave) {
+      const int within = j % (SPAN / 8), first = tile.weight + (j - within) * 8, row = threadIdx.x / 32 * 16 + lane_index();
+      if (within == 0) wait_until_own_stores_have_read(), __syncwarp();
+      UNROLL for (int half = 0; half < 2; half++) {
+        const float* x = sums[j][half];
+        Out* to = &staged[own_row(half)][own_column(within)];
         if constexpr (sizeof(Out) == 4) *(float2*)to = {x[0], x[1]};
         else *(unsigned*)to = pack(Out{}, x[0], x[1]);
       }
+      if (within + 1 < SPAN / 8) continue;
       fence_async_proxy(), __syncwarp();
-      const int count = min(SPAN, N - tile.weight - start);
-      if (lane_index() < 16 && tile.token + row < tile.token_end && count > 0)
-        store_bulk<ACCUMULATE>(out.at(tile.out_batch(), tile.token + row) + tile.weight + start, staged[row], count * sizeof(Out));
+      if (lane_index() < 16 && tile.token + row < tile.token_end && first < N)
+        store_bulk<ACCUMULATE>(out.at(tile.out_batch(), tile.token + row) + first, staged[row], min(SPAN, N - first) * sizeof(Out));
     }
   }
   void finish(int) { wait_until_own_stores_have_read(); }
@@ -49,16 +50,17 @@ struct Exchange {
     __syncwarp();
     if (lane_index() < SPLIT) arrive_in_block(barrier, lane_index());
   }
-  // `lap` counts the tiles stored before, modulo 2.
-  void store(const Sums& sums, const Tile& tile, const Strided<Out, 2>& out, int N, int lap) {
-    read.wait(lap ^ 1);
+  // `lap` counts the tiles stored before, from -1 when there is none to store.
+  void store(const Sums& sums, int, const Tile tile, const Strided<Out, 2>& out, int N, int lap) {
+    if (lap < 0) return;
+    read.wait(~lap % 2u);
     UNROLL for (int j = 0; j < COLUMNS / 8; j++) UNROLL for (int half = 0; half < 2; half++) {
       const float* x = sums[j][half];
       if constexpr (SWAP) staged[own_column(j)][own_row(half)] = x[0], staged[own_column(j) + 1][own_row(half)] = x[1];
       else *(float2*)&staged[own_row(half)][own_column(j)] = {x[0], x[1]};
     }
     if constexpr (SPLIT > 1) release_to_cluster();
-    tell_all(written), written.wait(lap);
+    tell_all(written), written.wait(lap % 2);
     if constexpr (SPLIT > 1) acquire_from_cluster();
 
     constexpr int ADDERS = 128 * GROUPS * SPLIT, TURNS = (TOKENS * WEIGHTS / 4 - 1) / ADDERS + 1;
@@ -81,7 +83,7 @@ struct Exchange {
     }
     tell_all(read);
   }
-  void finish(int lap) { read.wait(lap ^ 1); }  // a block's shared memory ends with it
+  void finish(int lap) { read.wait(~lap % 2u); }  // a block's shared memory ends with it
 };
 
 using Store = Choice<SWAP || (SPLIT > 1), Exchange, Direct>;

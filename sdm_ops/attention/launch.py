@@ -27,7 +27,7 @@ def attention(out: Tensor, lse: Tensor, x: Call) -> None:
     rows = config.ROWS * config.GROUPS
     block_heads = ceil_div(group, ceil_div(group, rows))
     members, item_tokens = Hkv * ceil_div(group, block_heads), rows // block_heads
-    teams = max(1, card.sms * config.BLOCKS // members)
+    teams = tiles.teams(max(1, card.sms * config.BLOCKS // members), B)
     whole = x.batch_invariant or teams == 1
 
     parts = part_lses = routes = None
@@ -47,7 +47,8 @@ def attention(out: Tensor, lse: Tensor, x: Call) -> None:
         **config._asdict(),
         WHOLE=whole,
         PREFETCH=1,
-        PFSTEP=128,
+        ORDER=1,
+        AHEAD=config.STAGES <= (2 if latent else 3),
         COPY=min(alignment(x.k_cache), alignment(x.v_cache)),
         Query=x.q.dtype,
         Cache=x.k_cache.dtype,

@@ -43,3 +43,9 @@ def choose(card: Card, wanted: int, D: int, Dv: int, itemsize: int, latent: bool
             sizes = (k_blocks, v_blocks, latent)
             return Tiles(rows // groups, groups, wgmma, stages, blocks, shared, *sizes)
         rows //= 2
+
+
+def teams(most: int, requests: int) -> int:
+    """Gives up a few teams if requests of like length then need fewer cuts, which cost a merge."""
+    near = range(most, most - most // 16 - 1, -1)
+    return next((n for n in near if max(n, requests) % max(1, min(n, requests)) == 0), most)

@@ -9,6 +9,8 @@ from ..runtime.sizes import aligned_rows, alignment, ceil_div, leading_strides
 from . import portable, tiles
 from .inputs import BLOCK, Mode, Product
 
+EXPERIMENT = dict(X=0, ORDER=1, DEFER=1)
+
 
 def _card(x: Tensor) -> Card:
     card = cuda.card(x.device)
@@ -60,6 +62,8 @@ def product(out: Tensor, x: Product) -> None:
         "gemm",
         **config._asdict(),
         MODE=x.mode,
+        BIASED=x.bias is not None,
+        **EXPERIMENT,
         ACCUMULATE=x.accumulate,
         Out=out.dtype,
         Bias=out.dtype if x.bias is None else x.bias.dtype,

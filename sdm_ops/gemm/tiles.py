@@ -7,7 +7,7 @@ from ..runtime.cuda import Card
 from ..runtime.sizes import ceil_div, power_of_two
 from .inputs import Mode
 
-EARLY_BYTES = 8 * 2**20  # of the weights, fetched into L2 while the previous kernel ends
+EARLY_BYTES = 2 * 2**20  # of the weights, fetched into L2 while the previous kernel ends
 
 
 class Tiles(NamedTuple):
@@ -64,10 +64,10 @@ def fit(card: Card, mode: Mode, itemsize: int, shape: Shape) -> Tiles | None:
         staged = rows * (columns // pieces + 8) * itemsize
     # As in struct Shared.
     scales = rows + (columns if swap or mode == Mode.OUTER else columns // 16)
-    stage = (rows + columns) * 128 + scales * 4 + 48
+    stage = (rows + columns) * 128 + scales * 4 + 80
     stages = min(most, (card.shared_for_each(blocks) - staged - 32) // stage)
     shared = ceil_div(staged + 32 + stages * stage, 1024) * 1024
-    threads = 384 if rows == 128 and columns + width > 192 else 2 * rows + 32
+    threads = 384 if rows == 128 and columns + width > 192 else 2 * rows + 64
     if stages < 3 or (mode == Mode.ROW_GROUPS and (swap or split > 1 or tokens != 128)):
         return None
     sizes = (tokens, weights, swap, pair, split, rows // 64, width, waves, pieces)

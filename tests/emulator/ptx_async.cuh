@@ -36,6 +36,14 @@ inline bool any_in_warpgroup(bool x) {
   return false;
 }
 inline void sync_warpgroup() { any_in_warpgroup(false); }
+inline void take_turn(int group) {
+  auto& turn = emulator::warpgroups[emulator::rank][4 + group];
+  turn.members = 256, emulator::exchange(turn, 0, 0);
+}
+inline void pass_turn(int group) {
+  auto& turn = emulator::warpgroups[emulator::rank][5 - group];
+  turn.members = 256, turn.arrived++, emulator::release_if_full(turn);
+}
 inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
 inline void fence_async_proxy() {}
