@@ -35,7 +35,7 @@ DEFINE_MMA(bf16)
 inline unsigned describe(const void* start) { return shared_address(start) % 0x40000 / 16; }
 
 // One warpgroup's d[64 x N] += a[64 x K] b[N x K]^T over 32 bytes of K, left running. A transposed
-// `a` has a row for each k. The inputs are the first operands, so that each width extends the last.
+// operand has a row for each k. The inputs are the first operands, so that each width extends the last.
 #define MORE(X, a, b, c, d, e, f, g, h) X(a) X(b) X(c) X(d) X(e) X(f) X(g) X(h)
 #define WIDTH_8(X) X(4) X(5) X(6)
 #define WIDTH_16(X) WIDTH_8(X) X(7) X(8) X(9) X(10)
@@ -54,13 +54,17 @@ inline unsigned describe(const void* start) { return shared_address(start) % 0x4
                "mov.b64 b, {%1, 0x40000040}; wgmma.mma_async.sync.aligned.m64n" #N form                    \
                " {%3" WIDTH_##N(NUMBER) "}, a, b, p, 1, 1" options ";}"                                    \
                : "+r"(a), "+r"(b), "+r"(add), "+f"(d[0]) WIDTH_##N(ACCUMULATOR))
+#define WGMMA_TRANSPOSES(N, form)                                                                          \
+  if constexpr (TRANSPOSE_A && TRANSPOSE_B) WGMMA_FORM(N, form, ", 1, 1");                                 \
+  else if constexpr (TRANSPOSE_A) WGMMA_FORM(N, form, ", 1, 0");                                           \
+  else if constexpr (TRANSPOSE_B) WGMMA_FORM(N, form, ", 0, 1");                                           \
+  else WGMMA_FORM(N, form, ", 0, 0")
 #define DEFINE_WGMMA(N)                                                                                    \
-  template <class T, bool TRANSPOSE_A> void wgmma(float (&d)[N / 2], unsigned a, unsigned b, int add = 1) { \
+  template <class T, bool TRANSPOSE_A = false, bool TRANSPOSE_B = false>                                   \
+  void wgmma(float (&d)[N / 2], unsigned a, unsigned b, int add = 1) {                                     \
     if constexpr (same<T, e4m3>) WGMMA_FORM(N, "k32.f32.e4m3.e4m3", "");                                   \
-    else if constexpr (same<T, f16> && TRANSPOSE_A) WGMMA_FORM(N, "k16.f32.f16.f16", ", 1, 0");                 \
-    else if constexpr (same<T, f16>) WGMMA_FORM(N, "k16.f32.f16.f16", ", 0, 0");                           \
-    else if constexpr (TRANSPOSE_A) WGMMA_FORM(N, "k16.f32.bf16.bf16", ", 1, 0");                          \
-    else WGMMA_FORM(N, "k16.f32.bf16.bf16", ", 0, 0");                                                     \
+    else if constexpr (same<T, f16>) { WGMMA_TRANSPOSES(N, "k16.f32.f16.f16"); }                           \
+    else WGMMA_TRANSPOSES(N, "k16.f32.bf16.bf16");                                                         \
   }
 DEFINE_WGMMA(8) DEFINE_WGMMA(16) DEFINE_WGMMA(32) DEFINE_WGMMA(64) DEFINE_WGMMA(96)
 DEFINE_WGMMA(112) DEFINE_WGMMA(128) DEFINE_WGMMA(160) DEFINE_WGMMA(176) DEFINE_WGMMA(192)

@@ -4,6 +4,14 @@ The names in `__all__` are the public interface. The subpackages are internal.
 """
 
 from .attention.ops import append_kv, merge_attention, paged_attention, paged_attention_out
+from .blocksparse.layout import (
+    BlockLayout,
+    blocksparse_dds,
+    blocksparse_dsd,
+    blocksparse_sdd,
+    blocksparse_softmax,
+)
+from .blocksparse.matmul import BlockSparseMatmul
 from .gemm.layer import FP8Linear
 from .gemm.ops import (
     fp8_gemm,
@@ -19,10 +27,16 @@ from .memory.ops import memory_scan, memory_step, product_key_topk
 __version__ = "0.1.0"
 
 __all__ = [
+    "BlockLayout",
+    "BlockSparseMatmul",
     "FP8Linear",
     "MemoryConfig",
     "SparseDeltaMemory",
     "append_kv",
+    "blocksparse_dds",
+    "blocksparse_dsd",
+    "blocksparse_sdd",
+    "blocksparse_softmax",
     "fp8_gemm",
     "fp8_gemm_grouped",
     "fp8_gemm_masked",

@@ -58,7 +58,7 @@ void multiply(Sums& sums, Shared& shared, int group, int stage, Meanwhile meanwh
     if constexpr (TAKE_TURNS) take_turn(group);
     pin(product), wgmma_begin();
     UNROLL for (int k = 0; k < 4; k++) {
-      wgmma<e4m3, false>(product, rows + k * 2, columns + start * 8 + k * 2, k);
+      wgmma<e4m3>(product, rows + k * 2, columns + start * 8 + k * 2, k);
       if (TAKE_TURNS && k + ORDER == 4) pass_turn(group);
     }
     wgmma_commit();

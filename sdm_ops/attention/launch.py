@@ -48,7 +48,7 @@ def attention(out: Tensor, lse: Tensor, x: Call) -> None:
         WHOLE=whole,
         PREFETCH=1,
         ORDER=1,
-        AHEAD=config.STAGES <= (2 if latent else 3),
+        AHEAD=(2 if latent else 3) >= config.STAGES,
         COPY=min(alignment(x.k_cache), alignment(x.v_cache)),
         Query=x.q.dtype,
         Cache=x.k_cache.dtype,

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from . import attention, gemm, memory, timing
+from . import attention, blocksparse, gemm, memory, timing
 from .case import PEER_CARD, Case
 from .ceilings import Ceilings, measure_ceilings
 
 __all__: list[str] = []
 
-FAMILIES = {"memory": memory, "attention": attention, "gemm": gemm}
+FAMILIES = {"memory": memory, "attention": attention, "gemm": gemm, "blocksparse": blocksparse}
 _COLUMNS = {
     "us": ("time, us", "{:,.1f}"),
     "ceiling_share": ("of ceiling", "{:.0%}"),

@@ -95,7 +95,7 @@ def _linear(M: int, N: int, K: int) -> Workload:
 
     def step(linear: Callable[..., Tensor], dy: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
         y = linear(*leaves)
-        return y, *torch.autograd.grad(y, leaves, dy)
+        return y.detach(), *torch.autograd.grad(y, leaves, dy)
 
     calls, wide = ([partial(step, f, *x) for x in sets] for f in (ops.fp8_linear, F.linear))
 

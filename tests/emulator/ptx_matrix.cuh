@@ -33,9 +33,10 @@ template <class T> void mma(T, float* d, const unsigned* a, const unsigned* b) {
 
 inline unsigned describe(const void* start) { return ((const unsigned char*)start - aligned_shared) / 16; }
 
-template <class T, bool TRANSPOSE_A, int HALF> void wgmma(float (&d)[HALF], unsigned a, unsigned b, int add = 1) {
+template <class T, bool TRANSPOSE_A = false, bool TRANSPOSE_B = false, int HALF>
+void wgmma(float (&d)[HALF], unsigned a, unsigned b, int add = 1) {
   const auto element = [](unsigned operand, int row, int column) {
-    const int at = operand * 16 + row * 128 + column * sizeof(T);
+    const int byte = column * sizeof(T), at = (operand % 0x10000 + byte / 128 * (operand >> 16)) * 16 + row * 128 + byte % 128;
     return to_float(*(const T*)(aligned_shared + (at ^ at / 128 % 8 * 16)));
   };
   constexpr int K = 32 / sizeof(T);
@@ -47,7 +48,8 @@ template <class T, bool TRANSPOSE_A, int HALF> void wgmma(float (&d)[HALF], unsi
   for (int i = 0; i < HALF; i++) if (i % 4 < 2) {
     float top = add ? d[i] : 0.f, bottom = add ? d[i + 2] : 0.f;
     for (int k = 0; k < K; k++) {
-      const float right = element(b, i / 4 * 8 + lane_index() % 4 * 2 + i % 2, k);
+      const int n = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
+      const float right = TRANSPOSE_B ? element(b, k, n) : element(b, n, k);
       top += left[0][k] * right, bottom += left[1][k] * right;
     }
     d[i] = top, d[i + 2] = bottom;

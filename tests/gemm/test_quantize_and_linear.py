@@ -122,5 +122,5 @@ def test_the_layer_refuses_what_it_cannot_multiply():
     weight, scale = make_operand(144, 272, block_rows=128)
     with pytest.raises(ValueError, match=r"weight_scale_inv of shape .*=2, .*=3\], got \[3, 2\]"):
         FP8Linear.from_quantized(weight, scale.T)
-    with pytest.raises(TypeError, match="weight on cpu to be torch.float8_e4m3fn"):
+    with pytest.raises(TypeError, match=r"weight on cpu to be torch\.float8_e4m3fn"):
         FP8Linear.from_quantized(weight.float(), scale)

@@ -1,0 +1,3 @@
+"""Internal: block-sparse matrix products and softmax."""
+
+__all__: list[str] = []
