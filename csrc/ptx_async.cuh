@@ -39,23 +39,21 @@ struct Barrier {
   }
 };
 
-// Barriers for 128 neighbouring threads.
 inline int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
-inline void sync_warpgroup() { asm volatile("bar.sync %0, 128;" ::"r"(threadIdx.x / 128 + 1) : "memory"); }
-inline bool any_in_warpgroup(bool x) {
+
+// Barriers for COUNT neighbouring warpgroups.
+template <int COUNT = 1> void sync_warpgroups() {
+  asm volatile("bar.sync %0, %1;" ::"r"(threadIdx.x / (128 * COUNT) + 1), "n"(128 * COUNT) : "memory");
+}
+template <int COUNT> bool any_in_warpgroups(bool x) {
   int any = x;
-  asm volatile("{.reg .pred p; setp.ne.s32 p, %0, 0; bar.red.or.pred p, %1, 128, p; selp.s32 %0, 1, 0, p;}"
-               : "+r"(any) : "r"(threadIdx.x / 128 + 1) : "memory");
+  asm volatile("{.reg .pred p; setp.ne.s32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.s32 %0, 1, 0, p;}"
+               : "+r"(any) : "r"(threadIdx.x / (128 * COUNT) + 1), "n"(128 * COUNT) : "memory");
   return any;
 }
 
-// Two warpgroups take turns at the tensor cores, so that they do their other work at different
-// times. Left alone they keep in step. Group 1 passes once at the start, and group 0 takes at the end.
-inline void take_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(4 + group) : "memory"); }
-inline void pass_turn(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(5 - group) : "memory"); }
-
-// A kernel launched with `early` starts before the previous one ends. Until it has waited, what it
-// reads from global memory is only a guess, good for choosing what to prefetch.
+// A kernel launched with `early` starts before the previous one ends. Until it has waited, it may
+// touch global memory only to prefetch.
 inline void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -63,7 +61,7 @@ inline void let_next_kernel_start() {
 }
 inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; fence.acquire.gpu;" ::: "memory");  // the fence drops guesses from L1
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 

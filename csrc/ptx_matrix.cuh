@@ -20,6 +20,15 @@ template <int COUNT, bool TRANSPOSE> void load_matrices(unsigned* x, const void*
   else EXPANDED(LOAD_MATRICES, ".x4", FOUR);
 }
 
+// The reverse, for four matrices, from Hopper on.
+#define STORE_MATRICES(shape)                                                          \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" shape ".shared.b16 [%0], {%1,%2,%3,%4};" \
+               ::"r"(shared_address(row)), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory")
+template <bool TRANSPOSE> void store_matrices(void* row, const unsigned* x) {
+  if constexpr (TRANSPOSE) STORE_MATRICES(".trans");
+  else STORE_MATRICES("");
+}
+
 // One warp's d[16 x 8] += a[16 x 16] b[16 x 8].
 #define DEFINE_MMA(T)                                                                                             \
   inline void mma(T, float* d, const unsigned* a, const unsigned* b) {                                            \
@@ -31,8 +40,13 @@ DEFINE_MMA(f16)
 DEFINE_MMA(bf16)
 
 // Names an operand of wgmma: rows of 128 bytes, swizzled as in a Panel, from `start` on. This is the
-// low half of its descriptor, in units of 16 bytes.
-inline unsigned describe(const void* start) { return shared_address(start) % 0x40000 / 16; }
+// low half of its descriptor, in units of 16 bytes. Volatile, or the compiler would keep every
+// descriptor of a loop in a register of its own.
+inline unsigned describe(const void* start) {
+  unsigned address = shared_address(start);
+  asm volatile("and.b32 %0, %0, 0x3ffff; shr.u32 %0, %0, 4;" : "+r"(address));
+  return address;
+}
 
 // One warpgroup's d[64 x N] += a[64 x K] b[N x K]^T over 32 bytes of K, left running. A transposed
 // operand has a row for each k. The inputs are the first operands, so that each width extends the last.
@@ -68,6 +82,18 @@ inline unsigned describe(const void* start) { return shared_address(start) % 0x4
   }
 DEFINE_WGMMA(8) DEFINE_WGMMA(16) DEFINE_WGMMA(32) DEFINE_WGMMA(64) DEFINE_WGMMA(96)
 DEFINE_WGMMA(112) DEFINE_WGMMA(128) DEFINE_WGMMA(160) DEFINE_WGMMA(176) DEFINE_WGMMA(192)
+
+// The same for e4m3 with `a` in registers, as for mma. They are the operands after the accumulators.
+#define DEFINE_HELD_WGMMA(N, held)                                                                         \
+  inline void wgmma(float (&d)[N / 2], const unsigned (&a)[4], unsigned b, int add) {                      \
+    int unused = 0;                                                                                        \
+    asm volatile("{.reg .pred p; .reg .b64 b; setp.ne.s32 p, %2, 0; mov.b64 b, {%1, 0x40000040};"          \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {%3" WIDTH_##N(NUMBER) "}, " held ", b, p, 1, 1;}" \
+                 : "+r"(unused), "+r"(b), "+r"(add), "+f"(d[0]) WIDTH_##N(ACCUMULATOR) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])); \
+  }
+DEFINE_HELD_WGMMA(96, "{%51,%52,%53,%54}")
+DEFINE_HELD_WGMMA(112, "{%59,%60,%61,%62}")
+DEFINE_HELD_WGMMA(128, "{%67,%68,%69,%70}")
 
 // A batch of wgmma stands between begin and commit. Its accumulators are pinned before the one and
 // after the wait, or the compiler would move their other uses in between.

@@ -21,6 +21,7 @@ from sdm_ops.runtime import cuda, nvrtc
 
 from .attention.oracle import make_batch
 from .emulator import kernels_on_cpu
+from .gemm.oracle import make_operand
 
 
 def memory_calls():
@@ -63,6 +64,29 @@ def attention_calls():
         if shape.get("fp8"):
             caches = arguments["k_cache"], arguments["v_cache"]
             sdm_ops.append_kv(*caches, out[:, :8], out[:, :8], arguments["seq_lens"])
+
+
+def gemm_calls():
+    """Each kind of product, with few rows and with many."""
+    for M in (3, 600):
+        a, b = make_operand(M, 256), make_operand(2, 2048, 256, block_rows=128)
+        sdm_ops.fp8_gemm(*a, b[0][0], b[1][0])
+    sdm_ops.fp8_gemm_grouped(*a, *b, offsets=torch.tensor([1, 2]))
+    sdm_ops.fp8_gemm_grouped(*a, *b, row_groups=torch.zeros(600).int())
+    sdm_ops.fp8_gemm_masked(*make_operand(2, 40, 256), *b, torch.tensor([1, 2]))
+    sdm_ops.fp8_wgrad(torch.zeros(600, 32), *a, *make_operand(32, 256))
+    sdm_ops.fp8_quantize(torch.zeros(16, 16).bfloat16().T)
+
+
+def blocksparse_calls():
+    """With a full row, and enough tiles to need a counter."""
+    for block, dtype in ((16, torch.bfloat16), (128, torch.float32)):
+        mask = torch.eye(2048 // block, dtype=torch.bool)[None].clone()
+        mask[0, 0] = True
+        layout, x = sdm_ops.BlockLayout(mask, block), torch.zeros(1, 1, 2048, 2048, dtype=dtype)
+        values = sdm_ops.blocksparse_sdd(x, x, layout).requires_grad_()
+        sdm_ops.blocksparse_dsd(values, x, layout)
+    sdm_ops.blocksparse_softmax(values, layout).sum().backward()
 
 
 def main(capability, shared_kib):
@@ -108,6 +132,9 @@ def main(capability, shared_kib):
     ):
         memory_calls()
         attention_calls()
+        blocksparse_calls()
+        if capability >= 89:
+            gemm_calls()
     for record in records.values():
         print(json.dumps(record))
 

@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sdm_ops import BlockLayout
+
 from .attention.oracle import make_batch
+from .gemm.oracle import make_operand
 from .memory.oracle import FLOATS, make_tokens
 
 
@@ -20,6 +23,10 @@ class Contract(NamedTuple):
     bad_arguments: tuple[tuple[str, Callable[[dict], dict]], ...] = ()
     # At size 8 and seed 0: (argument, entry, value, the part of the first result that turns NaN).
     bad_values: tuple[tuple[str, Any, int, Any], ...] = ()
+    # The kernels that other sizes may build, beyond those of a small and a large one.
+    more_kernels: int = 0
+    # Where only some of the first result is specified: a mask of that, from the arguments.
+    live: Callable[[dict], torch.Tensor] | None = None
 
 
 def _normal(seed, *shape):
@@ -85,6 +92,55 @@ def _append(n, seed):
     return dict(**caches, k=k.clone(), v=v.clone(), slots=slots)
 
 
+def _operands(a, b, seed, b_rows=128):
+    tensors = *make_operand(*a, seed=seed), *make_operand(*b, block_rows=b_rows, seed=seed + 1)
+    return dict(zip(("a", "a_scale", "b", "b_scale"), tensors, strict=True))
+
+
+def _gemm(n, seed):
+    return _operands((n, 144), (48, 144), seed) | dict(bias=_normal(seed, 48))
+
+
+def _grouped(n, seed, by_row=False):
+    if by_row:
+        groups = (torch.arange(20 * n) // 128 + seed) % 3
+        groups[-1 - seed :] = -1
+        return _operands((20 * n, 32), (3, 48, 32), seed) | dict(row_groups=groups.int())
+    return _operands((5 * n, 32), (3, 48, 32), seed) | dict(offsets=_offsets(n, seed)[1:].clone())
+
+
+def _masked(n, seed):
+    counts = torch.tensor([n, n - 1 - seed, seed], dtype=torch.int32)
+    return _operands((3, n, 32), (3, 48, 32), seed) | dict(counts=counts)
+
+
+def _wgrad(n, seed):
+    offsets = torch.tensor([128 * (seed % 3), 272], dtype=torch.int32)
+    operands = _operands((n, 272), (48, 272), seed, b_rows=1)
+    return dict(out=_normal(seed, 2, n, 48), **operands, offsets=offsets)
+
+
+def _linear(n, seed):
+    given = dict(x=_normal(seed, n, 3, 144), weight=_normal(seed + 1, 48, 144))
+    return {name: t.bfloat16() for name, t in given.items()} | dict(bias=_normal(seed, 48))
+
+
+def _sparse(*names, **options):
+    """The seed turns the layout's heads, which keeps its sizes."""
+    mask = torch.tensor([[[1, 0, 1], [0, 0, 0]], [[1, 1, 0], [0, 1, 1]]]).bool()
+
+    def arguments(n, seed):
+        layout = BlockLayout(mask.roll(seed, 0), 16)
+        shapes = dict(a=(2, 32, 24), b=(2, 24, 48))
+        shapes = (
+            dict(a=(2, 24, 32), b=(2, 48, 24), values=(6, 16, 16)) if "values" in names else shapes
+        )
+        tensors = {name: _normal(seed + i, n, *shapes[name]).half() for i, name in enumerate(names)}
+        return tensors | dict(index=layout.index, sizes=layout.sizes, **options)
+
+    return arguments
+
+
 def _too_many_reads(a):
     return {name: a[name][..., :1].expand(-1, -1, -1, 257) for name in ("q_idx", "q")}
 
@@ -125,6 +181,17 @@ _BAD_REQUESTS = (
     ("seq_lens", (3,), -1, 3),
     ("seq_lens", (3,), 7 * 16 + 1, 3),
 )
+_BAD_OPERANDS = (
+    ("a", lambda a: dict(a=a["a"][..., :24], b=a["b"][..., :24])),
+    ("b", lambda a: dict(b=a["b"][..., :40, :])),
+    ("a_scale", lambda a: dict(a_scale=a["a_scale"][..., :1, :])),
+    ("b_scale", lambda a: dict(b_scale=a["b_scale"].repeat_interleave(2, -2))),
+)
+_BAD_LAYOUTS = (
+    ("index", lambda a: dict(index=a["index"][1:])),
+    ("sizes", lambda a: dict(sizes=[2, *a["sizes"][1:]])),
+)
+_FIRST_ENTRY = 6 * 3 + 5 + 2 * 5  # after the places, the starts and sdd's tasks
 
 CONTRACTS = {
     "topk": Contract(
@@ -209,5 +276,82 @@ CONTRACTS = {
     "merge": Contract(
         "merge_attention",
         lambda n, seed: dict(outs=_normal(seed, 3, n, 4, 64), lses=_normal(seed + 1, 3, n, 4)),
+    ),
+    "quantize": Contract(
+        "fp8_quantize",
+        lambda n, seed: dict(x=_normal(seed, n, 144)),
+        bad_arguments=(
+            ("block_rows", lambda a: dict(block_rows=64)),
+            ("x", lambda a: dict(x=a["x"][:, :24])),
+        ),
+    ),
+    "gemm": Contract(
+        "fp8_gemm",
+        _gemm,
+        bad_arguments=(*_BAD_OPERANDS, ("out_dtype", lambda a: dict(out_dtype=torch.int8))),
+        more_kernels=6,
+    ),
+    "grouped by offsets": Contract(
+        "fp8_gemm_grouped",
+        _grouped,
+        bad_arguments=(*_BAD_OPERANDS, ("offsets", lambda a: dict(offsets=None))),
+        bad_values=(("offsets", (1,), 1, ...), ("offsets", (2,), 41, ...)),
+        more_kernels=6,
+    ),
+    "grouped by row": Contract(
+        "fp8_gemm_grouped",
+        lambda n, seed: _grouped(n, seed, by_row=True),
+        bad_values=(("row_groups", (5,), 1, 5), ("row_groups", (128,), 3, slice(128, 159))),
+        more_kernels=6,
+    ),
+    "masked": Contract(
+        "fp8_gemm_masked",
+        _masked,
+        bad_arguments=_BAD_OPERANDS,
+        bad_values=(("counts", (0,), 9, 0),),
+        more_kernels=6,
+        live=lambda a: (torch.arange(a["a"].shape[1], device=a["a"].device) < a["counts"][:, None])[
+            ..., None
+        ],
+    ),
+    "wgrad": Contract(
+        "fp8_wgrad",
+        _wgrad,
+        mutated=("out",),
+        bad_arguments=(*_BAD_OPERANDS, ("out", lambda a: dict(out=a["out"].mT.contiguous().mT))),
+        bad_values=(("offsets", (1,), 200, 1), ("offsets", (0,), -128, ...)),
+        more_kernels=6,
+    ),
+    "linear": Contract(
+        "fp8_linear",
+        _linear,
+        differentiable=("x", "weight", "bias"),
+        bad_arguments=(("weight", lambda a: dict(weight=a["weight"][:40])),),
+        more_kernels=12,
+    ),
+    "sdd": Contract(
+        "blocksparse_sdd",
+        _sparse("a", "b"),
+        differentiable=("a", "b"),
+        bad_arguments=_BAD_LAYOUTS,
+        bad_values=(("index", (_FIRST_ENTRY,), 3, (slice(None), slice(2))),),
+        more_kernels=3,
+    ),
+    "dsd": Contract(
+        "blocksparse_dsd",
+        _sparse("values", "b"),
+        differentiable=("values", "b"),
+        bad_arguments=(*_BAD_LAYOUTS, ("b", lambda a: dict(transpose=True))),
+        bad_values=(("index", (_FIRST_ENTRY + 1,), 6, (slice(None), 0)),),
+        more_kernels=3,
+    ),
+    "dds": Contract(
+        "blocksparse_dds", _sparse("a", "values"), differentiable=("a", "values"), more_kernels=3
+    ),
+    "softmax": Contract(
+        "blocksparse_softmax",
+        _sparse("values", scale=0.5, causal=True),
+        differentiable=("values",),
+        bad_arguments=(("scale", lambda a: dict(scale=float("inf"))),),
     ),
 }

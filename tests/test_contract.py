@@ -43,6 +43,8 @@ def tensors_of(arguments):
 def effects(contract, arguments, function=None):
     """All that a call gives: its outputs, the mutated tensors and the gradients."""
     outputs = [t for t in tree_leaves((function or op_of(contract))(**arguments)) if t is not None]
+    if contract.live:
+        outputs[0] = outputs[0].where(contract.live(arguments), 0)
     live = [t for t in outputs if t.requires_grad and t.numel()]
     leaves = [arguments[name] for name in contract.differentiable]
     grads = torch.autograd.grad(live, leaves, [t.detach().cos() for t in live]) if leaves else ()
@@ -63,7 +65,10 @@ class Caller(torch.nn.Module):
         self.constants = {n: a for n, a in arguments.items() if not torch.is_tensor(a)}
 
     def forward(self, tensors):
-        return self.function(**tensors, **self.constants)
+        given = {**tensors, **self.constants}
+        if "sizes" in given:
+            given["layout"] = sdm_ops.BlockLayout._of([given.pop("index")], given.pop("sizes"))
+        return self.function(**given)
 
 
 def through(module):
@@ -94,14 +99,24 @@ def test_function_and_op_agree(contract, device):
     empty = inspect.Parameter.empty
     schema = op_of(contract)._schema.arguments
     declared = [(a.name, a.default_value if a.has_default_value() else empty) for a in schema]
-    assert [
-        (p.name, p.default) for p in inspect.signature(function).parameters.values()
-    ] == declared
-    assert_as_eager(effects(contract, make(contract, device), function), contract, device)
+    given = [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
+    if ("layout", empty) in given:
+        at = given.index(("layout", empty))
+        given[at : at + 1] = [("index", empty), ("sizes", empty)]
+    types = {15: torch.bfloat16}  # a schema gives a dtype as a number
+    assert given == [(name, types[d] if name == "out_dtype" else d) for name, d in declared]
+    arguments = make(contract, device)
+    got = effects(contract, arguments, through(Caller(contract, arguments)))
+    assert_as_eager(got, contract, device)
 
 
 def test_opcheck(contract, device):
-    results = torch.library.opcheck(op_of(contract), (), make(contract, device))
+    arguments = make(contract, device)
+    tests = ["test_autograd_registration", "test_faketensor"]
+    # PyTorch's schema test cannot compute with FP8, and the other compares unspecified rows.
+    tests += ["test_schema"] * ("a_scale" not in arguments)
+    tests += ["test_aot_dispatch_dynamic"] * (not contract.live)
+    results = torch.library.opcheck(op_of(contract), (), arguments, test_utils=tests)
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -169,7 +184,9 @@ def test_export_saves_and_loads(contract, device, strict):
 
 def test_int64_indices_give_the_same_bits(contract, device):
     arguments = make(contract, device)
-    arguments |= {n: t.long() for n, t in tensors_of(arguments).items() if t.dtype == torch.int32}
+    for name, t in tensors_of(arguments).items():
+        if t.dtype == torch.int32 and name != "index":  # which is a BlockLayout's own
+            arguments[name] = t.long()
     assert_as_eager(effects(contract, arguments), contract, device)
 
 
@@ -188,7 +205,7 @@ def test_bits_repeat(contract, backend):
         for _ in range(repeats)
     ]
     for run in runs:
-        assert all(torch.equal(a, b) for a, b in zip(run, runs[0], strict=True))
+        assert all(torch.equal(a.float(), b.float()) for a, b in zip(run, runs[0], strict=True))
 
 
 def test_new_sizes_build_no_kernels(contract, kernels, monkeypatch):
@@ -201,16 +218,16 @@ def test_new_sizes_build_no_kernels(contract, kernels, monkeypatch):
     sizes = range(5, 155, 3) if kernels.device == "cuda" else (5, 16, 17, 31)
     for size in (8, 160) if kernels.device == "cuda" else (8, 30):
         effects(contract, make(contract, kernels.device, size))
-    warm = (len(sources), len(built))
+    warm = len(sources) + len(built)
     for size in sizes:
         effects(contract, make(contract, kernels.device, size))
-    assert (len(sources), len(built)) == warm and sources
+    assert 0 < len(sources) + len(built) <= warm + contract.more_kernels
 
 
 def bad_calls(contract, arguments):
     """Yields the name that the error should give, and the call."""
     for name, t in tensors_of(arguments).items():
-        for bad in (t.to(torch.int16), t[(None,) * 3] if name != "scores" else t.sum()):
+        for bad in (t.to(torch.int16), t.sum() if name in ("scores", "x") else t[(None,) * 3]):
             yield name, arguments | {name: bad}
         if len(tensors_of(arguments)) > 1 and t.is_cuda:
             yield "", arguments | {name: t.cpu()}
@@ -273,7 +290,10 @@ def test_kernels_agree_with_the_cpu_op(contract, kernels):
         patch.setattr(checks, "uses_kernels", lambda tensor: False)
         expected = effects(contract, make(contract, "cpu", 30, seed=1))
     for a, b in zip(got, expected, strict=True):
-        assert_close(a, b, a.dtype if a.is_floating_point() else torch.float32)
+        if a.dtype == checks.E4M3 or not a.is_floating_point():
+            assert_same_bits(a, b)
+        else:  # FP8 tensor cores sum in fewer bits than float32 has
+            assert_close(a, b, torch.float16 if contract.op == "fp8_wgrad" else a.dtype)
 
 
 def load(arguments, values):

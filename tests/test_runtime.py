@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -48,9 +49,12 @@ def test_every_kernel_builds_and_fits(capability):
     lines = python("-m", "tests.compile_all", capability, limit).splitlines()
     kernels = [json.loads(line) for line in lines]
     sources = "".join(path.read_text() for path in nvrtc.CSRC.rglob("*.cu"))
-    assert len({k["name"] for k in kernels if "matrix" not in k}) == sources.count("\nKERNEL(")
+    absent = {80: {"gemm", "quantize"}, 90: set()}.get(capability, {"gemm"})
+    names = set(re.findall(r"\nKERNEL\(.*\)\n(\w+)", sources))
+    assert {k["name"] for k in kernels if "matrix" not in k} == names - absent
     assert [k for k in kernels if k["shared"] > limit * 1024] == []
-    assert any(instruction in k.get("matrix", ()) for k in kernels)
+    triton_kernels = {k["name"] for k in kernels if instruction in k.get("matrix", ())}
+    assert triton_kernels == {"_product"} | ({"_fp8_product"} if absent == {"gemm"} else set())
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 // Paged attention. Each block works through its team's segments (schedule.cuh) for one KV head.
 // One warpgroup copies tiles of K and V into a ring, running ahead across requests. Each of the
-// GROUPS others owns ROWS query rows, a row being one head of one token.
+// GROUPS others finds the probabilities of ROWS query rows, a row being one head of one token, and
+// then sums a share of the columns of V for the rows of all.
 // Bound by GPU memory; past about 64 rows, by the tensor cores' reads of shared memory.
 //
 // Macros: those of schedule.cuh and products.cuh; Page, Sink; GROUPS; STAGES; SHARED_BYTES; BLOCKS
@@ -9,6 +10,7 @@
 #include "attention/schedule.cuh"
 
 constexpr int K_PANELS = (K_BLOCKS * sizeof(Cache) + 1) / 2, V_PANELS = (V_BLOCKS * sizeof(Cache) + 1) / 2;
+constexpr int ALL_ROWS = ROWS * GROUPS, OWN_BLOCKS = (V_BLOCKS - 1) / GROUPS + 1;
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 // A row's reference score moves only when a score passes it by this many powers of two, so that
 // most tiles need no maximum across threads.
@@ -19,9 +21,10 @@ struct alignas(16) Destination { void* row; float scale; };
 
 struct Shared {
   Panel<KEYS> tiles[STAGES][at_least(K_PANELS, V_PANELS)];
-  Panel<ROWS> q[GROUPS][K_BLOCKS], p[GROUPS];
-  Destination destinations[GROUPS][ROWS];
-  float exchange[GROUPS][5][ROWS];
+  Panel<ROWS> q[GROUPS][K_BLOCKS];
+  Panel<ALL_ROWS> p;
+  Destination destinations[ALL_ROWS];
+  float exchange[GROUPS][5][ROWS], shrinks[ALL_ROWS];
   Ring<STAGES> ring;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "attention/tiles.py reckons this size");
@@ -65,24 +68,9 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
   const int head_offset = blockIdx.x % blocks_per_head * heads.per_block;
   const int group = warpgroup_index(), thread = threadIdx.x % 128;
   Cursor<STAGES> cursor = {shared.ring};
-  let_next_kernel_start();
-
-  // The first pass runs while the previous kernel ends, and fetches the likely first tile into L2.
-  Schedule schedule;
-  NO_UNROLL for (bool guess = PREFETCH;; guess = false) {
-    if (!guess) wait_for_previous_kernel();
-    schedule = {options, lengths, page_offsets, query_offsets};
-    schedule.start(team);
-    if (!guess) break;
-    schedule.for_each_segment<true>([&](const Segment& segment) {
-      const unsigned key = segment.key_begin + threadIdx.x / 2, offset = key % options.page_size, is_value = thread % 2;
-      if (threadIdx.x >= 2 * KEYS * PREFETCH || key >= segment.key_end || (LATENT && is_value)) return;
-      const u64 page = table(segment.request, segment.table_start + key / options.page_size);
-      const Cache* row = is_value ? v_cache.at(page, offset, h) : k_cache.at(page, offset, h);
-      const int size = page >= heads.pages ? 0 : is_value ? heads.value_size : heads.key_size;
-      NO_UNROLL for (int column = 0; column < size; column += 128 / sizeof(Cache)) prefetch_to_l2(row + column);
-    });
-  }
+  Schedule schedule = {options, lengths, page_offsets, query_offsets};
+  let_next_kernel_start(), wait_for_previous_kernel();
+  schedule.start(team);
 
   if (group == GROUPS) {
     if constexpr (WGMMA && GROUPS == 2) lower_registers<72>();
@@ -109,12 +97,6 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
           value_bytes[i] = wanted(key) && exists ? heads.value_size * sizeof(Cache) : 0;
         }
         look_up(first + KEYS);
-        // A ring of two tiles is too short to cover the trip to GPU memory, so L2 extends it.
-        if constexpr (AHEAD) UNROLL for (int i = 0; i < 4; i++) UNROLL for (int panel = 0; panel < at_least(K_PANELS, V_PANELS); panel += 8) {
-          const int at = (panel + thread % 8) * 128;
-          if (at < key_bytes[i]) prefetch_to_l2((const char*)keys[i] + at);
-          if (!LATENT && at < value_bytes[i]) prefetch_to_l2((const char*)values[i] + at);
-        }
         cursor.wait_until_empty();
         UNROLL for (int i = 0; i < 4; i++)
           copy_row<K_PANELS, COPY>(shared.tiles[cursor.stage], i * 16 + thread / 8, keys[i], key_bytes[i]);
@@ -129,7 +111,6 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
     wait_for_own_copies();
   } else {
     if constexpr (WGMMA && GROUPS == 2) raise_registers<216>();
-    if (TAKE_TURNS && group == 1) pass_turn(1);
     // Of the scores, a lane holds two keys for each of ROWS / 4 rows.
     const int warp = thread / 32, g = lane_index() / 4, own_row = lane_index() % 4 * 2;
     const auto row_of = [&](int i) { return i / 2 * 8 + own_row + i % 2; };
@@ -151,17 +132,17 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
         }
         if (k_scale.data) score_scale *= k_scale(segment.request, h);
         if (v_scale.data) value_scale = v_scale(segment.request, h);
-        wait_for_own_copies(), publish(), sync_warpgroup();
+        wait_for_own_copies(), publish(), sync_warpgroups<GROUPS>();
       }
       score_scale = softcap > 0.f ? score_scale / softcap : score_scale * LOG2_E;
 
-      float sums[V_BLOCKS][ROWS / 2] = {}, totals[ROWS / 4] = {}, references[ROWS / 4];
+      float sums[OWN_BLOCKS][ALL_ROWS / 2] = {}, totals[ROWS / 4] = {}, references[ROWS / 4];
       UNROLL for (int i = 0; i < ROWS / 4; i++) references[i] = LOWEST;
       for (int first = segment.key_begin / KEYS * KEYS; first < segment.key_end; first += KEYS) {
         float scores[ROWS / 2] = {};
         cursor.wait_until_full(), publish();
-        complete(scores, group, [&] {
-          UNROLL for (int j = 0; j < K_BLOCKS; j++) multiply<Query, false>(scores, shared.tiles[cursor.stage], j, shared.q[group][j]);
+        complete(scores, [&] {
+          UNROLL for (int j = 0; j < K_BLOCKS; j++) multiply<Query, false>(scores, shared.tiles[cursor.stage], j, shared.q[group]);
         });
         if (!LATENT) cursor.release();
 
@@ -185,28 +166,32 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
         }
 
         // This barrier also tells that every warp is done with the last tile's probabilities.
-        if (any_in_warpgroup(passed)) {
+        const bool moved = any_in_warpgroups<GROUPS>(passed);
+        if (moved) {
           float peaks[ROWS / 4];
           UNROLL for (int i = 0; i < ROWS / 4; i++) peaks[i] = fmaxf(scores[score_of(i, 0)], scores[score_of(i, 1)]);
           across_keys(exchange[warp], peaks, [](float a, float b) { return fmaxf(a, b); });
-          sync_warpgroup();
+          sync_warpgroups<GROUPS>();
           UNROLL for (int i = 0; i < ROWS / 4; i++) {
             UNROLL for (int w = 0; w < 4; w++) peaks[i] = fmaxf(peaks[i], exchange[w][row_of(i)]);
             const float reference = peaks[i] > references[i] + SLACK ? peaks[i] : references[i];
             const float shrink = fast_exp2(references[i] - reference);
             references[i] = reference, totals[i] *= shrink;
-            UNROLL for (int j = 0; j < V_BLOCKS * 2; j++) sums[j / 2][score_of(i, j % 2)] *= shrink;
+            if (thread < 4) shared.shrinks[group * ROWS + row_of(i)] = shrink;
           }
         }
         UNROLL for (int i = 0; i < ROWS / 4; i++) UNROLL for (int half = 0; half < 2; half++) {
           const float p = fast_exp2(scores[score_of(i, half)] - references[i]);
           totals[i] += p;
-          *(Probability*)shared.p[group].at(row_of(i), (warp * 16 + half * 8 + g) * 2) = from_float<Probability>(p);
+          *(Probability*)shared.p.at(group * ROWS + row_of(i), (warp * 16 + half * 8 + g) * 2) = from_float<Probability>(p);
         }
         if (!LATENT) cursor.wait_until_full();
-        publish(), sync_warpgroup();
-        complete(sums, group, [&] {
-          UNROLL for (int j = 0; j < V_BLOCKS; j++) multiply<Probability, true>(sums[j], shared.tiles[cursor.stage], j, shared.p[group]);
+        publish(), sync_warpgroups<GROUPS>();
+        if (moved) UNROLL for (int i = 0; i < ALL_ROWS / 4; i++) UNROLL for (int j = 0; j < OWN_BLOCKS * 2; j++)
+          sums[j / 2][score_of(i, j % 2)] *= shared.shrinks[row_of(i)];
+        complete(sums, [&] {
+          UNROLL for (int j = 0; j < OWN_BLOCKS; j++)
+            multiply<Probability, true>(sums[j], shared.tiles[cursor.stage], V_BLOCKS % GROUPS ? min(j * GROUPS + group, V_BLOCKS - 1) : j * GROUPS + group, &shared.p);
         });
         cursor.release();
       }
@@ -215,7 +200,7 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
       const bool whole = segment.route.count == 1, leads = whole || segment.route.first == team;
       across_keys(exchange[warp], totals, [](float a, float b) { return a + b; });
       UNROLL for (int i = 0; i < ROWS / 4; i++) if (thread < 4) exchange[4][row_of(i)] = references[i];
-      sync_warpgroup();
+      sync_warpgroups<GROUPS>();
       if (thread < ROWS) {
         Destination destination = {};
         if (const Row r = locate(thread); r.live) {
@@ -228,21 +213,20 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
           (whole ? lse(r.token, r.head) : part_lses(team, r.token, r.head)) = (reference + log2f(all)) * LN_2;
           if (!WHOLE && leads && r.head == 0) routes[r.token] = segment.route;
         }
-        shared.destinations[group][thread] = destination;
+        shared.destinations[group * ROWS + thread] = destination;
       }
-      sync_warpgroup();
-      UNROLL for (int i = 0; i < ROWS / 4; i++) {
-        const Destination to = shared.destinations[group][row_of(i)];
+      sync_warpgroups<GROUPS>();
+      UNROLL for (int i = 0; i < ALL_ROWS / 4; i++) {
+        const Destination to = shared.destinations[row_of(i)];
         const auto store = [&](auto* row) {
-          UNROLL for (int j = 0; j < V_BLOCKS * 2; j++) {
-            const int column = j / 2 * 64 + warp * 16 + value_column(g, j % 2);
-            if (row && (j / 2 + 1 < V_BLOCKS || column < heads.value_size)) assign(row[column], sums[j / 2][score_of(i, j % 2)] * to.scale);
+          UNROLL for (int j = 0; j < OWN_BLOCKS * 2; j++) {
+            const int column = (j / 2 * GROUPS + group) * 64 + warp * 16 + value_column(g, j % 2);
+            if (row && (j / 2 + 1 < OWN_BLOCKS || column < heads.value_size)) assign(row[column], sums[j / 2][score_of(i, j % 2)] * to.scale);
           }
         };
         if (whole) store((Query*)to.row);
         else store((float*)to.row);
       }
     });
-    if (TAKE_TURNS && group == 0) take_turn(0);
   }
 }

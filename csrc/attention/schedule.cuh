@@ -85,7 +85,7 @@ struct Schedule : Options {
     }
   }
 
-  template <bool ONLY_FIRST = false, class Visit> void for_each_segment(Visit visit) const {
+  template <class Visit> void for_each_segment(Visit visit) const {
     i64 cost = first_cost;
     for (int b = first_request; b <= requests && cost < end; b++) {
       const Request r = request(b);
@@ -101,7 +101,6 @@ struct Schedule : Options {
         if (low > 0 || high < r.tiles) route.first = team_at(at), route.count = team_at(at + r.tiles - 1) - route.first + 1;
         visit(Segment{b, r.token + skipped, count, position, max(first, (first / KEYS + low) * KEYS),
                       min(causal ? position + count : r.length, (first / KEYS + high) * KEYS), r.table_start, route, r.bad});
-        if (ONLY_FIRST) return;
       }
       cost += i64(r.items) * step;
     }

@@ -3,21 +3,15 @@
 // Bound by L2 at low densities, and by the tensor cores' reads of shared memory at high ones.
 //
 // Operands are [term, z, head or block, line, k]. With TERMS of 3 they are float32 values cut into
-// three bfloat16, whose six largest products are summed. `out` is [z, head or block, strip's line,
-// wide line]; the parts of a strip that was cut up go to `parts`, with a slot in place of the head.
-// Macros: those of tile.cuh; Out; OUT_BY_WIDE (its contiguous side); VEC; TERMS; STAGES; SHARED_BYTES.
-#include "blocksparse/tile.cuh"
+// three bfloat16, whose six largest products are summed. 
+// Macros: those of tile.cuh and store.cuh; TERMS; STAGES; SHARED_BYTES.
+#include "blocksparse/store.cuh"
 
 constexpr int PASSES = TERMS == 3 ? 6 : 1;
 
-// `lines` and `columns` are the layout's sides; `dense` is the free size, and `width` its tiles.
-struct Sizes { int Z, H, lines, columns, dense, width, blocks, tasks, entries, slots; };
-// What the multiplying warps learn with each step. A tile without steps still takes a stage.
-struct Note { Task task; int z, first, steps; unsigned mask; bool bad; };
-
 struct Shared {
   Stage stages[STAGES];
-  float staged[2][64][68];
+  Staging staging[2];
   Ring<STAGES> ring;
   Note notes[STAGES];
   int next[2];
@@ -93,36 +87,6 @@ inline void gather(Shared& shared, Cursor<STAGES>& cursor, const Strided<const V
   }
 }
 
-// Turns 64 x 64 sums at a time through shared memory, so that the stores follow the output's rows.
-inline void store(const Sums& sums, float (&staged)[64][68], int group, const Note& note, const Strided<Out, 4>& out,
-                  const Strided<float, 4>& parts, const Entry* entries, const Sizes& sizes) {
-  const Task task = note.task;
-  const int thread = threadIdx.x % 128;
-  UNROLL for (int s = 0; s < SLABS; s++) UNROLL for (int half = 0; half < 2; half++) {
-    const int slab = group * SLABS + s;
-    if (SAMPLED && !(note.mask >> mask_bit(slab, 0, half) & 1)) continue;
-    sync_warpgroup();
-    UNROLL for (int i = 0; i < 32; i++) {
-      const int wide = thread / 32 * 16 + lane_index() / 4 + i / 2 % 2 * 8, line = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-      (OUT_BY_WIDE ? staged[line][wide] : staged[wide][line]) = sums[s][(half * 32 + i) / (PART / 2)][(half * 32 + i) % (PART / 2)];
-    }
-    sync_warpgroup();
-    _Pragma("unroll 8") for (int i = thread * VEC; i < 64 * 64; i += 128 * VEC) {
-      const int wide = slab * 64 + (OUT_BY_WIDE ? i % 64 : i / 64), line = half * 64 + (OUT_BY_WIDE ? i / 64 : i % 64);
-      struct alignas(4 * VEC) Piece { float x[VEC]; } piece = *(const Piece*)&staged[i / 64][i % 64];
-      if (note.bad) UNROLL for (float& x : piece.x) x = not_a_number();
-      const auto put = [&](auto* to, auto type) { Vec<decltype(type), VEC>::store(to, piece.x); };
-      if constexpr (SAMPLED) {
-        const unsigned block = task.begin + wide / BLOCK < task.end ? entries[task.begin + wide / BLOCK].blocks[line / BLOCK] : -1;
-        if (block < sizes.blocks) put(out.at(note.z, block, line % BLOCK) + wide % BLOCK, Out{});
-      } else if (task.strip * STRIP + line < sizes.lines && note.first + wide < sizes.dense) {
-        if (task.slot < 0) put(out.at(note.z, task.head, task.strip * STRIP + line, note.first + wide), Out{});
-        else put(parts.at(note.z, task.slot, line, note.first + wide), 0.f);
-      }
-    }
-  }
-}
-
 KERNEL(384, 1)
 matmul(Strided<Out, 4> out, Strided<float, 4> parts, Strided<const Value, 5> wide, Strided<const Value, 5> strip,
        const Task* tasks, const Entry* entries, int* taken, Sizes sizes) {
@@ -134,7 +98,7 @@ matmul(Strided<Out, 4> out, Strided<float, 4> parts, Strided<const Value, 5> wid
   let_next_kernel_start(), wait_for_previous_kernel();
 
   if (group == 2) {
-    if constexpr (WGMMA) lower_registers<120>();
+    if constexpr (WGMMA) lower_registers<104>();
     for (int item = blockIdx.x, lap = 0; item < sizes.Z * sizes.width * sizes.tasks; lap ^= 1) {
       Note note = {tasks[item % sizes.tasks], item / sizes.tasks / sizes.width, item / sizes.tasks % sizes.width * WIDE};
       Task& task = note.task;
@@ -143,24 +107,28 @@ matmul(Strided<Out, 4> out, Strided<float, 4> parts, Strided<const Value, 5> wid
       if (note.bad) task.begin = task.end = 0;
       if (SAMPLED) task.begin += note.first / BLOCK;
       if (placed && !(SAMPLED && task.begin >= task.end)) gather(shared, cursor, wide, strip, entries, sizes, note);
-      if (!taken) break;
+      if (!taken) {
+        item += gridDim.x;
+        continue;
+      }
       if (threadIdx.x == 256) shared.next[lap] = gridDim.x + atomicAdd(taken, 1);
-      sync_warpgroup();
+      sync_warpgroups();
       item = from_lane(shared.next[lap], 0);
     }
     cursor.wait_until_empty();
     if (threadIdx.x == 256) shared.notes[cursor.stage].steps = -1, cursor.full().arrive();
     cursor.full().arrive_after_own_copies(), wait_for_own_copies();
   } else {
-    if constexpr (WGMMA) raise_registers<192>();
+    if constexpr (WGMMA) raise_registers<200>();
     Cursor<STAGES> done = cursor;
     const auto next_steps = [&] { return cursor.wait_until_full(), from_lane(shared.notes[cursor.stage].steps, 0); };
     for (int steps = next_steps(); steps >= 0; steps = next_steps()) {
+      const int block = SAMPLED ? sampled_block(shared.notes[cursor.stage].task, entries) : 0;
       Sums sums = {};
       if constexpr (WGMMA) pin(sums);
       NO_UNROLL for (int i = 0; i < steps; i++, cursor.advance()) {
         cursor.wait_until_full();
-        if constexpr (WGMMA && FENCE) fence_async_proxy();
+        if constexpr (WGMMA) fence_async_proxy();
         multiply(sums, shared.stages[cursor.stage], group, from_lane(shared.notes[cursor.stage].mask, 0));
         if constexpr (WGMMA) wgmma_wait<1>();
         if (WGMMA ? i > 0 : i + 1 < steps) done.release();
@@ -169,21 +137,29 @@ matmul(Strided<Out, 4> out, Strided<float, 4> parts, Strided<const Value, 5> wid
       const Note note = shared.notes[done.stage];
       if constexpr (WGMMA) wgmma_wait<0>(), pin(sums);
       done.release();
-      store(sums, shared.staged[group], group, note, out, parts, entries, sizes);
+      if (SAMPLED || note.task.slot < 0) store(out, note.task.head, note.task.strip * STRIP, sums, shared.staging[group], group, note, block, sizes);
+      else store(parts, note.task.slot, 0, sums, shared.staging[group], group, note, block, sizes);
     }
   }
 }
 
 // Adds up the parts of each strip that was cut up, in order. In `joins`, `begin` and `end` are slots.
-KERNEL(256)
+KERNEL(128)
 join(Strided<Out, 4> out, Strided<const float, 4> parts, const Task* joins, int count, Sizes sizes) {
-  const i64 index = i64(blockIdx.x) * 256 + threadIdx.x, tile = index / (i64(STRIP) * sizes.dense), rest = index - tile * STRIP * sizes.dense;
-  const int line = OUT_BY_WIDE ? rest / sizes.dense : rest % STRIP, wide = OUT_BY_WIDE ? rest % sizes.dense : rest / STRIP, z = tile / count;
+  const unsigned width = (sizes.dense - 1) / 128 + 1, tile = blockIdx.x / 128 / width, z = tile / count, row = blockIdx.x % 128;
+  const int line = OUT_BY_WIDE ? row : threadIdx.x, wide = blockIdx.x / 128 % width * 128 + (OUT_BY_WIDE ? threadIdx.x : row);
   let_next_kernel_start(), wait_for_previous_kernel();
   const Task task = joins[tile % count];
-  if (z >= sizes.Z || unsigned(task.head) >= sizes.H || u64(task.strip * i64(STRIP) + line) >= sizes.lines) return;
+  if (wide >= sizes.dense || unsigned(task.head) >= sizes.H || u64(task.strip * i64(STRIP) + line) >= sizes.lines) return;
   float sum = 0.f;
   if (task.begin < 0 || task.end > sizes.slots) sum = not_a_number();
   else for (int slot = task.begin; slot < task.end; slot++) sum += parts(z, slot, line, wide);
   assign(out(z, task.head, task.strip * STRIP + line, wide), sum);
+}
+
+// Unlike a memset, this lets `matmul` start early.
+KERNEL(32)
+clear(int* taken) {
+  let_next_kernel_start(), wait_for_previous_kernel();
+  if (threadIdx.x == 0) *taken = 0;
 }

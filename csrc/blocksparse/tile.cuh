@@ -19,6 +19,11 @@ constexpr int PART = SAMPLED && BLOCK < 64 ? STRIP : BLOCK;
 struct Task { int head, strip, begin, end, slot; };
 struct Entry { int column, blocks[STACKED]; };
 
+// `lines` and `columns` are the layout's sides; `dense` is the free size, and `width` its tiles.
+struct Sizes { int Z, H, lines, columns, dense, width, blocks, tasks, entries, slots; };
+// What the multiplying warps learn with each step. A tile without steps still takes a stage.
+struct Note { Task task; int z, first, steps; unsigned mask; bool bad; };
+
 // A panel has 64 lines by 64 values of K, with a row for whichever is not contiguous.
 struct Stage { Panel<64> wide[WIDE / 64], strip[STRIP / 64]; };
 using Sums = float[SLABS][STRIP / PART][PART / 2];

@@ -11,7 +11,9 @@
 
 // Neighbouring columns that share a scale.
 constexpr int GRAIN = SWAP || MODE == OUTER ? 1 : at_most(WIDTH & -WIDTH, 128);
-constexpr bool SHIFT_REGISTERS = THREADS == 384, TAKE_TURNS = GROUPS == 2 && ORDER;
+constexpr bool SHIFT_REGISTERS = THREADS == 384;
+// Rows that several waves use are read from shared memory once: its bandwidth is what runs out first.
+constexpr bool HOLD_ROWS = WAVES > 1 && RS;
 
 struct Shared {
   Panel<ROWS> rows[STAGES];
@@ -49,36 +51,39 @@ template <int COUNT> struct ScaleCopier {
   }
 };
 
+using Held = unsigned[4][4];
+inline void hold_rows(Held& held, Panel<ROWS>& rows) {
+  if constexpr (HOLD_ROWS) UNROLL for (int k = 0; k < 4; k++)
+    load_matrices<4, false>(held[k], rows.at(threadIdx.x / 32 * 16 + lane_index() % 16, k * 32 + lane_index() / 16 * 16));
+}
+
 // Adds one step's product to `sums`. `meanwhile(wave)` runs behind that wave's tensor-core work.
 template <class Meanwhile, class Release>
-void multiply(Sums& sums, Shared& shared, int group, int stage, Meanwhile meanwhile, Release release) {
+void multiply(Sums& sums, Held& held, Shared& shared, int group, int stage, Meanwhile meanwhile, Release release) {
+  // A lane's distinct scales of rows and of a wave's columns.
+  constexpr int DOWN = SWAP && MODE != OUTER ? 1 : 2, ACROSS = GRAIN == 1 ? WIDTH / 4 : WIDTH / GRAIN;
   const unsigned rows = describe(shared.rows) + (stage * ROWS + group * 64) * 8, columns = describe(shared.columns) + stage * COLUMNS * 8;
   UNROLL for (int start = 0; start < COLUMNS; start += WIDTH) {
-    float product[WIDTH / 2], scales[WIDTH / GRAIN];
-    if constexpr (TAKE_TURNS) take_turn(group);
+    float product[WIDTH / 2], scales[DOWN][ACROSS];
     pin(product), wgmma_begin();
     UNROLL for (int k = 0; k < 4; k++) {
+#if WAVES > 1 && RS
+      wgmma(product, held[k], columns + start * 8 + k * 2, k);
+#else
       wgmma<e4m3>(product, rows + k * 2, columns + start * 8 + k * 2, k);
-      if (TAKE_TURNS && k + ORDER == 4) pass_turn(group);
+#endif
     }
     wgmma_commit();
-    meanwhile(start / WIDTH);
-    const float row_scales[2] = {shared.row_scales[stage][own_row(0)], shared.row_scales[stage][own_row(1)]};
-    const float* column_scales = shared.column_scales[stage] + start / GRAIN;
-    if constexpr (GRAIN > 1) {
-      UNROLL for (int i = 0; i < WIDTH / GRAIN; i++) scales[i] = column_scales[i];
-    }
+    UNROLL for (int half = 0; half < DOWN; half++) UNROLL for (int i = 0; i < ACROSS; i++)
+      scales[half][i] = shared.row_scales[stage][own_row(half)] * shared.column_scales[stage][start / GRAIN + (GRAIN == 1 ? own_column(i / 2) + i % 2 : i)];
+    pin(scales), meanwhile(start / WIDTH);
     wgmma_wait<0>(), pin(product);
-    if (GRAIN > 1 && start + WIDTH == COLUMNS) release();
-    UNROLL for (int j = 0; j < (X == 2 ? 1 : WIDTH / 8); j++) {
-      const float2 pair = GRAIN == 1 ? *(const float2*)(column_scales + own_column(j)) : float2{scales[j * 8 / GRAIN], scales[j * 8 / GRAIN]};
-      UNROLL for (int i = 0; i < 4; i++) {
-        float& sum = sums[start / 8 + j][i / 2][i % 2];
-        sum = fmaf(row_scales[SWAP && MODE != OUTER ? 0 : i / 2] * (i % 2 ? pair.y : pair.x), product[j * 4 + i], sum);
-      }
+    if (start + WIDTH == COLUMNS) release();
+    UNROLL for (int j = 0; j < WIDTH / 8; j++) UNROLL for (int i = 0; i < 4; i++) {
+      float& sum = sums[start / 8 + j][i / 2][i % 2];
+      sum = fmaf(scales[i / 2 % DOWN][GRAIN == 1 ? j * 2 + i % 2 : j * 8 / GRAIN], product[j * 4 + i], sum);
     }
   }
-  if (GRAIN == 1) release();
 }
 
 KERNEL(THREADS, BLOCKS)
@@ -94,7 +99,7 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
   Cursor<STAGES> cursor = {shared.ring};
 
   if (warp >= 4 * GROUPS) {
-    if constexpr (SHIFT_REGISTERS) lower_registers<56>();
+    if constexpr (SHIFT_REGISTERS) lower_registers<504 - 2 * REGS>();
     if (warp > 4 * GROUPS + 1) return;
     const bool for_scales = warp % 2;
     const Schedule schedule = {sizes, index};
@@ -117,7 +122,7 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
         ScaleCopier<COLUMNS / GRAIN> of_columns(columns, tile.first_step, GRAIN);
         NO_UNROLL for (int i = 0; i < max(tile.steps, 1); i++, cursor.advance()) {
           cursor.wait_until_empty();
-          if (tile.steps > 0 && (X != 1 || i < 4)) of_rows.next(shared.row_scales[cursor.stage]), of_columns.next(shared.column_scales[cursor.stage]);
+          if (tile.steps > 0) of_rows.next(shared.row_scales[cursor.stage]), of_columns.next(shared.column_scales[cursor.stage]);
           cursor.full().arrive_after_own_copies();
         }
       } else NO_UNROLL for (int i = 0; i < max(tile.steps, 1); i++, cursor.advance()) {
@@ -125,13 +130,13 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
         cursor.wait_until_empty();
         if (!is_elected()) continue;
         if (i == 0) shared.notes[stage] = {tile, last};
-        expect_bytes(cursor.full(), tile.steps > 0 && (X != 3 || i < 4) ? (ROWS + COLUMNS) * 128 : 0);
-        if (tile.steps <= 0 || (X == 3 && i >= 4)) continue;
-        load_tile(&shared.rows[stage], rows.map, rows.corner(step), cursor.full());
+        expect_bytes(cursor.full(), tile.steps > 0 ? (ROWS + COLUMNS) * 128 : 0);
+        if (tile.steps <= 0) continue;
+        load_tile<false, SWAP && ONCE>(&shared.rows[stage], rows.map, rows.corner(step), cursor.full());
         if (PAIR == 2 && (MODE != ROW_GROUPS || tile.same_weights))
-          load_tile<true>(shared.columns[stage].at(own, 0), columns.map, columns.corner(step, own), cursor.full());
+          load_tile<true, ONCE>(shared.columns[stage].at(own, 0), columns.map, columns.corner(step, own), cursor.full());
         else UNROLL for (int line = 0; line < COLUMNS; line += COLUMNS / PAIR)
-          load_tile(shared.columns[stage].at(line, 0), columns.map, columns.corner(step, line), cursor.full());
+          load_tile<false, !SWAP && ONCE>(shared.columns[stage].at(line, 0), columns.map, columns.corner(step, line), cursor.full());
       }
       return last = tile, true;
     };
@@ -141,7 +146,7 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
     if (PAIR == 2) for (int i = 0; i < STAGES; i++) cursor.wait_until_empty(), cursor.advance();
     wait_for_own_copies();
   } else {
-    if constexpr (SHIFT_REGISTERS) raise_registers<224>();
+    if constexpr (SHIFT_REGISTERS) raise_registers<REGS>();
     const auto release = [&] {
       if constexpr (PAIR == 1) return cursor.release();
       __syncwarp();
@@ -149,11 +154,7 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
       cursor.advance();
     };
     const int group = warp / 4;
-    if (TAKE_TURNS && group == 1) pass_turn(1);
     wait_for_previous_kernel();
-#if X == 4
-    const i64 c0 = clock64(); u64 t0; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t0));
-#endif
 
     Sums sums = {};
     int lap = -1;
@@ -178,20 +179,24 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
     for (int steps = 0; steps >= 0; lap++) {
       cursor.wait_until_full();
       steps = from_lane(shared.notes[cursor.stage].tile.steps, 0);  // tells the compiler that the loops are uniform
-      if (steps <= 0 || !DEFER) {
+      if (steps <= 0) {
         UNROLL for (int wave = 0; wave < WAVES; wave++) turn_over(wave);
+        shared.store.drain(0, 1), release();
       }
-      if (steps <= 0) release();
+      Held held;
+      if (RS == 2 && steps > 0) hold_rows(held, shared.rows[cursor.stage]);
       NO_UNROLL for (int i = 0; i < steps; i++) {
-        cursor.wait_until_full();
-        multiply(sums, shared, group, cursor.stage, [&](int wave) { if (DEFER && i == 0) turn_over(wave); }, release);
+        if (RS != 2) cursor.wait_until_full(), hold_rows(held, shared.rows[cursor.stage]);
+        const auto meanwhile = [&](int wave) {
+          if (i == 0) turn_over(wave);
+          if (wave + 1 == WAVES) shared.store.drain(i, steps);
+        };
+        multiply(sums, held, shared, group, cursor.stage, meanwhile, [&] {
+          release();
+          if (RS == 2) cursor.wait_until_full(), hold_rows(held, shared.rows[cursor.stage]);
+        });
       }
     }
     shared.store.finish(lap);
-    if (TAKE_TURNS && group == 0) take_turn(0);
-#if X == 4
-    u64 t1; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t1));
-    if (blockIdx.x == 0 && threadIdx.x == 0) { ((int*)out.data)[0] = clock64() - c0; ((int*)out.data)[1] = t1 - t0; }
-#endif
   }
 }

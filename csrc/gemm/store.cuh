@@ -1,5 +1,5 @@
 // The two ways in which a tile's sums reach the output, both through shared memory.
-// Macros: those of schedule.cuh; Out; ACCUMULATE; SWAP; GROUPS; WIDTH, WAVES; PIECES.
+// Macros: those of schedule.cuh; Out; ACCUMULATE; SWAP; GROUPS; WIDTH, WAVES.
 #pragma once
 #include <ptx_bulk.cuh>
 
@@ -13,28 +13,38 @@ using Sums = float[COLUMNS / 8][2][2];
 inline int own_row(int half) { return threadIdx.x / 32 * 16 + lane_index() / 4 + half * 8; }
 inline int own_column(int j) { return j * 8 + lane_index() % 4 * 2; }
 
-// Each warp hands its rows to the copy engine, in PIECES turns, and goes on to its next tile.
+// Each warp lays out its rows, and hands them to the copy engine a few at a time during the next
+// tile. All at once, they would hold up the engine's loads for longer than the ring lasts.
 struct Direct {
-  static constexpr int SPAN = COLUMNS / PIECES;
-  alignas(16) Out staged[ROWS][SPAN + 8];
+  alignas(16) Out staged[ROWS][COLUMNS + 8];
+  struct alignas(16) { Out* to; int bytes; } waiting[ROWS];
 
   void init() {}
   // Takes the columns of one wave.
   void store(const Sums& sums, int wave, const Tile tile, const Strided<Out, 2>& out, int N, int) {
-    UNROLL for (int j = 0; j < COLUMNS / 8; j++) if (j / (WIDTH / 8) == wave) {
-      const int within = j % (SPAN / 8), first = tile.weight + (j - within) * 8, row = threadIdx.x / 32 * 16 + lane_index();
-      if (within == 0) wait_until_own_stores_have_read(), __syncwarp();
-      UNROLL for (int half = 0; half < 2; half++) {
-        const float* x = sums[j][half];
-        Out* to = &staged[own_row(half)][own_column(within)];
-        if constexpr (sizeof(Out) == 4) *(float2*)to = {x[0], x[1]};
-        else *(unsigned*)to = pack(Out{}, x[0], x[1]);
+    if (wave == 0) wait_until_own_stores_have_read(), __syncwarp();
+    const int row = threadIdx.x / 32 * 16 + lane_index() % 16;
+    UNROLL for (int j = 0; j < COLUMNS / 8; j += 2) if (j / (WIDTH / 8) == wave) {
+      unsigned pairs[4];
+      UNROLL for (int i = 0; i < 4; i++) {
+        const float* x = sums[j + i / 2][i % 2];
+        if constexpr (sizeof(Out) == 4) *(float2*)&staged[own_row(i % 2)][own_column(j + i / 2)] = {x[0], x[1]};
+        pairs[i] = pack(Out{}, x[0], x[1]);
       }
-      if (within + 1 < SPAN / 8) continue;
-      fence_async_proxy(), __syncwarp();
-      if (lane_index() < 16 && tile.token + row < tile.token_end && first < N)
-        store_bulk<ACCUMULATE>(out.at(tile.out_batch(), tile.token + row) + first, staged[row], min(SPAN, N - first) * sizeof(Out));
+      if constexpr (sizeof(Out) == 2) store_matrices<false>(&staged[row][j * 8 + lane_index() / 16 * 8], pairs);
     }
+    if (wave + 1 < WAVES) return;
+    const int count = tile.token + row < tile.token_end ? min(COLUMNS, N - tile.weight) : 0;
+    if (lane_index() < 16) waiting[row] = {out.at(tile.out_batch(), tile.token + row) + tile.weight, count * int(sizeof(Out))};
+    fence_async_proxy(), __syncwarp();
+  }
+  // Sends the rows that are due in this one of `steps`.
+  void drain(int step, int steps) {
+    const int each = steps >= SPREAD ? 16 / SPREAD : steps >= 8 ? 2 : steps >= 4 ? 4 : steps >= 2 ? 8 : 16;
+    if (step >= 16 || step * each >= 16) return;
+    const int row = threadIdx.x / 32 * 16 + step * each + lane_index();
+    if (lane_index() < each && waiting[row].bytes) store_bulk<ACCUMULATE>(waiting[row].to, staged[row], waiting[row].bytes);
+    __syncwarp();
   }
   void finish(int) { wait_until_own_stores_have_read(); }
 };
@@ -83,6 +93,7 @@ struct Exchange {
     }
     tell_all(read);
   }
+  void drain(int, int) {}
   void finish(int lap) { read.wait(~lap % 2u); }  // a block's shared memory ends with it
 };
 

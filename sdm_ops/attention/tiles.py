@@ -7,6 +7,7 @@ from ..runtime.cuda import Card
 from ..runtime.sizes import ceil_div, power_of_two
 
 _PANEL = 64 * 128  # bytes
+_IN_FLIGHT = 96 * 1024  # bytes for a block. More only makes the requests wait on each other.
 
 
 class Tiles(NamedTuple):
@@ -31,13 +32,16 @@ def choose(card: Card, wanted: int, D: int, Dv: int, itemsize: int, latent: bool
     tile_stages = 1 if latent else 2
     rows = min(128, max(8, power_of_two(wanted)))
     while True:
-        wgmma = card.is_hopper and itemsize == 2 and rows > 16
-        registers = rows * (v_blocks + 2) // 2  # for the sums, the scores and the softmax
-        groups = 1 if registers <= 80 else 2
-        fixed = ceil_div(rows * (128 * k_blocks + 164) + 256, 1024) * 1024  # as in struct Shared
+        wgmma = card.is_hopper and itemsize == 2
+        # For the sums, the scores and the softmax.
+        groups = 1 if rows * (v_blocks + 2) // 2 <= 80 else 2
+        registers = rows * (ceil_div(v_blocks, groups) * groups + 2) // 2
+        fixed = ceil_div(rows * (128 * k_blocks + 168) + 256, 1024) * 1024  # as in struct Shared
+        # With mma.sync, one block cannot keep up with its SM's share of the bandwidth.
         two_fit = fixed + 2 * tile_stages * stage <= card.shared_for_each(2)
-        blocks = 2 if groups == 1 and two_fit else 1
-        stages = min(16, (card.shared_for_each(blocks) - fixed) // stage)
+        blocks = 2 if groups == 1 and two_fit and not wgmma else 1
+        useful = max(2 * tile_stages, _IN_FLIGHT // stage)
+        stages = min(useful, (card.shared_for_each(blocks) - fixed) // stage)
         if registers <= groups * (160 if wgmma else 96) and stages >= (2 if rows > 16 else 1):
             shared = fixed + stages * stage
             sizes = (k_blocks, v_blocks, latent)

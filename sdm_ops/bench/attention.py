@@ -1,12 +1,15 @@
 """The cases for paged attention, with bfloat16 queries and shuffled pages."""
 
+import inspect
 from functools import partial
 from typing import Any
 
 import torch
 
+from ..attention import reference
+from ..attention.inputs import Call
 from ..attention.ops import paged_attention
-from ..runtime.checks import E4M3, reference_ops
+from ..runtime.checks import E4M3
 from ..runtime.sizes import ceil_div
 from .case import Case, Workload, normal, relative_error
 from .timing import COLD_BYTES
@@ -45,12 +48,11 @@ def _decode(
     sets = [make() for _ in range(max(3, ceil_div(COLD_BYTES, least_bytes)))]
 
     def errors() -> dict[str, float]:
-        q, k, v, table, _ = sets[0]
-        with reference_ops():
-            expected = paged_attention(
-                q.double(), k.double(), v.double(), table, seq_lens, **options
-            )
         got = paged_attention(*sets[0], **options)
+        expected = [torch.empty_like(t, dtype=torch.float64) for t in got]
+        call = inspect.signature(paged_attention).bind(sets[0][0].double(), *sets[0][1:], **options)
+        call.apply_defaults()
+        reference.attention(expected[0], expected[1], Call(*call.args))
         return dict(zip(("out", "lse"), map(relative_error, got, expected), strict=True))
 
     calls = [partial(paged_attention, *inputs, **options) for inputs in sets]

@@ -15,7 +15,7 @@ from ..runtime.sizes import ceil_div
 
 FORMAT = 1
 STRIP, SAMPLE = 128, 256  # lines in a strip, and in the entries of one of sdd's tasks
-_LEAST_PART = 1024  # values of K below which a strip is not worth cutting
+_LEAST_PART = 512  # values of K below which a strip is not worth cutting
 
 
 class Sizes(NamedTuple):

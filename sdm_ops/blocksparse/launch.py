@@ -13,7 +13,7 @@ from .index import SAMPLE, STRIP, Index
 from .inputs import MAX_SIZE
 
 _FIXED_BYTES = 35 * 1024  # of struct Shared, besides its stages
-EXPERIMENT = dict(FENCE=1)
+STATIC = 0
 SLABS = 0
 
 
@@ -41,8 +41,11 @@ def _matmul(out: Tensor, wide: Tensor, strip: Tensor, index: Index, transpose: b
     sides = (sizes.rows * sizes.block, sizes.columns * sizes.block)[:: -1 if transpose else 1]
     dense = wide.shape[-1 if sampled else -2]
     extent = SAMPLE if sampled else dense
-    fills_card = Z * len(tasks) * ceil_div(extent, 256) >= card.sms * 3 // 4
-    slabs = SLABS or (2 if card.is_hopper and extent > 128 and fills_card else 1)
+    narrow, wide_rounds = (
+        ceil_div(Z * len(tasks) * ceil_div(extent, n), card.sms) for n in (128, 256)
+    )
+    # A narrow tile takes 0.6 of the time of a wide one.
+    slabs = SLABS or (2 if card.is_hopper and wide_rounds < 0.6 * narrow else 1)
     width, stage_bytes = ceil_div(extent, 128 * slabs), (128 * slabs + STRIP) * 128
     stages = (card.shared_bytes - _FIXED_BYTES) // stage_bytes
     shared_bytes, items = _FIXED_BYTES + stages * stage_bytes, Z * len(tasks) * width
@@ -53,7 +56,7 @@ def _matmul(out: Tensor, wide: Tensor, strip: Tensor, index: Index, transpose: b
         parts = out.new_empty(Z, slots, *shape, dtype=torch.float32)
         parts = parts if by_wide else parts.mT
     (wide, wide_by_k), (strip, strip_by_k) = _operand(wide), _operand(strip)
-    taken = tasks.new_zeros(1) if items > card.sms else None
+    taken = tasks.new_empty(1) if items > card.sms and not sampled and not STATIC else None
     built = functools.partial(
         kernel,
         "blocksparse/matmul.cu",
@@ -66,11 +69,10 @@ def _matmul(out: Tensor, wide: Tensor, strip: Tensor, index: Index, transpose: b
         WIDE_BY_K=wide_by_k,
         STRIP_BY_K=strip_by_k,
         OUT_BY_WIDE=by_wide,
-        VEC=4 if alignment(out if by_wide else out.mT) >= 4 * out.itemsize else 1,
+        ALIGNED=alignment(out if by_wide else out.mT) == 16,
         TERMS=len(wide),
         STAGES=stages,
         SHARED_BYTES=shared_bytes,
-        **EXPERIMENT,
     )
     counts = (
         Z,
@@ -83,13 +85,15 @@ def _matmul(out: Tensor, wide: Tensor, strip: Tensor, index: Index, transpose: b
         len(strips.entries),
         slots,
     )
+    if taken is not None:
+        built("clear")(Launch(1, 32, early=True), taken)
     built("matmul")(
         Launch(min(items, card.sms), 384, shared_bytes, early=True),
         *(out, parts, wide, strip, tasks, strips.entries, taken, counts),
     )
     if slots:
         joins = len(strips.joins)
-        launch = Launch(ceil_div(Z * joins * STRIP * dense, 256), 256, early=True)
+        launch = Launch(Z * joins * STRIP * ceil_div(dense, 128), 128, early=True)
         built("join")(launch, out, parts, strips.joins, joins, counts)
 
 

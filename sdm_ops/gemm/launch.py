@@ -9,7 +9,7 @@ from ..runtime.sizes import aligned_rows, alignment, ceil_div, leading_strides
 from . import portable, tiles
 from .inputs import BLOCK, Mode, Product
 
-EXPERIMENT = dict(X=0, ORDER=1, DEFER=1)
+EXPERIMENT = dict(RS=2, REGS=232, SPREAD=16, ONCE=0)
 
 
 def _card(x: Tensor) -> Card:

@@ -36,7 +36,7 @@ def _group_of_tile(offsets, stride, tile, M, G, BM: tl.constexpr):  # type: igno
 
 # The scales' strides change with M.
 @triton.jit(do_not_specialize=["M", "G", "height", "sa_0", "sa_1", "sa_2", "sb_0", "sb_1", "sb_2"])
-def _product(  # type: ignore[no-untyped-def]
+def _fp8_product(  # type: ignore[no-untyped-def]
     out, a, b, a_scale, b_scale, bias, index, out_strides, a_strides, b_strides,
     sa_0, sa_1, sa_2, sb_0, sb_1, sb_2, line_stride, M, N, K, G, height,
     MODE: tl.constexpr, ACCUMULATE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
@@ -105,7 +105,7 @@ def product(out: Tensor, x: Product, G: int, rows: int) -> None:
     height = ceil_div(M, BM) + G * (x.mode == Mode.OFFSETS)
     line = x.index if x.bias is None else x.bias  # no product has both
     with torch.cuda.device_of(out):
-        _product[(batches * height * ceil_div(N, BN),)](
+        _fp8_product[(batches * height * ceil_div(N, BN),)](
             out, x.a, x.b, x.a_scale, x.b_scale, x.bias, x.index,
             *(t.stride()[:2] for t in (out, x.a, x.b)), *x.a_scale.stride(), *x.b_scale.stride(),
             0 if line is None else line.stride(0), M, N, K, G, height, int(x.mode), x.accumulate,

@@ -7,7 +7,7 @@ from ..runtime.cuda import Card
 from ..runtime.sizes import ceil_div, power_of_two
 from .inputs import Mode
 
-EARLY_BYTES = 2 * 2**20  # of the weights, fetched into L2 while the previous kernel ends
+EARLY_BYTES = 4 * 2**20  # of the weights, fetched into L2 while the previous kernel ends
 
 
 class Tiles(NamedTuple):
@@ -21,7 +21,6 @@ class Tiles(NamedTuple):
     GROUPS: int
     WIDTH: int
     WAVES: int
-    PIECES: int
     STAGES: int
     SHARED_BYTES: int
     THREADS: int
@@ -35,7 +34,7 @@ class Shape(NamedTuple):
     pair: int = 1
     split: int = 1
     blocks: int = 1  # for each SM
-    pieces: int = 0
+    waves: int = 0
     most: int = 12
 
 
@@ -53,24 +52,27 @@ SHAPES = [
 
 def fit(card: Card, mode: Mode, itemsize: int, shape: Shape) -> Tiles | None:
     """Gives a tile all the stages that fit."""
-    tokens, weights, swap, pair, split, blocks, pieces, most = shape
+    tokens, weights, swap, pair, split, blocks, waves, most = shape
     rows, columns = (weights, tokens) if swap else (tokens, weights)
-    waves = 1 if columns <= 192 else 2
+    waves = waves or (1 if columns <= 192 else 2)
     width = columns // waves
-    pieces = pieces or (2 if columns * itemsize > 512 else 1)
     if swap or split > 1:
         staged = tokens * (weights + (4 if swap else 8)) * 4
     else:
-        staged = rows * (columns // pieces + 8) * itemsize
+        staged = rows * ((columns + 8) * itemsize + 16)
     # As in struct Shared.
     scales = rows + (columns if swap or mode == Mode.OUTER else columns // 16)
     stage = (rows + columns) * 128 + scales * 4 + 80
     stages = min(most, (card.shared_for_each(blocks) - staged - 32) // stage)
     shared = ceil_div(staged + 32 + stages * stage, 1024) * 1024
     threads = 384 if rows == 128 and columns + width > 192 else 2 * rows + 64
-    if stages < 3 or (mode == Mode.ROW_GROUPS and (swap or split > 1 or tokens != 128)):
+    if (
+        stages < 3
+        or (mode == Mode.OUTER and columns > 128)
+        or (mode == Mode.ROW_GROUPS and (swap or split > 1 or tokens != 128))
+    ):
         return None
-    sizes = (tokens, weights, swap, pair, split, rows // 64, width, waves, pieces)
+    sizes = (tokens, weights, swap, pair, split, rows // 64, width, waves)
     return Tiles(*sizes, stages, shared, threads, blocks)
 
 
@@ -82,4 +84,4 @@ def choose(
     if rows <= 64 and mode != Mode.ROW_GROUPS:
         split = max(1, min(4, card.sms // (groups * ceil_div(N, 64)), steps))
         return make(Shape(max(8, power_of_two(rows)), 64, swap=True, split=split, blocks=2))
-    return make(Shape(128, 256, pair=2 if rows > 128 else 1))
+    return make(Shape(128, 256, pair=2 if rows > 128 else 1)) or make(Shape(128, 128, pair=2))

@@ -28,22 +28,14 @@ struct Barrier {
 };
 
 inline int warpgroup_index() { return threadIdx.x / 128; }
-inline bool any_in_warpgroup(bool x) {
-  auto& barrier = emulator::warpgroups[emulator::rank][warpgroup_index()];
-  barrier.members = 128;
-  const auto* all = emulator::exchange(barrier, threadIdx.x % 128, x);
-  for (int i = 0; i < 128; i++) if (all[i]) return true;
+template <int COUNT> bool any_in_warpgroups(bool x) {
+  auto& barrier = emulator::warpgroups[emulator::rank][threadIdx.x / (128 * COUNT)];
+  barrier.members = 128 * COUNT;
+  const auto* all = emulator::exchange(barrier, threadIdx.x % barrier.members, x);
+  for (int i = 0; i < 128 * COUNT; i++) if (all[i]) return true;
   return false;
 }
-inline void sync_warpgroup() { any_in_warpgroup(false); }
-inline void take_turn(int group) {
-  auto& turn = emulator::warpgroups[emulator::rank][4 + group];
-  turn.members = 256, emulator::exchange(turn, 0, 0);
-}
-inline void pass_turn(int group) {
-  auto& turn = emulator::warpgroups[emulator::rank][5 - group];
-  turn.members = 256, turn.arrived++, emulator::release_if_full(turn);
-}
+template <int COUNT = 1> void sync_warpgroups() { any_in_warpgroups<COUNT>(false); }
 inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
 inline void fence_async_proxy() {}

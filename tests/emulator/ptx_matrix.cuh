@@ -20,6 +20,13 @@ template <int COUNT, bool TRANSPOSE> void load_matrices(unsigned* x, const void*
   __syncwarp();
 }
 
+template <bool TRANSPOSE> void store_matrices(void* row, const unsigned* x) {
+  const auto* rows = (unsigned short* const*)emulator::across_warp(row);
+  const int g = lane_index() / 4, c = lane_index() % 4 * 2;
+  for (int m = 0; m < 4; m++, rows += 8) for (int i = 0; i < 2; i++) (TRANSPOSE ? rows[c + i][g] : rows[g][c + i]) = x[m] >> 16 * i;
+  __syncwarp();
+}
+
 template <class T> void mma(T, float* d, const unsigned* a, const unsigned* b) {
   float own[12];
   for (int i = 0; i < 12; i++) own[i] = unpack(T{}, i < 8 ? a[i / 2] : b[i / 2 - 4], i % 2);
@@ -33,27 +40,39 @@ template <class T> void mma(T, float* d, const unsigned* a, const unsigned* b) {
 
 inline unsigned describe(const void* start) { return ((const unsigned char*)start - aligned_shared) / 16; }
 
-template <class T, bool TRANSPOSE_A = false, bool TRANSPOSE_B = false, int HALF>
-void wgmma(float (&d)[HALF], unsigned a, unsigned b, int add = 1) {
-  const auto element = [](unsigned operand, int row, int column) {
-    const int byte = column * sizeof(T), at = (operand % 0x10000 + byte / 128 * (operand >> 16)) * 16 + row * 128 + byte % 128;
-    return to_float(*(const T*)(aligned_shared + (at ^ at / 128 % 8 * 16)));
-  };
+template <class T> float element(unsigned operand, int row, int column) {
+  const int byte = column * sizeof(T), at = (operand % 0x10000 + byte / 128 * (operand >> 16)) * 16 + row * 128 + byte % 128;
+  return to_float(*(const T*)(aligned_shared + (at ^ at / 128 % 8 * 16)));
+}
+
+// `a(half, k)` is an element of one of this lane's two rows.
+template <class T, bool TRANSPOSE_B, int HALF, class A> void multiply_rows(float (&d)[HALF], A a, unsigned b, int add) {
   constexpr int K = 32 / sizeof(T);
   float left[2][K];
-  for (int i = 0; i < 2 * K; i++) {
-    const int m = threadIdx.x % 128 / 32 * 16 + lane_index() / 4 + i / K * 8;
-    left[i / K][i % K] = TRANSPOSE_A ? element(a, i % K, m) : element(a, m, i % K);
-  }
+  for (int i = 0; i < 2 * K; i++) left[i / K][i % K] = a(i / K, i % K);
   for (int i = 0; i < HALF; i++) if (i % 4 < 2) {
+    const int n = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
     float top = add ? d[i] : 0.f, bottom = add ? d[i + 2] : 0.f;
     for (int k = 0; k < K; k++) {
-      const int n = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-      const float right = TRANSPOSE_B ? element(b, k, n) : element(b, n, k);
+      const float right = TRANSPOSE_B ? element<T>(b, k, n) : element<T>(b, n, k);
       top += left[0][k] * right, bottom += left[1][k] * right;
     }
     d[i] = top, d[i + 2] = bottom;
   }
+}
+
+template <class T, bool TRANSPOSE_A = false, bool TRANSPOSE_B = false, int HALF>
+void wgmma(float (&d)[HALF], unsigned a, unsigned b, int add = 1) {
+  const int m = threadIdx.x % 128 / 32 * 16 + lane_index() / 4;
+  const auto left = [&](int half, int k) { return TRANSPOSE_A ? element<T>(a, k, m + half * 8) : element<T>(a, m + half * 8, k); };
+  multiply_rows<T, TRANSPOSE_B>(d, left, b, add);
+}
+
+template <int HALF> void wgmma(float (&d)[HALF], const unsigned (&a)[4], unsigned b, int add) {
+  const auto* all = (const e4m3* const*)emulator::across_warp(&a[0]);
+  const auto left = [&](int half, int k) { return to_float(all[lane_index() / 4 * 4 + k % 16 / 4][(k / 16 * 2 + half) * 4 + k % 4]); };
+  multiply_rows<e4m3, false>(d, left, b, add);
+  __syncwarp();
 }
 
 inline void wgmma_begin() {}
