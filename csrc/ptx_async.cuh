@@ -37,6 +37,12 @@ struct Barrier {
     asm volatile("{.reg .pred p; AGAIN: mbarrier." POLL ".parity.shared.b64 p, [%0], %1; @!p bra AGAIN;}"
                  ::"r"(shared_address(this)), "r"(parity) : "memory");
   }
+  bool has_passed(int parity) {
+    int passed;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.s32 %0, 1, 0, p;}"
+                 : "=r"(passed) : "r"(shared_address(this)), "r"(parity) : "memory");
+    return passed;
+  }
 };
 
 inline int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }

@@ -28,14 +28,14 @@ inline void prefetch_tile(const TensorMap& map, Corner at) {
 inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 // Copies, or adds as floats, a multiple of 16 bytes from shared to global memory, left running.
-#define STORE_BULK(instruction)                                        \
-  asm volatile(instruction " [%0], [%1], %2; cp.async.bulk.commit_group;" \
-               ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory")
+#define STORE_BULK(instruction) asm volatile(instruction " [%0], [%1], %2;" ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory")
 template <bool ADD> void store_bulk(void* to, const void* from, int bytes) {
   if constexpr (ADD) STORE_BULK("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32");
   else STORE_BULK("cp.async.bulk.global.shared::cta.bulk_group");
 }
-inline void wait_until_own_stores_have_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+inline void wait_until_own_stores_have_read() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
 
 // One lane of a warp, in a way that lets the compiler keep its operands uniform.
 inline bool is_elected() {

@@ -83,18 +83,6 @@ inline unsigned describe(const void* start) {
 DEFINE_WGMMA(8) DEFINE_WGMMA(16) DEFINE_WGMMA(32) DEFINE_WGMMA(64) DEFINE_WGMMA(96)
 DEFINE_WGMMA(112) DEFINE_WGMMA(128) DEFINE_WGMMA(160) DEFINE_WGMMA(176) DEFINE_WGMMA(192)
 
-// The same for e4m3 with `a` in registers, as for mma. They are the operands after the accumulators.
-#define DEFINE_HELD_WGMMA(N, held)                                                                         \
-  inline void wgmma(float (&d)[N / 2], const unsigned (&a)[4], unsigned b, int add) {                      \
-    int unused = 0;                                                                                        \
-    asm volatile("{.reg .pred p; .reg .b64 b; setp.ne.s32 p, %2, 0; mov.b64 b, {%1, 0x40000040};"          \
-                 "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {%3" WIDTH_##N(NUMBER) "}, " held ", b, p, 1, 1;}" \
-                 : "+r"(unused), "+r"(b), "+r"(add), "+f"(d[0]) WIDTH_##N(ACCUMULATOR) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])); \
-  }
-DEFINE_HELD_WGMMA(96, "{%51,%52,%53,%54}")
-DEFINE_HELD_WGMMA(112, "{%59,%60,%61,%62}")
-DEFINE_HELD_WGMMA(128, "{%67,%68,%69,%70}")
-
 // A batch of wgmma stands between begin and commit. Its accumulators are pinned before the one and
 // after the wait, or the compiler would move their other uses in between.
 inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

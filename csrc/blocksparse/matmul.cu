@@ -130,8 +130,8 @@ matmul(Strided<Out, 4> out, Strided<float, 4> parts, Strided<const Value, 5> wid
         cursor.wait_until_full();
         if constexpr (WGMMA) fence_async_proxy();
         multiply(sums, shared.stages[cursor.stage], group, from_lane(shared.notes[cursor.stage].mask, 0));
-        if constexpr (WGMMA) wgmma_wait<1>();
-        if (WGMMA ? i > 0 : i + 1 < steps) done.release();
+        if constexpr (WGMMA) wgmma_wait<LAG>();
+        if (WGMMA && LAG ? i > 0 : i + 1 < steps) done.release();
       }
       if (!steps) cursor.advance();
       const Note note = shared.notes[done.stage];
@@ -153,7 +153,7 @@ join(Strided<Out, 4> out, Strided<const float, 4> parts, const Task* joins, int 
   if (wide >= sizes.dense || unsigned(task.head) >= sizes.H || u64(task.strip * i64(STRIP) + line) >= sizes.lines) return;
   float sum = 0.f;
   if (task.begin < 0 || task.end > sizes.slots) sum = not_a_number();
-  else for (int slot = task.begin; slot < task.end; slot++) sum += parts(z, slot, line, wide);
+  else _Pragma("unroll 8") for (int slot = task.begin; slot < task.end; slot++) sum += parts(z, slot, line, wide);
   assign(out(z, task.head, task.strip * STRIP + line, wide), sum);
 }
 

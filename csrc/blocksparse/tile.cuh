@@ -39,6 +39,13 @@ template <bool BY_K, bool FIRST> void load_fragment(unsigned* x, Panel<64>* pane
   load_matrices<4, !BY_K>(x, BY_K ? panels[line / 64].at(line % 64 + lane % 8, k * 2) : panels[line / 64].at(k + lane % 8, line % 64 * 2));
 }
 
+// Skips clear bits by halves, since each branch taken costs about as much as a small product.
+template <int FIRST, int COUNT, class Visit> void for_each_bit(unsigned bits, Visit visit) {
+  if (COUNT <= TREE && !(bits & ((1 << COUNT) - 1) << FIRST)) return;
+  if constexpr (COUNT == 1) visit(FIRST);
+  else for_each_bit<FIRST, COUNT / 2>(bits, visit), for_each_bit<FIRST + COUNT / 2, COUNT / 2>(bits, visit);
+}
+
 // With WGMMA, the products are left running.
 inline void multiply(Sums& sums, Stage& stage, int group, unsigned mask) {
 #if WGMMA
@@ -49,10 +56,10 @@ inline void multiply(Sums& sums, Stage& stage, int group, unsigned mask) {
   if (SAMPLED) mask >>= group * SLABS * 2;
   constexpr int SAME_K = SAMPLED ? 64 : at_most(BLOCK, 64), SAME_SLABS = SAMPLED ? 1 : SLABS;  // under one bit
   UNROLL for (int k0 = 0; k0 < 64; k0 += SAME_K) UNROLL for (int s0 = 0; s0 < SLABS; s0 += SAME_SLABS)
-    UNROLL for (int part = 0; part < STRIP / PART; part++) if ((!SAMPLED && STACKED == 1) || mask >> mask_bit(s0, k0, part) & 1) {
+    for_each_bit<0, STRIP / PART>(!SAMPLED && STACKED == 1 ? 1 : mask >> mask_bit(s0, k0, 0), [&](int part) {
       UNROLL for (int k = k0; k < k0 + SAME_K; k += 16) UNROLL for (int s = s0; s < s0 + SAME_SLABS; s++)
         wgmma<Value, !WIDE_BY_K, !STRIP_BY_K>(sums[s][part], at(wide, WIDE_BY_K, s * 64, k), at(strip, STRIP_BY_K, part * PART, k));
-    }
+    });
   wgmma_commit();
 #else
   UNROLL for (int k = 0; k < 64; k += 16) UNROLL for (int s = 0; s < SLABS; s++) {

@@ -11,17 +11,17 @@
 
 // Neighbouring columns that share a scale.
 constexpr int GRAIN = SWAP || MODE == OUTER ? 1 : at_most(WIDTH & -WIDTH, 128);
-constexpr bool SHIFT_REGISTERS = THREADS == 384;
-// Rows that several waves use are read from shared memory once: its bandwidth is what runs out first.
-constexpr bool HOLD_ROWS = WAVES > 1 && RS;
+// Scales of single columns are ordered so that a lane reads four of its own at once.
+constexpr bool IN_FOURS = GRAIN == 1 && WIDTH > 8;
+constexpr bool SHIFT_REGISTERS = GROUPS == 2 && COLUMNS + WIDTH > 192;
 
 struct Shared {
   Panel<ROWS> rows[STAGES];
   Panel<COLUMNS> columns[STAGES];
   Store store;
-  struct { Tile tile, last; } notes[STAGES];  // with a tile's first step
+  Tile tiles[STAGES];  // each comes with its first step
   Ring<STAGES> ring;
-  alignas(8) float row_scales[STAGES][ROWS], column_scales[STAGES][COLUMNS / GRAIN];
+  alignas(16) float row_scales[STAGES][ROWS], column_scales[STAGES][COLUMNS / GRAIN];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "gemm/tiles.py reckons this size");
 
@@ -39,9 +39,10 @@ template <int COUNT> struct ScaleCopier {
   const float* from[(COUNT + 31) / 32];
   i64 stride;
 
-  ScaleCopier(const Side& side, int step, int spacing) : stride(side.scales.strides[2]) {
+  ScaleCopier(const Side& side, int step, int spacing, bool in_fours) : stride(side.scales.strides[2]) {
+    const int lane = lane_index(), own = in_fours ? lane / 16 * 16 + lane / 2 % 2 * 8 + lane / 4 % 4 * 2 + lane % 2 : lane;
     UNROLL for (int i = 0; i < COUNT; i += 32)
-      from[i / 32] = side.scales.at(side.batch, min(side.first + (i + lane_index()) * spacing, side.end - 1) >> side.shift, step);
+      from[i / 32] = side.scales.at(side.batch, min(side.first + (i + own) * spacing, side.end - 1) >> side.shift, step);
   }
   void next(float* to) {
     UNROLL for (int i = 0; i < COUNT; i += 32) {
@@ -51,39 +52,46 @@ template <int COUNT> struct ScaleCopier {
   }
 };
 
-using Held = unsigned[4][4];
-inline void hold_rows(Held& held, Panel<ROWS>& rows) {
-  if constexpr (HOLD_ROWS) UNROLL for (int k = 0; k < 4; k++)
-    load_matrices<4, false>(held[k], rows.at(threadIdx.x / 32 * 16 + lane_index() % 16, k * 32 + lane_index() / 16 * 16));
-}
-
-// Adds one step's product to `sums`. `meanwhile(wave)` runs behind that wave's tensor-core work.
-template <class Meanwhile, class Release>
-void multiply(Sums& sums, Held& held, Shared& shared, int group, int stage, Meanwhile meanwhile, Release release) {
+// Adds one step's product to `sums`. Issuing a wgmma waits for the tensor cores, so every
+// instruction after a wave's last one lengthens the loop: other work goes after its first.
+template <class Release> void multiply(Sums& sums, Shared& shared, unsigned rows, unsigned columns, Cursor<STAGES>& cursor, bool& ready, Release release) {
   // A lane's distinct scales of rows and of a wave's columns.
   constexpr int DOWN = SWAP && MODE != OUTER ? 1 : 2, ACROSS = GRAIN == 1 ? WIDTH / 4 : WIDTH / GRAIN;
-  const unsigned rows = describe(shared.rows) + (stage * ROWS + group * 64) * 8, columns = describe(shared.columns) + stage * COLUMNS * 8;
+  const int stage = cursor.stage;
+  float row_scales[DOWN];
   UNROLL for (int start = 0; start < COLUMNS; start += WIDTH) {
     float product[WIDTH / 2], scales[DOWN][ACROSS];
+    const auto read_scales = [&] {
+      UNROLL for (int i = 0; i < ACROSS; i++)
+        scales[0][i] = shared.column_scales[stage][start / GRAIN + (IN_FOURS ? i / 4 * 16 + lane_index() % 4 * 4 + i % 4 : GRAIN == 1 ? own_column(0) + i : i)];
+    };
+    const auto join_scales = [&] {
+      UNROLL for (int half = DOWN - 1; half >= 0; half--) UNROLL for (int i = 0; i < ACROSS; i++) scales[half][i] = scales[0][i] * row_scales[half];
+    };
     pin(product), wgmma_begin();
     UNROLL for (int k = 0; k < 4; k++) {
-#if WAVES > 1 && RS
-      wgmma(product, held[k], columns + start * 8 + k * 2, k);
-#else
-      wgmma<e4m3>(product, rows + k * 2, columns + start * 8 + k * 2, k);
-#endif
+      if (k == AT) {
+        if (start == 0) UNROLL for (int half = 0; half < DOWN; half++) row_scales[half] = shared.row_scales[stage][own_row(half)];
+        if (PRE >= 1) read_scales();
+        if (PEEK && start + WIDTH == COLUMNS) {
+          Cursor<STAGES> next = cursor;
+          next.advance(), ready = next.full().has_passed(next.lap);
+        }
+      }
+      wgmma<e4m3>(product, rows + stage * ROWS * 8 + k * 2, columns + (stage * COLUMNS + start) * 8 + k * 2, k);
     }
     wgmma_commit();
-    UNROLL for (int half = 0; half < DOWN; half++) UNROLL for (int i = 0; i < ACROSS; i++)
-      scales[half][i] = shared.row_scales[stage][own_row(half)] * shared.column_scales[stage][start / GRAIN + (GRAIN == 1 ? own_column(i / 2) + i % 2 : i)];
-    pin(scales), meanwhile(start / WIDTH);
+    if (PRE == 2) join_scales(), pin(scales);
     wgmma_wait<0>(), pin(product);
-    if (start + WIDTH == COLUMNS) release();
+    if (PRE == 0) read_scales();
+    if (PRE > 0 && start + WIDTH == COLUMNS) release();
+    if (PRE < 2) join_scales();
     UNROLL for (int j = 0; j < WIDTH / 8; j++) UNROLL for (int i = 0; i < 4; i++) {
       float& sum = sums[start / 8 + j][i / 2][i % 2];
       sum = fmaf(scales[i / 2 % DOWN][GRAIN == 1 ? j * 2 + i % 2 : j * 8 / GRAIN], product[j * 4 + i], sum);
     }
   }
+  if (PRE == 0) release();
 }
 
 KERNEL(THREADS, BLOCKS)
@@ -99,8 +107,8 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
   Cursor<STAGES> cursor = {shared.ring};
 
   if (warp >= 4 * GROUPS) {
-    if constexpr (SHIFT_REGISTERS) lower_registers<504 - 2 * REGS>();
-    if (warp > 4 * GROUPS + 1) return;
+    if constexpr (SHIFT_REGISTERS) lower_registers<56>();
+    if (warp > 4 * GROUPS + 1) return shared.store.send(warp - 4 * GROUPS - 2, out, sizes.N);
     const bool for_scales = warp % 2;
     const Schedule schedule = {sizes, index};
     // The previous kernel may yet write the weights. L2 stays coherent, so they can go that far.
@@ -112,14 +120,13 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
     wait_for_previous_kernel();
 
     // Every tile takes a stage, for its description, even with no steps.
-    Tile last = {};
     const auto send = [&](const Tile& tile) {
       const Side tokens = {a, a_scale, tile.a_batch(), tile.token, tile.token_end, 0};
       const Side weights = {b, b_scale, tile.b_batch(), tile.weight, sizes.N, MODE == OUTER ? 0 : 7};
       const Side &rows = SWAP ? weights : tokens, &columns = SWAP ? tokens : weights;
       if (for_scales) {
-        ScaleCopier<ROWS> of_rows(rows, tile.first_step, 1);
-        ScaleCopier<COLUMNS / GRAIN> of_columns(columns, tile.first_step, GRAIN);
+        ScaleCopier<ROWS> of_rows(rows, tile.first_step, 1, false);
+        ScaleCopier<COLUMNS / GRAIN> of_columns(columns, tile.first_step, GRAIN, IN_FOURS);
         NO_UNROLL for (int i = 0; i < max(tile.steps, 1); i++, cursor.advance()) {
           cursor.wait_until_empty();
           if (tile.steps > 0) of_rows.next(shared.row_scales[cursor.stage]), of_columns.next(shared.column_scales[cursor.stage]);
@@ -129,7 +136,7 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
         const int step = tile.first_step + i, stage = cursor.stage, own = blockIdx.x % PAIR * COLUMNS / 2;
         cursor.wait_until_empty();
         if (!is_elected()) continue;
-        if (i == 0) shared.notes[stage] = {tile, last};
+        if (i == 0) shared.tiles[stage] = tile;
         expect_bytes(cursor.full(), tile.steps > 0 ? (ROWS + COLUMNS) * 128 : 0);
         if (tile.steps <= 0) continue;
         load_tile<false, SWAP && ONCE>(&shared.rows[stage], rows.map, rows.corner(step), cursor.full());
@@ -138,7 +145,7 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
         else UNROLL for (int line = 0; line < COLUMNS; line += COLUMNS / PAIR)
           load_tile<false, !SWAP && ONCE>(shared.columns[stage].at(line, 0), columns.map, columns.corner(step, line), cursor.full());
       }
-      return last = tile, true;
+      return true;
     };
     schedule.for_each_tile(send);
     send({0, 0, 0, 0, 0, -1});
@@ -146,57 +153,43 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
     if (PAIR == 2) for (int i = 0; i < STAGES; i++) cursor.wait_until_empty(), cursor.advance();
     wait_for_own_copies();
   } else {
-    if constexpr (SHIFT_REGISTERS) raise_registers<REGS>();
+    if constexpr (SHIFT_REGISTERS) raise_registers<224>();
     const auto release = [&] {
       if constexpr (PAIR == 1) return cursor.release();
       __syncwarp();
       if (lane_index() < 2) arrive_in_block(cursor.empty(), lane_index());
       cursor.advance();
     };
-    const int group = warp / 4;
+    const unsigned rows = describe(shared.rows) + warp / 4 * 64 * 8, columns = describe(shared.columns);
+    // Through a shuffle, the compiler knows that the loops are uniform.
+    const auto next_steps = [&] { return cursor.wait_until_full(), from_lane(shared.tiles[cursor.stage].steps, 0); };
     wait_for_previous_kernel();
-
-    Sums sums = {};
-    int lap = -1;
-    // Stores one wave of the last tile's sums, and starts those of this one.
-    const auto turn_over = [&](int wave) {
-      const Tile &tile = shared.notes[cursor.stage].tile, &last = shared.notes[cursor.stage].last;
+    int lap = 0;
+    for (int steps = next_steps(); steps >= 0; steps = next_steps(), lap ^= 1) {
+      const Tile tile = shared.tiles[cursor.stage];
+      Sums sums;
       const auto for_each_sum = [&](auto visit) {
-        UNROLL for (int j = 0; j < COLUMNS / 8; j++) UNROLL for (int i = 0; i < 4; i++) if (j / (WIDTH / 8) == wave)
-          visit(sums[j][i / 2][i % 2], i / 2, own_column(j) + i % 2);
+        UNROLL for (int j = 0; j < COLUMNS / 8; j++) UNROLL for (int i = 0; i < 4; i++) visit(sums[j][i / 2][i % 2], i / 2, own_column(j) + i % 2);
       };
+      for_each_sum([&](float& sum, int, int) { sum = MODE == DENSE ? 0.f : tile.fill; });
+      if (BIASED && blockIdx.x % SPLIT == 0)
+        for_each_sum([&](float& sum, int half, int column) { sum = to_float(bias(min(tile.weight + (SWAP ? own_row(half) : column), sizes.N - 1))); });
+      if (steps == 0) release();
+      bool ready = PEEK;
+      constexpr int unrolled = UNROLLED;
+#pragma unroll unrolled
+      for (int i = 0; i < steps; i++) {
+        if (!ready) cursor.wait_until_full();
+        multiply(sums, shared, rows, columns, cursor, ready, release);
+      }
       if constexpr (MODE == ROW_GROUPS) {  // a row is padding, or in the group of the tile's first row, or bad
-        const auto group_at = [&](int row) { return index(min(last.token + row, sizes.M - 1)); };
+        const auto group_at = [&](int row) { return index(min(tile.token + row, sizes.M - 1)); };
         const Entry first = group_at(0), own[2] = {group_at(own_row(0)), group_at(own_row(1))};
         if (u64(first) >= sizes.G || own[0] != first || own[1] != first)
           for_each_sum([&](float& sum, int half, int) { sum = own[half] < 0 ? 0.f : own[half] != first || first >= sizes.G ? not_a_number() : sum; });
       }
-      shared.store.store(sums, wave, last, out, sizes.N, lap);
-      for_each_sum([&](float& sum, int, int) { sum = tile.fill; });
-      if (BIASED && blockIdx.x % SPLIT == 0 && tile.steps >= 0)
-        for_each_sum([&](float& sum, int half, int column) { sum = to_float(bias(min(tile.weight + (SWAP ? own_row(half) : column), sizes.N - 1))); });
-    };
-    for (int steps = 0; steps >= 0; lap++) {
-      cursor.wait_until_full();
-      steps = from_lane(shared.notes[cursor.stage].tile.steps, 0);  // tells the compiler that the loops are uniform
-      if (steps <= 0) {
-        UNROLL for (int wave = 0; wave < WAVES; wave++) turn_over(wave);
-        shared.store.drain(0, 1), release();
-      }
-      Held held;
-      if (RS == 2 && steps > 0) hold_rows(held, shared.rows[cursor.stage]);
-      NO_UNROLL for (int i = 0; i < steps; i++) {
-        if (RS != 2) cursor.wait_until_full(), hold_rows(held, shared.rows[cursor.stage]);
-        const auto meanwhile = [&](int wave) {
-          if (i == 0) turn_over(wave);
-          if (wave + 1 == WAVES) shared.store.drain(i, steps);
-        };
-        multiply(sums, held, shared, group, cursor.stage, meanwhile, [&] {
-          release();
-          if (RS == 2) cursor.wait_until_full(), hold_rows(held, shared.rows[cursor.stage]);
-        });
-      }
+      shared.store.store(sums, tile, out, sizes.N, lap);
     }
-    shared.store.finish(lap);
+    shared.store.finish(shared.tiles[cursor.stage], lap), release();
   }
 }

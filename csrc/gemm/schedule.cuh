@@ -19,6 +19,7 @@ struct alignas(16) Tile {
   int token, token_end, weight, group, first_step, steps;
   float fill;      // what the sums start from: 0, or NaN for a bad index
   bool same_weights;  // as the other block of the pair
+  bool is_last;       // of this block
 
   int a_batch() const { return MODE == MASKED ? group : 0; }
   int b_batch() const { return MODE == OUTER ? 0 : group; }
@@ -83,7 +84,9 @@ struct Schedule : Sizes {
       NO_UNROLL for (; next < seen; next += gridDim.x / CLUSTER) {
         const int found = groups == 1 ? 0 : __ffs(ballot(next < end)) - 1;
         const Tile all = whole(first + found, disordered);
-        if (!visit(part(all, next - from_lane(end - own, found), height(all), width))) return;
+        Tile tile = part(all, next - from_lane(end - own, found), height(all), width);
+        tile.is_last = first + 32 >= groups && next + gridDim.x / CLUSTER >= seen;
+        if (!visit(tile)) return;
       }
     }
   }

@@ -13,40 +13,58 @@ using Sums = float[COLUMNS / 8][2][2];
 inline int own_row(int half) { return threadIdx.x / 32 * 16 + lane_index() / 4 + half * 8; }
 inline int own_column(int j) { return j * 8 + lane_index() % 4 * 2; }
 
-// Each warp lays out its rows, and hands them to the copy engine a few at a time during the next
-// tile. All at once, they would hold up the engine's loads for longer than the ring lasts.
+// A warpgroup lays out its rows and goes on. A spare warp hands them to the copy engine a few at a
+// time: all at once, they would hold up the engine's loads for longer than the ring lasts.
 struct Direct {
   alignas(16) Out staged[ROWS][COLUMNS + 8];
-  struct alignas(16) { Out* to; int bytes; } waiting[ROWS];
+  struct { Tile tile; Barrier written, read; } of_group[GROUPS];
 
-  void init() {}
-  // Takes the columns of one wave.
-  void store(const Sums& sums, int wave, const Tile tile, const Strided<Out, 2>& out, int N, int) {
-    if (wave == 0) wait_until_own_stores_have_read(), __syncwarp();
-    const int row = threadIdx.x / 32 * 16 + lane_index() % 16;
-    UNROLL for (int j = 0; j < COLUMNS / 8; j += 2) if (j / (WIDTH / 8) == wave) {
+  void init() {
+    for (auto& own : of_group) own.written.init(4), own.read.init(1);
+  }
+  // `lap` counts the tiles stored before, modulo 2.
+  void store(const Sums& sums, const Tile& tile, const Strided<Out, 2>&, int, int lap) {
+    of_group[threadIdx.x / 128].read.wait(lap ^ 1);
+    UNROLL for (int j = 0; j < COLUMNS / 8; j += 2) {
       unsigned pairs[4];
       UNROLL for (int i = 0; i < 4; i++) {
         const float* x = sums[j + i / 2][i % 2];
         if constexpr (sizeof(Out) == 4) *(float2*)&staged[own_row(i % 2)][own_column(j + i / 2)] = {x[0], x[1]};
         pairs[i] = pack(Out{}, x[0], x[1]);
       }
-      if constexpr (sizeof(Out) == 2) store_matrices<false>(&staged[row][j * 8 + lane_index() / 16 * 8], pairs);
+      if constexpr (sizeof(Out) == 2) store_matrices<false>(&staged[threadIdx.x / 32 * 16 + lane_index() % 16][j * 8 + lane_index() / 16 * 8], pairs);
     }
-    if (wave + 1 < WAVES) return;
-    const int count = tile.token + row < tile.token_end ? min(COLUMNS, N - tile.weight) : 0;
-    if (lane_index() < 16) waiting[row] = {out.at(tile.out_batch(), tile.token + row) + tile.weight, count * int(sizeof(Out))};
-    fence_async_proxy(), __syncwarp();
+    hand_over(tile);
   }
-  // Sends the rows that are due in this one of `steps`.
-  void drain(int step, int steps) {
-    const int each = steps >= SPREAD ? 16 / SPREAD : steps >= 8 ? 2 : steps >= 4 ? 4 : steps >= 2 ? 8 : 16;
-    if (step >= 16 || step * each >= 16) return;
-    const int row = threadIdx.x / 32 * 16 + step * each + lane_index();
-    if (lane_index() < each && waiting[row].bytes) store_bulk<ACCUMULATE>(waiting[row].to, staged[row], waiting[row].bytes);
+  void finish(const Tile& end, int lap) { of_group[threadIdx.x / 128].read.wait(lap ^ 1), hand_over(end); }
+  void hand_over(const Tile& tile) {
+    auto& own = of_group[threadIdx.x / 128];
+    if (threadIdx.x % 128 == 0) own.tile = tile;
     __syncwarp();
+    if (lane_index() == 0) own.written.arrive();
   }
-  void finish(int) { wait_until_own_stores_have_read(); }
+
+  // The spare warp's whole work.
+  void send(int group, const Strided<Out, 2>& out, int N) {
+    auto& own = of_group[group];
+    for (int lap = 0; own.written.wait(lap), from_lane(own.tile.steps, 0) >= 0; lap ^= 1) {
+      const Tile tile = own.tile;
+      const int first = tile.token + group * 64, rows = from_lane(min(64, tile.token_end - first), 0);
+      const int bytes = from_lane(min(COLUMNS, N - tile.weight), 0) * sizeof(Out), together = from_lane(tile.is_last ? 64 : tile.steps < 8 ? BURST * 2 : BURST, 0);
+      Out* to = from_lane(out.at(tile.out_batch(), first) + tile.weight, 0);
+      fence_async_proxy();
+      if (is_elected()) {
+        NO_UNROLL for (int top = 0; top < rows; top += together) {
+          const Out* from = staged[group * 64 + top];
+          _Pragma("unroll 4") for (int left = min(together, rows - top); left; left--, to += out.strides[1], from += COLUMNS + 8)
+            store_bulk<ACCUMULATE>(to, from, bytes);
+          wait_until_own_stores_have_read();
+        }
+        own.read.arrive();
+      }
+      __syncwarp();
+    }
+  }
 };
 
 // The sums are laid out by token. Each block of the cluster then adds up a share of all the blocks'
@@ -60,17 +78,15 @@ struct Exchange {
     __syncwarp();
     if (lane_index() < SPLIT) arrive_in_block(barrier, lane_index());
   }
-  // `lap` counts the tiles stored before, from -1 when there is none to store.
-  void store(const Sums& sums, int, const Tile tile, const Strided<Out, 2>& out, int N, int lap) {
-    if (lap < 0) return;
-    read.wait(~lap % 2u);
+  void store(const Sums& sums, const Tile& tile, const Strided<Out, 2>& out, int N, int lap) {
+    read.wait(lap ^ 1);
     UNROLL for (int j = 0; j < COLUMNS / 8; j++) UNROLL for (int half = 0; half < 2; half++) {
       const float* x = sums[j][half];
       if constexpr (SWAP) staged[own_column(j)][own_row(half)] = x[0], staged[own_column(j) + 1][own_row(half)] = x[1];
       else *(float2*)&staged[own_row(half)][own_column(j)] = {x[0], x[1]};
     }
     if constexpr (SPLIT > 1) release_to_cluster();
-    tell_all(written), written.wait(lap % 2);
+    tell_all(written), written.wait(lap);
     if constexpr (SPLIT > 1) acquire_from_cluster();
 
     constexpr int ADDERS = 128 * GROUPS * SPLIT, TURNS = (TOKENS * WEIGHTS / 4 - 1) / ADDERS + 1;
@@ -93,8 +109,8 @@ struct Exchange {
     }
     tell_all(read);
   }
-  void drain(int, int) {}
-  void finish(int lap) { read.wait(~lap % 2u); }  // a block's shared memory ends with it
+  void send(int, const Strided<Out, 2>&, int) {}
+  void finish(const Tile&, int lap) { read.wait(lap ^ 1); }  // a block's shared memory ends with it
 };
 
 using Store = Choice<SWAP || (SPLIT > 1), Exchange, Direct>;

@@ -47,7 +47,7 @@ def attention(out: Tensor, lse: Tensor, x: Call) -> None:
             scores = torch.cat([scores, sink], -1)
             result = torch.einsum("thgk,khd->thgd", _weigh(scores, -1)[..., :-1], v)
             out[tokens] = result.flatten(1, 2).to(out.dtype)
-            lse[tokens] = scores.logsumexp(-1).flatten(1).float()
+            lse[tokens] = scores.logsumexp(-1).flatten(1).to(lse.dtype)
 
 
 def append(

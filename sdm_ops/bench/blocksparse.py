@@ -30,15 +30,15 @@ def _local_and_strided(side: int) -> Tensor:
 
 
 def _product(
-    mode: str, block: int, mask_of: Callable[[int], Tensor], Z: int, free: int
+    mode: str, block: int, mask_of: Callable[[int], Tensor], Z: int, free: int, side: int = _SIDE
 ) -> Workload:
-    layout = BlockLayout(mask_of(_SIDE // block), block)
+    layout = BlockLayout(mask_of(side // block), block)
     H, stored = layout.shape[0], Z * layout.nnz * block**2
 
     def make() -> tuple[Tensor, Tensor]:
-        values, tall = normal(Z, layout.nnz, block, block), normal(Z, H, _SIDE, free)
+        values, tall = normal(Z, layout.nnz, block, block), normal(Z, H, side, free)
         if mode == "sdd":  # attention's second operand is K.T
-            return tall, normal(*tall.shape).mT if free < _SIDE else normal(*tall.shape)
+            return tall, normal(*tall.shape).mT if free < side else normal(*tall.shape)
         return (values, tall) if mode == "dsd" else (tall, values)
 
     def dense(operands: tuple[Tensor, ...]) -> list[Tensor]:
@@ -46,7 +46,7 @@ def _product(
             layout.unpack(x) if k == "s" else x for k, x in zip(mode[1:], operands, strict=True)
         ]
 
-    least_bytes = 2 * (stored + 2 * Z * H * _SIDE * free)
+    least_bytes = 2 * (stored + 2 * Z * H * side * free)
     sets = [make()]
     sets += [make() for _ in range(ceil_div(COLD_BYTES, sum(x.nbytes for x in sets[0])) - 1)]
     calls = [partial(getattr(functions, f"blocksparse_{mode}"), *x, layout) for x in sets]
@@ -77,10 +77,12 @@ def _softmax() -> Workload:
     return Workload(calls, errors, 2e-3, 2 * sets[0].nbytes)
 
 
-def _square(
-    mode: str, block: int, density: float, us: float | None, full_row: bool = False
-) -> Case:
-    return Case(partial(_product, mode, block, partial(_random, density, full_row), 1, _SIDE), us)
+def _square(mode: str, block: int, density: float, us: float) -> Case:
+    return Case(partial(_product, mode, block, partial(_random, density, False), 1, _SIDE), us)
+
+
+def _uneven(full_row: bool) -> Case:
+    return Case(partial(_product, "dsd", 64, partial(_random, 0.02, full_row), 1, 512, 16384), None)
 
 
 # The peer's times for blocks of 16, 32, 64 and 128
@@ -100,7 +102,7 @@ CASES = {
         for (mode, density), times in _PEER_US.items()
         for block, us in zip((16, 32, 64, 128), times, strict=True)
     },
-    "dsd block64 density0.02": _square("dsd", 64, 0.02, None),
-    "dsd block64 density0.02 full row": _square("dsd", 64, 0.02, None, full_row=True),
+    "dsd short rows": _uneven(False),
+    "dsd short rows, one full": _uneven(True),
     "softmax attention": Case(_softmax, None),
 }

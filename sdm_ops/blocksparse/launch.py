@@ -13,7 +13,7 @@ from .index import SAMPLE, STRIP, Index
 from .inputs import MAX_SIZE
 
 _FIXED_BYTES = 35 * 1024  # of struct Shared, besides its stages
-STATIC = 0
+EXPERIMENT = dict(TREE=4, LAG=0)
 SLABS = 0
 
 
@@ -44,8 +44,8 @@ def _matmul(out: Tensor, wide: Tensor, strip: Tensor, index: Index, transpose: b
     narrow, wide_rounds = (
         ceil_div(Z * len(tasks) * ceil_div(extent, n), card.sms) for n in (128, 256)
     )
-    # A narrow tile takes 0.6 of the time of a wide one.
-    slabs = SLABS or (2 if card.is_hopper and wide_rounds < 0.6 * narrow else 1)
+    # A narrow tile takes 0.64 of the time of a wide one.
+    slabs = SLABS or (2 if card.is_hopper and wide_rounds < 0.64 * narrow else 1)
     width, stage_bytes = ceil_div(extent, 128 * slabs), (128 * slabs + STRIP) * 128
     stages = (card.shared_bytes - _FIXED_BYTES) // stage_bytes
     shared_bytes, items = _FIXED_BYTES + stages * stage_bytes, Z * len(tasks) * width
@@ -56,7 +56,7 @@ def _matmul(out: Tensor, wide: Tensor, strip: Tensor, index: Index, transpose: b
         parts = out.new_empty(Z, slots, *shape, dtype=torch.float32)
         parts = parts if by_wide else parts.mT
     (wide, wide_by_k), (strip, strip_by_k) = _operand(wide), _operand(strip)
-    taken = tasks.new_empty(1) if items > card.sms and not sampled and not STATIC else None
+    taken = tasks.new_empty(1) if items > card.sms and not sampled else None
     built = functools.partial(
         kernel,
         "blocksparse/matmul.cu",
@@ -73,6 +73,7 @@ def _matmul(out: Tensor, wide: Tensor, strip: Tensor, index: Index, transpose: b
         TERMS=len(wide),
         STAGES=stages,
         SHARED_BYTES=shared_bytes,
+        **EXPERIMENT,
     )
     counts = (
         Z,

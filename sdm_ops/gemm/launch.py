@@ -9,7 +9,7 @@ from ..runtime.sizes import aligned_rows, alignment, ceil_div, leading_strides
 from . import portable, tiles
 from .inputs import BLOCK, Mode, Product
 
-EXPERIMENT = dict(RS=2, REGS=232, SPREAD=16, ONCE=0)
+EXPERIMENT = dict(PRE=2, AT=1, PEEK=0, UNROLLED=1, BURST=8)
 
 
 def _card(x: Tensor) -> Card:
@@ -63,6 +63,7 @@ def product(out: Tensor, x: Product) -> None:
         **config._asdict(),
         MODE=x.mode,
         BIASED=x.bias is not None,
+        ONCE=rows <= config.TOKENS * config.PAIR <= 128,
         **EXPERIMENT,
         ACCUMULATE=x.accumulate,
         Out=out.dtype,

@@ -59,16 +59,16 @@ def fit(card: Card, mode: Mode, itemsize: int, shape: Shape) -> Tiles | None:
     if swap or split > 1:
         staged = tokens * (weights + (4 if swap else 8)) * 4
     else:
-        staged = rows * ((columns + 8) * itemsize + 16)
+        staged = rows * ((columns + 8) * itemsize + 1)
     # As in struct Shared.
     scales = rows + (columns if swap or mode == Mode.OUTER else columns // 16)
-    stage = (rows + columns) * 128 + scales * 4 + 80
+    stage = (rows + columns) * 128 + scales * 4 + 48
     stages = min(most, (card.shared_for_each(blocks) - staged - 32) // stage)
     shared = ceil_div(staged + 32 + stages * stage, 1024) * 1024
-    threads = 384 if rows == 128 and columns + width > 192 else 2 * rows + 64
+    threads = 384 if rows == 128 else 224
     if (
         stages < 3
-        or (mode == Mode.OUTER and columns > 128)
+        or (mode == Mode.OUTER and columns > 192)
         or (mode == Mode.ROW_GROUPS and (swap or split > 1 or tokens != 128))
     ):
         return None

@@ -21,6 +21,7 @@ struct Barrier {
   void init(int count) { arrivals = pending = count, phase = bytes = 0; }
   void arrive() { pending--, settle(); }
   void arrive_after_own_copies() { arrive(); }
+  bool has_passed(int parity) { return phase != parity; }
   void wait(int parity) {
     while (phase == parity) emulator::yield();
     emulator::progress = true;

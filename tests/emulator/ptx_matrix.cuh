@@ -45,11 +45,14 @@ template <class T> float element(unsigned operand, int row, int column) {
   return to_float(*(const T*)(aligned_shared + (at ^ at / 128 % 8 * 16)));
 }
 
-// `a(half, k)` is an element of one of this lane's two rows.
-template <class T, bool TRANSPOSE_B, int HALF, class A> void multiply_rows(float (&d)[HALF], A a, unsigned b, int add) {
+template <class T, bool TRANSPOSE_A = false, bool TRANSPOSE_B = false, int HALF>
+void wgmma(float (&d)[HALF], unsigned a, unsigned b, int add = 1) {
   constexpr int K = 32 / sizeof(T);
   float left[2][K];
-  for (int i = 0; i < 2 * K; i++) left[i / K][i % K] = a(i / K, i % K);
+  for (int i = 0; i < 2 * K; i++) {
+    const int m = threadIdx.x % 128 / 32 * 16 + lane_index() / 4 + i / K * 8;
+    left[i / K][i % K] = TRANSPOSE_A ? element<T>(a, i % K, m) : element<T>(a, m, i % K);
+  }
   for (int i = 0; i < HALF; i++) if (i % 4 < 2) {
     const int n = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
     float top = add ? d[i] : 0.f, bottom = add ? d[i + 2] : 0.f;
@@ -59,20 +62,6 @@ template <class T, bool TRANSPOSE_B, int HALF, class A> void multiply_rows(float
     }
     d[i] = top, d[i + 2] = bottom;
   }
-}
-
-template <class T, bool TRANSPOSE_A = false, bool TRANSPOSE_B = false, int HALF>
-void wgmma(float (&d)[HALF], unsigned a, unsigned b, int add = 1) {
-  const int m = threadIdx.x % 128 / 32 * 16 + lane_index() / 4;
-  const auto left = [&](int half, int k) { return TRANSPOSE_A ? element<T>(a, k, m + half * 8) : element<T>(a, m + half * 8, k); };
-  multiply_rows<T, TRANSPOSE_B>(d, left, b, add);
-}
-
-template <int HALF> void wgmma(float (&d)[HALF], const unsigned (&a)[4], unsigned b, int add) {
-  const auto* all = (const e4m3* const*)emulator::across_warp(&a[0]);
-  const auto left = [&](int half, int k) { return to_float(all[lane_index() / 4 * 4 + k % 16 / 4][(k / 16 * 2 + half) * 4 + k % 4]); };
-  multiply_rows<e4m3, false>(d, left, b, add);
-  __syncwarp();
 }
 
 inline void wgmma_begin() {}
