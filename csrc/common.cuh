@@ -50,10 +50,12 @@ template <class T, int N> struct Vec {
   void load(const T* from, bool wanted = true) { load_reused<BYTES>(words, from, wanted); }
   // Past L1, for memory that this SM will not want again.
   void load_once(const T* from, bool wanted = true) { load_streamed<BYTES>(words, from, wanted); }
+  void set(const float* x) {
+    UNROLL for (int i = 0; i < WORDS; i++) words[i] = pack(T{}, x[i * PER_WORD], x[at_most(i * PER_WORD + 1, N - 1)]);
+  }
   static void store(T* to, const float* x) {
-    unsigned out[WORDS];
-    UNROLL for (int i = 0; i < WORDS; i++) out[i] = pack(T{}, x[i * PER_WORD], x[at_most(i * PER_WORD + 1, N - 1)]);
-    store_words<BYTES>(to, out);
+    Vec rounded;
+    rounded.set(x), store_words<BYTES>(to, rounded.words);
   }
 };
 

@@ -87,6 +87,8 @@ def test_every_registered_op_has_a_row(device):
     with Helpers():
         for contract in CONTRACTS.values():
             effects(contract, make(contract, device))
+        layer, x = sdm_ops.SparseDeltaMemory(sdm_ops.MemoryConfig(8, 1, 64)), torch.ones(1, 1, 8)
+        layer.step(x, layer.new_pool(1), torch.tensor([0]))
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("sdm::")}
     assert registered == reached
     assert {n[5:] for n in registered if not n.startswith("sdm::_")} <= set(sdm_ops.__all__)

@@ -2,11 +2,15 @@
 // A block owns LANES * VEC columns of one head of one request; each group of LANES lanes owns some
 // of the token's rows. All rows are fetched at once, and only a row that is both written and read
 // is fetched again. Bound by two trips to GPU memory at small batches, and by its bandwidth at large.
-// Macros: WRITES, READS; Bank, Value; VEC, LANES; Row and the input types of admit.cu; LOCATED; ONE_TOKEN (T is 1).
+// A draft token writes only its delta. Later tokens redo its writes on the rows that they fetch.
+// Macros: WRITES, READS; Bank, Value; VEC, LANES; Row and the input types of admit.cu; LOCATED;
+// ONE_TOKEN (T is 1); DRAFTS and Count (there is a `commit`).
 #include "memory/place.cuh"
 
 constexpr int THREADS = 256, GROUPS = THREADS / LANES, SLAB = LANES * VEC;
 constexpr int OWN_WRITES = (WRITES - 1) / GROUPS + 1, OWN_READS = (READS - 1) / GROUPS + 1;
+constexpr int AHEAD = 16;             // tokens whose rows are prefetched
+constexpr unsigned SKIPPED = ~0u;  // the delta of a draft with a bad slot: no arithmetic gives this NaN
 using Piece = Vec<Bank, VEC>;
 
 // Leaves each warp's sum of x for every column of the slab.
@@ -25,11 +29,12 @@ float total(float (*partial)[SLAB], int column) {
 }
 
 // With LOCATED there are blocks for every token, and those of a request's first token do its work.
-KERNEL(THREADS, ONE_TOKEN && WRITES + READS <= 128 ? 4 : 1)
+KERNEL(THREADS, WRITES + READS <= 128 ? OCC : 1)
 decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Place* places, Strided<const WriteSlot, 4> k_idx,
        Strided<const Key, 4> k, Strided<const Value, 4> v, Strided<const Beta, 3> beta, Strided<const Gate, 4> g,
        Strided<const ReadSlot, 4> q_idx, Strided<const Query, 4> q, Strided<Value, 3> y, int T, int H, int S, int D,
-       int W, int R, i64 pool_rows, i64 pad_row) {
+       int W, int R, i64 pool_rows, i64 pad_row, Strided<const Count, 1> commit, Strided<float, 3> deltas) {
+  follow_previous_kernel();
   __shared__ __align__(16) float partial[THREADS / 32][SLAB], delta[SLAB];
   __shared__ int written[OWN_WRITES * GROUPS];
   const unsigned slabs = (D - 1) / SLAB + 1, job = blockIdx.x / slabs, unit = job / H;
@@ -39,10 +44,41 @@ decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Place* places, S
 #if LOCATED
   const Place place = places[unit];
   const int b = unit / T, begin = unit % T, end = place.home < 0 ? begin + 1 : min(place.end, T), home = place.home;
+  const int committed = place.committed;
   if (home >= 0 && begin != place.begin) return;
 #else
-  const int b = unit, begin = 0, end = ONE_TOKEN ? 1 : T, home = home_of(rows(b), pool_rows, pad_row);
+  const int b = unit, begin = 0, end = ONE_TOKEN ? 1 : T, owned = home_of(rows(b), pool_rows, pad_row);
+  const i64 committed = DRAFTS ? commit(b) : end;
+  const int home = owned >= 0 && u64(committed) > end ? INVALID : owned;
 #endif
+  const auto row = [&](i64 slot) { return pool.at(max(home, 0), h, slot) + column; };
+
+  // The tokens come one after another, but their rows need not.
+  if (!ONE_TOKEN && home >= 0) for (int i = threadIdx.x; i < min(end - begin - 1, AHEAD) * (WRITES + READS); i += THREADS) {
+    const int t = begin + 1 + i / (WRITES + READS), n = i % (WRITES + READS);
+    const u64 slot = n < WRITES ? i64(k_idx(b, t, h, min(n, W - 1))) : i64(q_idx(b, t, h, min(n - WRITES, R - 1)));
+    if (slot < S) prefetch_to_l2(row(slot) - lane * VEC);
+  }
+
+  // Applies to `pieces` what draft token t wrote to their slots, rounding as the pool would.
+  const auto redo = [&](int t, auto& pieces, const auto& slots, int count) {
+    int theirs[WRITES / LANES];
+    UNROLL for (int j = 0; j < WRITES / LANES; j++) theirs[j] = k_idx(b, t, h, min(j * LANES + lane, W - 1));
+    UNROLL for (int i = 0; i < sizeof(pieces) / sizeof(Piece); i++) {
+      int own = -1;
+      UNROLL for (int j = 0; j < WRITES / LANES; j++) if (theirs[j] == int(slots[i])) own = min(j * LANES + lane, W - 1);
+      const unsigned finders = ballot(own >= 0);
+      if (!finders) continue;
+      const unsigned near = finders >> lane_index() / LANES * LANES & ((1 << LANES) - 1);
+      const int n = from_lane(own, lane_index() / LANES * LANES + __ffs(near) - 1);
+      if (!near || !inside || i * GROUPS + group >= count) continue;
+      const float key = to_float(k(b, t, h, n)), decay = expf(to_float(g(b, t, h, n))), *delta = deltas.at(b, t, h) + column;
+      if (__float_as_uint(delta[0]) == SKIPPED) continue;
+      float x[VEC];
+      UNROLL for (int c = 0; c < VEC; c++) x[c] = fmaf(key, delta[c], decay * pieces[i][c]);
+      pieces[i].set(x);
+    }
+  };
 
   _Pragma("unroll 1") for (int t = begin; t < end; t++) {
     // Unused places repeat the last entry, so that these loads need no branch.
@@ -58,7 +94,7 @@ decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Place* places, S
     }
     const float rate = to_float(beta(b, t, h)), value = to_float(v(b, t, h, min(own, D - 1)));
 
-    const auto row = [&](i64 slot) { return pool.at(max(home, 0), h, slot) + column; };
+    const bool is_draft = DRAFTS && t >= committed && home >= 0;
     Piece writes[OWN_WRITES], reads[OWN_READS];
     bool bad_write = home < 0, bad_read = false;
     UNROLL for (int i = 0; i < OWN_WRITES; i++) {
@@ -72,10 +108,12 @@ decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Place* places, S
     }
     if (__syncthreads_or(bad_write)) {
       if (owner) y.at(b, t, h)[own] = from_float<Value>(filler(home < 0 ? home : INVALID));
+      if (owner && is_draft) deltas.at(b, t, h)[own] = __uint_as_float(SKIPPED);
       continue;
     }
-    bool stale[OWN_READS];
-    UNROLL for (int i = 0; i < OWN_READS; i++) {
+    if (is_draft) NO_UNROLL for (int earlier = committed; earlier < t; earlier++) redo(earlier, writes, write_slot, W);
+    bool stale[OWN_READS] = {};
+    if (!is_draft) UNROLL for (int i = 0; i < OWN_READS; i++) {
       bool found = false;
       UNROLL for (int n = 0; n < OWN_WRITES * GROUPS; n += LANES) found |= written[n + lane] == int(read_slot[i]);
       stale[i] = ballot(found) >> lane_index() / LANES * LANES << (32 - LANES);
@@ -89,15 +127,17 @@ decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Place* places, S
     share(partial, sum);
     __syncthreads();
     if (threadIdx.x < SLAB) delta[threadIdx.x] = rate * (value - total(partial, threadIdx.x));
+    if (owner && is_draft) deltas.at(b, t, h)[own] = delta[threadIdx.x];
     __syncthreads();
-    UNROLL for (int i = 0; i < OWN_WRITES; i++) {
-      UNROLL for (int c = 0; c < VEC; c++) sum[c] = decay[i] * writes[i][c] + key[i] * delta[lane * VEC + c];
+    if (!is_draft) UNROLL for (int i = 0; i < OWN_WRITES; i++) {
+      UNROLL for (int c = 0; c < VEC; c++) sum[c] = fmaf(key[i], delta[lane * VEC + c], decay[i] * writes[i][c]);
       if (inside && i * GROUPS + group < W) Piece::store(row(write_slot[i]), sum);
     }
     bad_read = __syncthreads_or(bad_read);
 
     UNROLL for (int i = 0; i < OWN_READS; i++)
       reads[i].load_once(row(read_slot[i]), stale[i] && inside && !bad_read && i * GROUPS + group < R);
+    if (is_draft) NO_UNROLL for (int earlier = committed; earlier <= t; earlier++) redo(earlier, reads, read_slot, R);
     UNROLL for (int c = 0; c < VEC; c++) sum[c] = 0.f;
     UNROLL for (int i = 0; i < OWN_READS; i++) UNROLL for (int c = 0; c < VEC; c++) sum[c] += query[i] * reads[i][c];
     share(partial, sum);

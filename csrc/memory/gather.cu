@@ -1,32 +1,7 @@
 // Weighted sums of bank rows, one warp for each token and slab of columns. Slabs vary slower than
 // tokens, so a slab's rows come from GPU memory once and from L2 after that. Bound by L2.
 // Macros: those of plan.cuh; Bank, Value, Work; VEC (columns for a lane); LANES (lanes for a row).
-#include "memory/plan.cuh"
-
-constexpr int BATCH = 8;  // loads that a lane has in flight
-using Piece = Vec<Bank, VEC>;
-
-// Each lane brings one row, or null, and its weight. Groups of ACROSS lanes add every row's piece
-// at `column` to their `sum`. `visit(first, pieces)` sees each batch of pieces.
-template <int ACROSS, class Visit>
-void add_rows(float* sum, const Bank* row, float weight, int column, bool inside, Visit visit) {
-  constexpr int GROUPS = 32 / ACROSS;
-  const int group = lane_index() / ACROSS;
-  const unsigned present = ballot(row);
-  _Pragma("unroll 1") for (int first = 0; first < 32 && present >> first; first += BATCH * GROUPS) {
-    Piece pieces[BATCH];
-    UNROLL for (int j = 0; j < BATCH; j++) {
-      const Bank* from = from_lane(row, first + j * GROUPS + group);
-      pieces[j].load(from + column, from && inside);
-    }
-    __syncwarp();  // keeps the compiler from sinking a load to its use
-    UNROLL for (int j = 0; j < BATCH; j++) {
-      const float scale = from_lane(weight, first + j * GROUPS + group);
-      UNROLL for (int i = 0; i < VEC; i++) sum[i] += scale * pieces[j][i];
-    }
-    visit(first, pieces);
-  }
-}
+#include "memory/rows.cuh"
 
 #ifdef Value
 // For chunk n, from its starting bank: rhs = v - (what the writes retrieve), y = (what is read).
@@ -35,6 +10,7 @@ KERNEL(128, 6)
 gather(Shape shape, int n, const Token* __restrict__ tokens, const Term* __restrict__ terms,
        Strided<const Bank, 3> bank, Strided<const Bank, 2> versions, Strided<const Value, 4> v, Strided<Value, 3> y,
        Strided<float, 2> rhs, float* peaks) {
+  follow_previous_kernel();
   constexpr int KEPT = FOLDED<VEC, LANES>;
   const int lane = lane_index(), slabs = (shape.D - 1) / (LANES * VEC) + 1;
   const unsigned slab = warp_index() / shape.C, stream = slab / slabs;
@@ -53,7 +29,7 @@ gather(Shape shape, int n, const Token* __restrict__ tokens, const Term* __restr
   UNROLL for (int i = 0; i < E / 32; i++) {
     const int row = term[i].row;
     const Bank* from = row == NOWHERE ? nullptr : row < 0 ? versions.at(stream, ~row) : bank.at(token.home, h, row);
-    add_rows<LANES>(sum, from, term[i].weight, column, inside, [](int, Piece*) {});
+    add_rows<LANES>(sum, from, term[i].weight, column, inside, [](int, auto*) {});
     if (i + 1 == WRITES / 32) {
       fold<VEC, LANES>(sum);
       UNROLL for (int j = 0; j < KEPT; j++) left[j] = token.home < 0 ? 0.f : to_float(given[j]) - sum[j];
@@ -79,6 +55,7 @@ gather(Shape shape, int n, const Token* __restrict__ tokens, const Term* __restr
 KERNEL(128)
 gather_gradient(Shape shape, int n, int width, const Term* __restrict__ leaving, Strided<const Bank, 2> d_bank,
                 Strided<const Work, 2> u, const float* u_units, Strided<float, 2> rhs, float* peaks, float* dots) {
+  follow_previous_kernel();
   const int lane = lane_index(), t = warp_index() % shape.C, column = lane * VEC;
   const unsigned stream = warp_index() / shape.C;
   const bool inside = column < width;
@@ -94,13 +71,9 @@ gather_gradient(Shape shape, int n, int width, const Term* __restrict__ leaving,
   UNROLL for (int i = 0; i < WRITES / 32; i++) {
     const bool used = term[i].row >= 0;
     const Bank* row = used ? d_bank.at(stream, term[i].row) : nullptr;
-    add_rows<32>(sum, row, used ? term[i].weight : 0.f, column, inside, [&](int first, Piece* pieces) {
-      float dot[BATCH] = {};
-      UNROLL for (int j = 0; j < BATCH; j++) UNROLL for (int c = 0; c < VEC; c++) dot[j] += pieces[j][c] * residual[c];
-      fold<BATCH, 1>(dot);
-      // The only addition to this address in the launch, so the order is that of the slabs.
-      if (lane % (32 / BATCH) == 0) atomicAdd(dots + at + i * 32 + first + fold_start<BATCH, 1>(), dot[0] * unit);
-    });
+    // The only addition to each address in the launch, so the order is that of the slabs.
+    add_rows_and_dot(sum, row, used ? term[i].weight : 0.f, column, inside, residual,
+                     [&](int entry, float dot) { atomicAdd(dots + at + i * 32 + entry, dot * unit); });
   }
   UNROLL for (int i = 0; i < VEC; i++) {
     if (inside) rhs.at(stream, t)[column + i] = sum[i];

@@ -17,7 +17,7 @@ locate(Place* places, Strided<const Row, 1> rows, Strided<const Offset, 1> offse
   if (token >= total) return;
   const int t = token % T;
   int sequence = token / T;
-  Place place = {sequence, 0, ENDLESS};
+  Place place = {sequence, 0, ENDLESS, ENDLESS};
   if (offsets.data) {
     if (disordered || t >= offsets(sequences)) {
       places[token] = {disordered ? INVALID : PADDING, t, t + 1};
@@ -27,15 +27,16 @@ locate(Place* places, Strided<const Row, 1> rows, Strided<const Offset, 1> offse
       const int middle = sequence + (high - sequence) / 2;
       if (offsets(middle) <= t) sequence = middle; else high = middle;
     }
-    place = {0, int(offsets(sequence)), int(offsets(sequence + 1))};
+    place = {0, int(offsets(sequence)), int(offsets(sequence + 1)), ENDLESS};
   }
   if (rows.data) place.home = home_of(rows(sequence), pool_rows, pad_row);
   if (commit.data && place.home >= 0) {
     const i64 count = commit(sequence);
     if (count < 0 || count > min(place.end, T) - place.begin) {
       place.home = INVALID;
-    } else if (trim) {
-      place.end = place.begin + count;
+    } else {
+      place.committed = place.begin + count;
+      if (trim) place.end = place.committed;
       if (t >= place.end) place.home = PADDING;
     }
   }

@@ -38,6 +38,7 @@ measure(Shape shape, const Token* tokens, Strided<const Value, 4> x, float* peak
 KERNEL(128)
 narrow(Shape shape, int n, int chunks, int width, const Token* tokens, Strided<const Value, 4> x, const float* peaks,
        Strided<Work, 2> out, float* units) {
+  follow_previous_kernel();
   const Row row(shape, n, chunks, tokens, x);
   const float unit = unit_for<16 - HEADROOM>(peaks[row.chunk]), scale = 1.f / unit;
   if (row.t % shape.C == 0 && lane_index() == 0) units[row.chunk] = unit;

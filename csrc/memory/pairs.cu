@@ -3,7 +3,7 @@
 //   B[t, j] = the same with q[t], for j <= t
 // and the terms with which each token gathers from the chunk's starting bank.
 // One warp sums one row in shared memory, in a fixed order. Bound by the latency of the write
-// lists; the work grows with the square of a slot's entries.
+// lists; the work grows with the square of a slot's entries, until they have decayed.
 // Macros: those of plan.cuh; Work (the type of matrix operands).
 #include "memory/plan.cuh"
 
@@ -39,11 +39,15 @@ void sum_pairs(float* row, int entries, const int* slots, const Weights* weights
       const int owner = __ffs(todo) - 1, end = from_lane(reach.end, owner);
       const float scale = from_lane(weight, owner);
       const Log log = {from_lane(reach.log.high, owner), from_lane(reach.log.low, owner)};
-      for (int i = from_lane(reach.begin, owner) + lane; i < end; i += 128) {
+      const int begin = from_lane(reach.begin, owner);
+      float decay = 1.f;  // of the earliest write so far
+      for (int top = end - 1; top >= begin && from_lane(decay, 31) >= NEGLIGIBLE; top -= 128) {
         Write write[4];
-        UNROLL for (int j = 0; j < 4; j++) if (i + j * 32 < end) write[j] = writes[i + j * 32];
-        UNROLL for (int j = 0; j < 4; j++)
-          if (i + j * 32 < end) row[write[j].token] += scale * write[j].weight * log.decay_since(write[j].log);
+        UNROLL for (int j = 0; j < 4; j++) write[j] = writes[max(top - lane - j * 32, begin)];
+        UNROLL for (int j = 0; j < 4; j++) {
+          decay = log.decay_since(write[j].log);
+          if (top - lane - j * 32 >= begin) row[write[j].token] += scale * write[j].weight * decay;
+        }
       }
       __syncwarp();
     }

@@ -3,7 +3,7 @@
 // On the way, each entry's dy or -dv is multiplied with the slot's starting row, as is d_bank.
 // One warp for each task, from its last entry to its first. Bound by GPU memory and L2, as update.cu.
 // Macros: those of plan.cuh; Bank, Work; VEC; PACKED (documents share the initial bank).
-#include "memory/plan.cuh"
+#include "memory/stretch.cuh"
 
 constexpr int BATCH = 4;
 using Piece = Vec<Bank, VEC>;
@@ -20,7 +20,8 @@ KERNEL(128, 4)
 retreat(Shape shape, int n, int width, const Token* tokens, const Sorted* sorted, const Mark* marks, const int* cuts,
         const int* latest, Strided<const Bank, 3> bank, Strided<const Bank, 2> versions,
         Strided<const Work, 3> incoming, const float* dv_units, const float* dy_units, Strided<Bank, 2> d_bank,
-        Strided<float, 2> d_initial, float* dots) {
+        Strided<float, 2> d_initial, float* dots, Stretches stretches, const Condensed* sums) {
+  follow_previous_kernel();
   __shared__ Step staged[WARPS][32];
   Step* steps = staged[threadIdx.x / 32];
   const int lane = lane_index(), column = lane * VEC;
@@ -32,12 +33,26 @@ retreat(Shape shape, int n, int width, const Token* tokens, const Sorted* sorted
   tokens += chunk * shape.C, sorted += offset, marks += offset, dots += offset * 2;
   Bank* const gradient = d_bank.at(stream) + column;
   const i64 pitch = d_bank.strides[1];
+  stretches = stretches.of(shape, chunk);
+  const bool any_stretch = stretches.count();
 
   float sum[VEC] = {}, start[VEC] = {};
-  for (int top = task.end - 1; top >= task.begin; top -= 32) {
-    Step step = {nullptr, incoming.at(0, stream)};
+  for (int top = task.end - 1, bottom; top >= task.begin; top = bottom - 1) {
+    bottom = max(top - 31, task.begin);
+    if (any_stretch) {
+      if (const int many = stretches.consecutive(top / 32, -1, task.begin / 32)) {
+        _Pragma("unroll 4") for (int j = 0; j < many; j++) {
+          const Condensed part = sums[(i64(stream) * shape.groups() + top / 32 - j) * 32 + lane];
+          UNROLL for (int c = 0; c < VEC; c++) sum[c] += part.x[c];
+        }
+        bottom = top + 1 - many * 32;
+        continue;
+      }
+      bottom = max(top / 32 * 32, task.begin);
+    }
+    Step step = {};
     bool is_read = false;
-    if (const int i = top - lane; i >= task.begin) {
+    if (const int i = top - lane; i >= bottom) {
       const Mark mark = marks[i];
       const Token token = tokens[mark.token];
       const int slot = sorted[i].slot, version = version_before(latest, shape, chunk, token, slot);
@@ -62,7 +77,7 @@ retreat(Shape shape, int n, int width, const Token* tokens, const Sorted* sorted
     steps[lane] = step;
     __syncwarp();
 
-    for (int first = 0; first < min(32, top - task.begin + 1); first += BATCH) {
+    for (int first = 0; first <= top - bottom; first += BATCH) {
       Piece starts[BATCH], later[BATCH];
       Vec<Work, VEC> rows[BATCH];
       float dot[BATCH * 2] = {};
@@ -70,7 +85,7 @@ retreat(Shape shape, int n, int width, const Token* tokens, const Sorted* sorted
         const Step step = steps[first + j];
         starts[j].load_once(step.start + column, step.start && inside);
         later[j].load_once(gradient + step.slot * pitch, step.actions & RESUME && inside);
-        rows[j].load(step.incoming + column, inside);
+        rows[j].load(step.incoming + column, step.incoming && inside);
       }
       __syncwarp();  // keeps the compiler from sinking a load to its use
       if (inside) {
@@ -105,7 +120,7 @@ retreat(Shape shape, int n, int width, const Token* tokens, const Sorted* sorted
       const int which = fold_start<BATCH * 2, 1>(), j = first + which / 2;
       const float unit = which % 2 ? 1.f : reads >> j & 1 ? dy_unit : dv_unit;
       // The only addition to this address in the launch, so the order is that of the slabs.
-      if (lane % (16 / BATCH) == 0 && top - j >= task.begin) atomicAdd(dots + (top - j) * 2 + which % 2, dot[0] * unit);
+      if (lane % (16 / BATCH) == 0 && top - j >= bottom) atomicAdd(dots + (top - j) * 2 + which % 2, dot[0] * unit);
     }
   }
 }

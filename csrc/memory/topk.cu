@@ -2,7 +2,7 @@
 // Macros: Score; K; FACTORS (a list); Key (unsigned if a score and a slot fit in 32 bits, else u64);
 // KEPT (a power of two, at least K and 32); TILE (columns sorted at once, a power of two from KEPT);
 // PAIRS (the rank pairs i * 256 + j that can win, those that win ties first).
-#include "common.cuh"
+#include "memory/place.cuh"
 
 __device__ const int factors[] = {FACTORS};
 __device__ const unsigned short rank_pairs[] = {PAIRS};
@@ -89,9 +89,13 @@ void choose_pairs(unsigned short* chosen, const Ranked* left, int lefts, const R
     sums[r] = at < PAIR_COUNT && i < lefts && j < rights ? to_ordered(left[i].value + right[j].value) : 0;
   }
   // Bit by bit, find the lowest sum that is kept, or a cut with exactly `keep` sums above it.
-  unsigned cut = 0;
+  // Bits in which all the sums agree, which are most for 16-bit scores, need no trial.
+  unsigned in_all = ~0u, in_any = 0;
+  UNROLL for (int r = 0; r < N; r++) in_all &= sums[r] ? sums[r] : ~0u, in_any |= sums[r];
+  unsigned cut = __reduce_and_sync(ALL_LANES, in_all);
   int above = 0;
-  for (unsigned bit = 1u << 31; bit && above < keep; bit >>= 1) {
+  for (unsigned open = __reduce_or_sync(ALL_LANES, in_any) ^ cut, bit; open && above < keep; open ^= bit) {
+    bit = 1u << (31 - __clz(open));
     int count = 0;
     UNROLL for (int r = 0; r < N; r++) count += sums[r] >= (cut | bit);
     count = __reduce_add_sync(ALL_LANES, count);
@@ -110,11 +114,12 @@ void choose_pairs(unsigned short* chosen, const Ranked* left, int lefts, const R
 }
 
 KERNEL(128)
-topk(Strided<const Score, 2> scores, i64 rows, Score* values, int* slots) {
+topk(Strided<const Score, 3> scores, i64 rows, unsigned inner, Score* values, int* slots) {
   constexpr int N = KEPT / 32;
   __shared__ Ranked shared_ranks[WARPS][2][KEPT];
   __shared__ unsigned short shared_chosen[WARPS][KEPT];
   const i64 row = warp_index();
+  follow_previous_kernel();
   if (row >= rows) return;
   const int lane = lane_index();
   Ranked *left = shared_ranks[threadIdx.x / 32][0], *right = shared_ranks[threadIdx.x / 32][1];
@@ -123,7 +128,7 @@ topk(Strided<const Score, 2> scores, i64 rows, Score* values, int* slots) {
   int lefts = 0;
   _Pragma("unroll 1") for (int f = 0, offset = 0; f < FACTOR_COUNT; offset += factors[f++]) {
     const int columns = factors[f], rights = min(columns, K), keep = f ? min(lefts * rights, K) : rights;
-    rank_factor(f ? right : left, scores.at(row, offset), scores.strides[1], columns);
+    rank_factor(f ? right : left, scores.at(warp_index() / inner, warp_index() % inner, offset), scores.strides[2], columns);
     if (f > 0) {
       choose_pairs(chosen, left, lefts, right, rights, keep);
       int order[N];

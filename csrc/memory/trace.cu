@@ -1,16 +1,16 @@
 // Follows each run of sorted entries, summing its log-decay and listing its writes.
 // One warp for each task. Bound by scattered reads and writes of records, all within L2.
 // Macros: those of plan.cuh.
-#include "memory/plan.cuh"
+#include "memory/stretch.cuh"
 
 // A task's `writes` and `updates` are packed from the position of its first entry.
 // With `latest`, only a sequence that outlasts the chunk is updated, into a new version. That is
 // numbered by its slot, replacing the last one, or with `history` rows for each chunk, apart.
-// `marks`, `spans` and `leaving` serve the backward, and are null without one.
+// `marks`, `spans`, `leaving` and `of_marks` serve the backward, and are null without one.
 KERNEL(128)
 trace(Shape shape, const Token* tokens, const Weights* weights, const Sorted* sorted, const int* cuts, Write* writes,
       Reach* reaches, Update* updates, int* update_counts, int* latest, int history, Mark* marks, Span* spans,
-      Term* leaving) {
+      Term* leaving, Stretches of_updates, Stretches of_marks) {
   const int lane = lane_index();
   const i64 chunk = warp_index() / shape.tasks(), offset = chunk * shape.entries();
   const Task task(cuts, shape, chunk, warp_index() % shape.tasks());
@@ -45,6 +45,7 @@ trace(Shape shape, const Token* tokens, const Weights* weights, const Sorted* so
     reaches[offset + here.entry] = {write - earlier, write, log};
     if (is_write) writes[offset + write] = {t, weight, log};
     if (is_update) updates[offset + update] = {short(t), earlier == 0, here.slot, weight, expf(given.log_decay)};
+    if (is_update && update % 32 == 0 && earlier > 32) of_updates.of(shape, chunk).add(update / 32 - 1);
     if (is_update && latest && earlier == 0)
       latest[chunk * shape.S + here.slot] = chunk % shape.N * history + (history && history < shape.S ? i : here.slot);
     if (marks) {
@@ -63,6 +64,7 @@ trace(Shape shape, const Token* tokens, const Weights* weights, const Sorted* so
     const int end = i + running_sum(1, last, run_left);
     if (!live) continue;
     const Mark mark = marks[offset + i];
+    if (i % 32 == 0 && !mark.first && end - i > 32) of_marks.of(shape, chunk).add(i / 32);
     const float until_end = marks[offset + end - 1].log.decay_since(mark.log);
     spans[offset + i].end = end, spans[offset + i].until_end = until_end;
     const Token token = tokens[mark.token];

@@ -2,7 +2,7 @@
 // One warp for each task and slab of 32 * VEC columns. It loads BATCH steps ahead whatever the
 // lengths of the runs. Bound by the bank's trip through GPU memory and by reading u from L2.
 // Macros: those of plan.cuh; Bank, Work; VEC.
-#include "memory/plan.cuh"
+#include "memory/stretch.cuh"
 
 constexpr int BATCH = 4;
 
@@ -12,7 +12,8 @@ struct alignas(16) Step { const Bank* from; const Work* u; Bank* to; float weigh
 KERNEL(128, 6)
 update(Shape shape, int n, int width, const Token* tokens, const Update* updates, const int* cuts,
        const int* update_counts, const int* latest, Strided<Bank, 3> bank, Strided<Bank, 2> versions,
-       Strided<const Work, 2> u, const float* u_units) {
+       Strided<const Work, 2> u, const float* u_units, Stretches stretches, const Condensed* sums, const float* decays) {
+  follow_previous_kernel();
   __shared__ Step staged[WARPS][32];
   Step* steps = staged[threadIdx.x / 32];
   const int lane = lane_index(), slabs = (width - 1) / (32 * VEC) + 1;
@@ -22,14 +23,29 @@ update(Shape shape, int n, int width, const Token* tokens, const Update* updates
   const i64 chunk = i64(stream) * shape.N + n;
   const int count = update_counts[chunk * shape.tasks() + task];
   const float unit = u_units[chunk];
-  updates += chunk * shape.entries() + Task(cuts, shape, chunk, task).begin;
+  const int begin = Task(cuts, shape, chunk, task).begin, end = begin + count;
+  updates += chunk * shape.entries(), stretches = stretches.of(shape, chunk);
+  const bool any_stretch = stretches.count();
 
   float row[VEC] = {};
-  for (int base = 0; base < count; base += 32) {
-    Step step = {nullptr, u.at(stream)};
-    if (const int i = base + lane; i < count) {
+  for (int base = begin, stop; base < end; base = stop) {
+    stop = min(base + 32, end);
+    if (any_stretch) {
+      if (const int many = stretches.consecutive(base / 32, 1, (end - 1) / 32)) {
+        const i64 group = i64(stream) * shape.groups() + base / 32;
+        _Pragma("unroll 4") for (int j = 0; j < many; j++) {
+          const Condensed sum = sums[((group + j) * slabs + warp_index() % slabs) * 32 + lane];
+          UNROLL for (int c = 0; c < VEC; c++) row[c] = fmaf(decays[group + j], row[c], sum.x[c]);
+        }
+        stop = base + many * 32;
+        continue;
+      }
+      stop = min(base / 32 * 32 + 32, end);
+    }
+    Step step = {nullptr, nullptr, nullptr, 0.f, 1.f};
+    if (const int i = base + lane; i < stop) {
       const Update update = updates[i];
-      const bool last = i + 1 == count || updates[i + 1].first;
+      const bool last = i + 1 == end || updates[i + 1].first;
       const Token token = tokens[chunk * shape.C + update.token];
       Bank* home = bank.at(token.home, stream % shape.H, update.slot);
       step = {nullptr, u.at(stream, update.token), nullptr, update.weight * unit, update.decay};
@@ -43,13 +59,13 @@ update(Shape shape, int n, int width, const Token* tokens, const Update* updates
     steps[lane] = step;
     __syncwarp();
 
-    for (int first = 0; first < min(32, count - base); first += BATCH) {
+    for (int first = 0; first < stop - base; first += BATCH) {
       Vec<Bank, VEC> old[BATCH];
       Vec<Work, VEC> residual[BATCH];
       UNROLL for (int j = 0; j < BATCH; j++) {
         const Step step = steps[first + j];
         old[j].load_once(step.from + column, step.from && inside);
-        residual[j].load(step.u + column, inside);
+        residual[j].load(step.u + column, step.u && inside);
       }
       __syncwarp();  // keeps the compiler from sinking a load to its use
       UNROLL for (int j = 0; j < BATCH; j++) {

@@ -80,7 +80,7 @@ def merge(
     parts = parts if parts.stride(-1) == 1 else parts.contiguous()
     vec = min(alignment(t) // t.itemsize for t in (parts, out))
     kernel("attention/merge.cu", "merge", Part=parts.dtype, Result=out.dtype, VEC=vec)(
-        warps(tokens * heads * ceil_div(size, lanes * vec))._replace(early=True),
+        warps(tokens * heads * ceil_div(size, lanes * vec), early=True),
         *(parts, lses, routes, out, lse, count, tokens, heads, size, lanes),
     )
 

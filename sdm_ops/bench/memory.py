@@ -100,8 +100,41 @@ def _serve(sizes: Sizes) -> Workload:
     return Workload(calls, errors, 7e-3, least_bytes, {"PyTorch": baseline} if baseline else {})
 
 
-def _train_step(bank: Tensor, x: Tokens, dy: Tensor) -> tuple[Tensor, ...]:
-    y, _ = memory_scan(bank, *x)
+def _in_pool(sizes: Sizes, requests: int, *steps: dict[str, Tensor]) -> Workload:
+    """One call of memory_step for each of `steps`, which give the options, on the same tokens."""
+    pool, rows = make_banks(sizes._replace(B=requests)), torch.arange(requests, device="cuda")
+    x = make_tokens(sizes)
+    least_bytes = _step_bytes(sizes, x)
+    sets = [x, *(make_tokens(sizes) for _ in range(COLD_BYTES // least_bytes))]
+
+    def run(x: Tokens) -> Tensor:
+        return [memory_step(pool, rows, *x, **options) for options in steps][-1]  # type: ignore[arg-type]
+
+    def errors() -> dict[str, float]:
+        first = Tokens(*(_checked_part(t[:, :4096]) for t in x))
+        with reference_ops():
+            expected = memory_step(pool[:1].double(), rows[:1], *first)
+        return {"y": relative_error(run(x)[:1, :4096], expected)}
+
+    return Workload([partial(run, tokens) for tokens in sets], errors, 7e-3, least_bytes)
+
+
+def _drafts() -> Workload:
+    """Verifies four tokens, and then commits two."""
+    counts = torch.zeros(16, dtype=torch.int32, device="cuda")
+    return _in_pool(Sizes(B=16, T=4), 16, {"commit": counts}, {"commit": counts + 2})
+
+
+def _mixed() -> Workload:
+    """One prefill of 4096 tokens and 63 decodes."""
+    offsets = torch.tensor([0, *range(4096, 4160)], device="cuda")
+    return _in_pool(Sizes(T=4159), 64, {"cu_seqlens": offsets})
+
+
+def _train_step(
+    bank: Tensor, x: Tokens, dy: Tensor, offsets: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    y, _ = memory_scan(bank, *x, offsets)
     return y, *torch.autograd.grad(y, (bank, *x.floats()), dy)
 
 
@@ -111,25 +144,33 @@ def _with_gradients(bank: Tensor, x: Tokens) -> tuple[Tensor, Tokens]:
     return bank, x
 
 
-def _train(sizes: Sizes) -> Workload:
-    bank, x = _with_gradients(make_banks(sizes), make_tokens(sizes))
+def _train(sizes: Sizes, documents: int = 0) -> Workload:
+    bank, offsets = make_banks(sizes), None
+    if documents:
+        cuts = torch.randperm(sizes.T - 1, device="cuda")[: documents - 1].sort().values + 1
+        bank, offsets = bank[0], torch.cat([cuts.new_zeros(1), cuts, cuts.new_full((1,), sizes.T)])
+    bank, x = _with_gradients(bank, make_tokens(sizes))
     dy = torch.randn_like(x.v)
 
     def errors() -> dict[str, float]:
         early = dy.clone()
         early[:, _CHECKED_TOKENS:] = 0
-        y, d_bank, *grads = _train_step(bank, x, early)
-        exact = _with_gradients(bank.detach()[:1].double(), Tokens(*map(_checked_part, x)))
+        y, d_bank, *grads = _train_step(bank, x, early, offsets)
+        first = slice(None if documents else 1)
+        exact = _with_gradients(bank.detach()[first].double(), Tokens(*map(_checked_part, x)))
+        clipped = None if offsets is None else offsets.clamp(max=_CHECKED_TOKENS)
         with reference_ops():
-            expected = _train_step(*exact, _checked_part(dy))
-        got = (_checked_part(y), d_bank[:1], *map(_checked_part, grads))
+            expected = _train_step(*exact, _checked_part(dy), clipped)
+        got = (_checked_part(y), d_bank[first], *map(_checked_part, grads))
         names = ("y", "d_bank", "dk", "dv", "d_beta", "dg", "dq")
         return dict(zip(names, map(relative_error, got, expected), strict=True))
 
     moved = (*x, *x.floats(), x.v, dy, bank)
     least_bytes = _row_bytes(sizes, x.k_idx, x.q_idx) + sum(t.nbytes for t in moved)
-    forward = partial(memory_scan, bank, *x)
-    return Workload([partial(_train_step, bank, x, dy)], errors, 7e-3, least_bytes, {}, forward)
+    forward = partial(memory_scan, bank, *x, offsets)
+    return Workload(
+        [partial(_train_step, bank, x, dy, offsets)], errors, 7e-3, least_bytes, {}, forward
+    )
 
 
 def _torch_topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -207,4 +248,10 @@ CASES = {
     "layer train": Case(_layer_train, 63520),
     "layer step B1": Case(partial(_layer_step, 1), 99.5),
     "layer step B64": Case(partial(_layer_step, 64), 150.1),
+    "train 256 documents": Case(partial(_train, SIZES["flagship"], 256), None),
+    "train 327680 tokens": Case(partial(_train, Sizes(T=327680)), None),
+    "train 1048576 slots": Case(partial(_train, Sizes(S=2**20, D=256)), None),
+    "drafts B16": Case(_drafts, None),
+    "prefill 4096": Case(partial(_serve, Sizes(T=4096)), None),
+    "prefill 4096 with 63 steps": Case(_mixed, None),
 }

@@ -60,19 +60,26 @@ class _Backward:
         types: dict[str, Macro] = {"Bank": banks.dtype, "Work": plan.work, "VEC": vec}
         gather = plan.kernel("gather", "gather_gradient", **types)
         retreat = plan.kernel("retreat", "retreat", **types, PACKED=d_initial is not None)
+        condense = plan.kernel("condense", "condense_marks", **types)
+        sums, share = plan.condensed(width, vec)
         for n in reversed(range(N)):
             gather(
-                warps(plan.streams * C),
+                warps(plan.streams * C, early=True),
                 *(plan.shape, n, width, plan.leaving, d_banks, u[:, n], self.u_units),
                 *(rhs[:, n], peaks, self.end_dots),
             )
             narrow(plan, n, by_token(rhs[:, n], H), peaks, operand, units)
             product(incoming[0, :, n], plan.X[:, n].mT, operand, Triangle.UPPER_A)
+            rows = (plan.latest, banks, versions, incoming[:, :, n], units, self.dy_units)
+            condense(
+                warps(plan.streams * share, early=True),
+                *(plan.shape, n, width, share, plan.tokens, plan.sorted, plan.marks),
+                *(plan.mark_stretches, *rows, sums, self.start_dots),
+            )
             retreat(
-                warps(plan.streams * plan.tasks),
-                *(plan.shape, n, width, plan.tokens, plan.sorted, plan.marks, plan.cuts),
-                *(plan.latest, banks, versions, incoming[:, :, n], units, self.dy_units),
-                *(d_banks, d_initial, self.start_dots),
+                warps(plan.streams * plan.tasks, early=True),
+                *(plan.shape, n, width, plan.tokens, plan.sorted, plan.marks, plan.cuts, *rows),
+                *(d_banks, d_initial, self.start_dots, plan.mark_stretches, sums),
             )
         return units
 
@@ -95,12 +102,12 @@ class _Backward:
 
         flows, d_weights = plan.new(C * plan.E, 2), plan.floats(C, plan.E)
         d_betas, d_decays = plan.floats(C, plan.writes_padded), plan.floats(C, plan.writes_padded)
-        plan.kernel("entry_gradients", "weight_gradients")(
+        plan.kernel("entry_gradients", "weight_gradients", Work=plan.work)(
             Launch(plan.chunks * C * plan.E // 128, 128),
             *(plan.shape, plan.tokens, plan.sorted, plan.cuts, plan.marks, plan.spans, plan.writes),
             *(self.start_dots, self.end_dots, d_pairs, flows, d_weights, d_betas),
         )
-        plan.kernel("entry_gradients", "decay_gradients")(
+        plan.kernel("entry_gradients", "decay_gradients", Work=plan.work)(
             warps(plan.chunks * plan.tasks),
             *(plan.shape, plan.sorted, plan.cuts, plan.marks, flows, d_decays),
         )

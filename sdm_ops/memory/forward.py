@@ -8,7 +8,7 @@ M' = decay M + beta k u
 import torch
 from torch import Tensor
 
-from ..runtime.cuda import warps
+from ..runtime.cuda import Macro, warps
 from .inputs import Requests, Tokens
 from .plan import Plan, locate
 from .product import Triangle, product
@@ -19,7 +19,7 @@ def narrow(plan: Plan, first: int, x: Tensor, peaks: Tensor, out: Tensor, units:
     """Scales and converts `x [B, T, H, width]`, from chunk `first` on, to `out [streams, T, .]`."""
     chunks = out.shape[1] // plan.shape.C
     plan.kernel("narrow", "narrow", Value=x.dtype, Work=plan.work)(
-        warps(plan.streams * out.shape[1]),
+        warps(plan.streams * out.shape[1], early=True),
         *(plan.shape, first, chunks, x.shape[-1], plan.tokens, x, peaks, out, units),
     )
 
@@ -34,10 +34,17 @@ def update(
 ) -> None:
     """Applies the writes of chunk n, whose residuals are `u`, to the columns given."""
     width = u.shape[-1]
-    plan.kernel("update", "update", Bank=banks.dtype, Work=plan.work, VEC=vec)(
-        warps(plan.streams * plan.tasks * -(-width // (32 * vec))),
+    types: dict[str, Macro] = {"Bank": banks.dtype, "Work": plan.work, "VEC": vec}
+    sums, share = plan.condensed(width, vec)
+    decays = sums.new_empty(sums.shape[:2])
+    plan.kernel("condense", "condense_updates", **types)(
+        warps(plan.streams * share, early=True),
+        *(plan.shape, n, width, share, plan.updates, plan.update_stretches, u, units, sums, decays),
+    )
+    plan.kernel("update", "update", **types)(
+        warps(plan.streams * plan.tasks * -(-width // (32 * vec)), early=True),
         *(plan.shape, n, width, plan.tokens, plan.updates, plan.cuts, plan.update_counts),
-        *(plan.latest, banks, versions, u, units),
+        *(plan.latest, banks, versions, u, units, plan.update_stretches, sums, decays),
     )
 
 
@@ -54,7 +61,7 @@ def sweep(plan: Plan, banks: Tensor, v: Tensor, y: Tensor, in_place: bool) -> tu
     gather = plan.kernel("gather", "gather", Bank=banks.dtype, Value=v.dtype, VEC=vec, LANES=lanes)
     for n in range(N):
         gather(
-            warps(plan.streams * -(-D // (lanes * vec)) * C),
+            warps(plan.streams * -(-D // (lanes * vec)) * C, early=True),
             *(plan.shape, n, plan.tokens, plan.terms, banks, versions, v, y, rhs, peaks),
         )
         narrow(plan, n, by_token(rhs, H), peaks, operand, units)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ..runtime.checks import Checker
 from .inputs import MAX_ENTRIES, Tokens
-from .ops import _memory_reset, memory_scan, memory_step, product_key_topk
+from .ops import _memory_project, _memory_reset, memory_scan, memory_step, product_key_topk
+from .project import starts
 
 # Those of torch.nn's activations that keep their input's shape and need no argument or parameter.
 _UNSUITED = {"GLU", "MultiheadAttention", "PReLU", "Softmax2d", "Threshold"}
@@ -83,6 +84,25 @@ class _Projection(nn.Linear):
     def reset_parameters(self) -> None:
         _init_normal(self.weight, self.in_features)
         nn.init.zeros_(self.bias)
+
+
+def _side_by_side(x: Tensor, layers: Sequence[nn.Module]) -> Tensor | None:
+    """The layers' results from one launch, unless something has wrapped, hooked or cast them."""
+    weights, biases = [], []
+    for layer in layers:
+        if type(layer) is not _Projection or layer._forward_hooks or layer._forward_pre_hooks:
+            return None
+        weights.append(layer.weight)
+        biases.append(layer.bias)
+    plain = (type(t) is nn.Parameter and t.dtype == x.dtype for t in (*weights, *biases))
+    if not all(plain) or any(t.device != x.device for t in weights) or x.is_meta:
+        return None
+    if (
+        torch.is_autocast_enabled(x.device.type)
+        and torch.get_autocast_dtype(x.device.type) != x.dtype
+    ):
+        return None
+    return _memory_project(x.flatten(0, 1), weights, biases).unflatten(0, x.shape[:2])
 
 
 class _Activation(nn.Module):
@@ -184,9 +204,9 @@ class SparseDeltaMemory(nn.Module):
         if cu_seqlens is not None:
             live = (torch.arange(x.shape[1], device=x.device) < cu_seqlens[-1:])[None, :, None]
             x = x.where(live, 0)
-        tokens = self._project(x, live, serving=False)
+        tokens, gate = self._project(x, live, serving=False)
         y, _ = memory_scan(self._bank().to(tokens.v.dtype), *tokens, cu_seqlens)
-        return self._output(x, y, live)
+        return self._output(y, gate, live, serving=False)
 
     @torch.no_grad()
     def step(
@@ -199,12 +219,14 @@ class SparseDeltaMemory(nn.Module):
     ) -> Tensor:
         """Continues each request from `pool[rows[i]]`, in place, as `memory_step` does."""
         self._check(x)
-        y = memory_step(pool, rows, *self._project(x, None, serving=True), cu_seqlens, commit)
+        tokens, gate = self._project(x, None, serving=True)
+        y = memory_step(pool, rows, *tokens, cu_seqlens, commit)
         if cu_seqlens is None:
-            return self._output(x, y, rows[:, None, None] >= 0)
+            return self._output(y, gate, rows[:, None, None] >= 0, serving=True)
         positions = torch.arange(x.shape[1], device=x.device, dtype=cu_seqlens.dtype)
         request = torch.searchsorted(cu_seqlens.contiguous(), positions, right=True)
-        return self._output(x, y, F.pad(rows, (1, 1), value=-1)[request][None, :, None] >= 0)
+        live = F.pad(rows, (1, 1), value=-1)[request][None, :, None] >= 0
+        return self._output(y, gate, live, serving=True)
 
     @torch.no_grad()
     def new_pool(self, n: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -230,28 +252,50 @@ class SparseDeltaMemory(nn.Module):
             return self.Wo.bias.new_zeros(self.config.dim // H).expand(H, S, -1)
         return self.memory.view(H, S, -1)
 
-    def _project(self, x: Tensor, live: Tensor | None, serving: bool) -> Tokens:
-        config, heads = self.config, (self.config.num_heads, -1)
+    def _project(
+        self, x: Tensor, live: Tensor | None, serving: bool
+    ) -> tuple[Tokens, Tensor | None]:
+        """Also returns the output gate's logits."""
+        config, H, gates = (
+            self.config,
+            self.config.num_heads,
+            [] if self.Wog is None else [self.Wog],
+        )
+        layers = [self.Wk_write, self.Wq_read, self.Wv_write, self.a_proj, self.b_proj, *gates]
+        joined = _side_by_side(x, layers) if serving else None
+        if joined is None:
+            keys, queries, v, a, b, *gate = (layer(x) for layer in layers)
+        else:
+            spans = zip(starts([layer.weight for layer in layers]), layers, strict=False)
+            keys, queries, v, a, b, *gate = (joined.narrow(-1, i, n.out_features) for i, n in spans)
 
         def select(scores: Tensor, norm: nn.BatchNorm1d | None, count: int) -> tuple[Tensor, ...]:
             if norm is not None:
                 scores = _batch_norm(norm, scores, live, serving)
-            return product_key_topk(scores.unflatten(-1, heads), self._factors, count)
+            return product_key_topk(
+                scores.unflatten(-1, (-1, sum(self._factors))), self._factors, count
+            )
 
-        k, k_idx = select(self.Wk_write(x), self.key_bn, config.num_writes)
-        q, q_idx = select(self.Wq_read(x), self.query_bn, config.num_reads)
+        alike = config.num_writes == config.num_reads and not config.query_batchnorm
+        if joined is not None and alike and keys.shape[-1] % 32 == 0:  # then they are neighbours
+            both = select(joined[..., : 2 * keys.shape[-1]], None, config.num_writes)
+            (k, q), (k_idx, q_idx) = (t.split(H, -2) for t in both)
+        else:
+            k, k_idx = select(keys, self.key_bn, config.num_writes)
+            q, q_idx = select(queries, self.query_bn, config.num_reads)
         k, q = self._write_act(k), self._read_act(q)
-        g = -_widened(self.A_log).exp() * F.softplus(_widened(self.a_proj(x)) + self.dt_bias)
+        g = -_widened(self.A_log).exp() * F.softplus(_widened(a) + self.dt_bias)
         if config.key_weighted_decay:
             g = g[..., None] * k
-        beta = _widened(self.b_proj(x)).sigmoid()
-        return Tokens(k_idx, k, self.Wv_write(x).unflatten(-1, heads), beta, g, q_idx, q)
+        tokens = Tokens(k_idx, k, v.unflatten(-1, (H, -1)), _widened(b).sigmoid(), g, q_idx, q)
+        return tokens, gate[0] if gate else None
 
-    def _output(self, x: Tensor, y: Tensor, live: Tensor | None) -> Tensor:
+    def _output(self, y: Tensor, gate: Tensor | None, live: Tensor | None, serving: bool) -> Tensor:
         if self.readings_norm is not None:
             y = self.readings_norm(y)
         y = y.flatten(-2)
-        if self.Wog is not None:
-            y = y * self.Wog(x).sigmoid()
-        y = self.Wo(y)
+        if gate is not None:
+            y = y * gate.sigmoid()
+        joined = _side_by_side(y, [self.Wo]) if serving else None
+        y = self.Wo(y) if joined is None else joined[..., : self.config.dim]
         return y if live is None else y.where(live, 0)

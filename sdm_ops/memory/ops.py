@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..runtime import checks
 from ..runtime.library import op
-from . import backward, forward, inputs, reference, step, tiles, topk
+from ..runtime.sizes import ceil_div
+from . import backward, forward, inputs, project, reference, step, tiles, topk
 from .inputs import Requests, Tokens
 
 
@@ -218,3 +219,20 @@ def _memory_reset(pool: Tensor, rows: Tensor, bank: Tensor) -> None:
         step.reset(pool, rows, bank)
     else:
         pool[rows[rows >= 0]] = bank.to(pool.dtype)
+
+
+def _joined(x: Tensor, weights: Sequence[Tensor], _: Sequence[Tensor]) -> Tensor:
+    return x.new_empty(x.shape[0], project.starts(weights)[-1])
+
+
+@op(_joined)
+def _memory_project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Tensor:
+    """The results of several linear layers on `x [tokens, dim]`, from `project.starts` on."""
+    out = _joined(x, weights, biases)
+    if checks.uses_kernels(x) and x.dtype in checks.HALVES and len(x) <= project.FEW_TOKENS:
+        project.project(out, x, weights, biases)
+        return out
+    for first, weight, bias in zip(project.starts(weights), weights, biases, strict=False):
+        out[:, first + len(weight) : first + ceil_div(len(weight), 32) * 32] = 0
+        torch.addmm(bias, x, weight.T, out=out[:, first : first + len(weight)])
+    return out

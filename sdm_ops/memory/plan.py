@@ -15,6 +15,7 @@ from .product import Triangle, product
 from .tiles import BLOCK, chunk_size, entry_macros, input_macros, work_dtype
 
 _TASK = 128  # as in plan.cuh
+_CONDENSERS = 2048  # warps, which mostly find nothing to do
 _SORT_THREADS = 512  # as in sort.cu
 
 
@@ -33,7 +34,7 @@ def locate(x: Tokens, requests: Requests, pool_rows: int = 0, trim: bool = False
     indices = {"Row": requests.rows, "Offset": requests.cu_seqlens, "Count": requests.commit}
     types = {name: torch.int32 if t is None else t.dtype for name, t in indices.items()}
     sequences = B if requests.cu_seqlens is None else len(requests.cu_seqlens) - 1
-    places = x.v.new_empty(B, T, 3, dtype=torch.int32)
+    places = x.v.new_empty(B, T, 4, dtype=torch.int32)
     kernel("memory/locate.cu", "locate", **types)(
         Launch(-(-B * T // 256), 256),
         *(places, *indices.values(), sequences, T, B * T, pool_rows, requests.pad_row, trim),
@@ -84,6 +85,14 @@ class Plan:
         """Zeros of [streams, N, *sizes]."""
         return self.new(*sizes, dtype=torch.float32).zero_()
 
+    def condensed(self, width: int, vec: int) -> tuple[Tensor, int]:
+        """Room for the sums of one chunk's stretches, and the warps that a stream gets for them."""
+        groups, slabs = self.shape.C * self.E // 32, -(-width // (32 * vec))
+        sums = torch.empty(
+            self.streams, groups, slabs, 32 * vec, dtype=torch.float32, device=self.device
+        )
+        return sums, 4 * -(-min(groups * slabs // 4, _CONDENSERS // self.streams + 1) // 4)
+
     def _admit(self, x: Tokens, places: Tensor, first: int) -> tuple[Tensor, Tensor, Tensor]:
         C, (k_idx, k, _, beta, g, q_idx, q) = self.shape.C, x.with_g_per_write()
         self.tokens = self.new(C, 5)
@@ -110,15 +119,18 @@ class Plan:
         self.writes, self.updates, reaches = (self.new(C * self.E, 4) for _ in range(3))
         self.update_counts = self.new(self.tasks)
         self.latest = self.new(S).fill_(-1) if versioned else None
-        self.marks = self.spans = self.leaving = None
+        groups = C * self.E // 32
+        self.update_stretches = self.new(1 + 2 * groups).zero_()
+        self.marks = self.spans = self.leaving = self.mark_stretches = None
         if self.history:
             self.marks, self.spans = self.new(C * self.E, 4), self.new(C * self.E, 4)
             self.leaving = self.new(C, self.writes_padded, 2).fill_(-1)
+            self.mark_stretches = torch.zeros_like(self.update_stretches)
         self.kernel("trace", "trace")(
             warps(self.chunks * self.tasks),
             *(self.shape, self.tokens, weights, self.sorted, self.cuts, self.writes, reaches),
             *(self.updates, self.update_counts, self.latest, self.history),
-            *(self.marks, self.spans, self.leaving),
+            *(self.marks, self.spans, self.leaving, self.update_stretches, self.mark_stretches),
         )
         if versioned:
             self.kernel("trace", "inherit")(

@@ -11,23 +11,36 @@ from .inputs import Requests, Tokens
 from .plan import Plan, locate
 from .tiles import chunk_size, entry_macros, input_macros, vector_width
 
+OCC = 4
 _FEW_TOKENS = 16
 _WINDOW = 65536  # tokens times streams planned at once, which bounds prefill's working memory
 
 
-def _decode(pool: Tensor, x: Tokens, requests: Requests, places: Tensor | None, y: Tensor) -> None:
-    (P, H, S, D), (B, T) = pool.shape, x.v.shape[:2]
+def _decode(pool: Tensor, x: Tokens, requests: Requests, y: Tensor) -> None:
+    (P, H, S, D), (B, T), (offsets, commit, pad_row, rows) = pool.shape, x.v.shape[:2], requests
+    assert rows is not None
     lanes = 8
     vec = vector_width(pool, lanes)
-    macros = {**entry_macros(x), **input_macros(x), "Bank": pool.dtype, "VEC": vec, "LANES": lanes}
-    located, rows = places is not None, requests.rows
-    assert rows is not None
+    places = None if offsets is None else locate(x, requests, P)
+    deltas = None if commit is None else torch.empty_like(y, dtype=torch.float32)
     kernel(
-        "memory/decode.cu", "decode", **macros, Row=rows.dtype, LOCATED=located, ONE_TOKEN=T == 1
+        "memory/decode.cu",
+        "decode",
+        **entry_macros(x),
+        **input_macros(x),
+        Bank=pool.dtype,
+        VEC=vec,
+        LANES=lanes,
+        Row=rows.dtype,
+        Count=(rows if commit is None else commit).dtype,
+        LOCATED=places is not None,
+        ONE_TOKEN=T == 1,
+        DRAFTS=commit is not None,
+        OCC=OCC,
     )(
-        Launch((B * T if located else B) * H * -(-D // (lanes * vec)), 256),
+        Launch((B if places is None else T) * H * -(-D // (lanes * vec)), 256, early=True),
         *(pool, rows, places, *x.with_g_per_write(), y),
-        *(T, H, S, D, x.k.shape[-1], x.q.shape[-1], P, requests.pad_row),
+        *(T, H, S, D, x.k.shape[-1], x.q.shape[-1], P, pad_row, commit, deltas),
     )
 
 
@@ -36,29 +49,37 @@ def _prefill(pool: Tensor, x: Tokens, places: Tensor, y: Tensor) -> None:
     C = chunk_size(T, S, W)
     height = max(1, _WINDOW // (H * C))
     length = max(1, _WINDOW // (B * H * C)) * C
-    for top, first in itertools.product(range(0, B, height), range(0, T, length)):
-        batch, part = slice(top, top + height), slice(first, first + length)
-        tokens = Tokens(*(t[batch] for t in x))
-        plan = Plan(tokens, places[batch], S, range(T)[part], in_place=True)
-        sweep(plan, pool, x.v[batch, part], y[batch, part], in_place=True)
+    # A few tokens past the last whole chunk are cheaper as a window with small chunks.
+    cuts = {*range(0, T, length), T, T - T % C if C >= 1024 and T % C <= C // 4 else T}
+    for top, part in itertools.product(range(0, B, height), itertools.pairwise(sorted(cuts))):
+        window = slice(top, top + height), slice(*part)
+        tokens = Tokens(*(t[window[0]] for t in x))
+        plan = Plan(tokens, places[window[0]], S, range(*part), in_place=True)
+        sweep(plan, pool, x.v[window], y[window], in_place=True)
         del plan
+
+
+def _are_short(T: int, requests: Requests) -> bool:
+    """A guess for a ragged batch, whose lengths are on the device. Either path is right."""
+    if requests.cu_seqlens is None:
+        return T <= _FEW_TOKENS
+    count = len(requests.cu_seqlens) - 1
+    longest = T - (count - 1)  # unless some are empty
+    likely_drafts = requests.commit is not None and min(_FEW_TOKENS // 2 * count, 1024) >= T
+    return longest <= _FEW_TOKENS or likely_drafts
 
 
 def step(pool: Tensor, x: Tokens, requests: Requests, y: Tensor) -> None:
     """Fills `y` and updates `pool`."""
-    (P, _, S, _), T = pool.shape, x.v.shape[1]
-    offsets, drafts = requests.cu_seqlens, requests.commit is not None
-    if drafts:
+    P, _, S, _ = pool.shape
+    if _are_short(x.v.shape[1], requests):
+        _decode(pool, x, requests, y)
+        return
+    if requests.commit is not None:
         # Read all the tokens without writing, then write the committed ones.
         sweep(Plan(x, locate(x, requests, P), S), pool, x.v, y, in_place=False)
         y = torch.empty_like(y)
-    # The longest request, unless some are empty. Either path is right for any length.
-    longest = T if offsets is None else T - (len(offsets) - 2)
-    if longest > _FEW_TOKENS:
-        _prefill(pool, x, locate(x, requests, P, trim=True), y)
-    else:
-        plain = offsets is None and not drafts
-        _decode(pool, x, requests, None if plain else locate(x, requests, P, trim=True), y)
+    _prefill(pool, x, locate(x, requests, P, trim=True), y)
 
 
 def reset(pool: Tensor, rows: Tensor, bank: Tensor) -> None:

@@ -29,9 +29,11 @@ def _kernel(name: str, dtype: torch.dtype, factors: tuple[int, ...], k: int) -> 
 
 
 def topk(scores: Tensor, factors: tuple[int, ...], values: Tensor, slots: Tensor) -> None:
-    rows = scores.reshape(-1, sum(factors))
+    inner, rows = max(1, torch.atleast_2d(scores).shape[-2]), math.prod(scores.shape[:-1])
     select = _kernel("topk", scores.dtype, factors, slots.shape[-1])
-    select(warps(len(rows)), rows, len(rows), values, slots)
+    select(
+        warps(rows, early=True), scores.reshape(-1, inner, sum(factors)), rows, inner, values, slots
+    )
 
 
 def topk_backward(d_values: Tensor, slots: Tensor, factors: tuple[int, ...]) -> Tensor:

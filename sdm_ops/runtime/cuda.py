@@ -68,9 +68,9 @@ class Launch(NamedTuple):
     cluster: int = 1  # blocks that run together and can reach each other's shared memory
 
 
-def warps(count: int) -> Launch:
+def warps(count: int, early: bool = False) -> Launch:
     """A launch of at least `count` warps, for kernels that find their work by `warp_index()`."""
-    return Launch(-(-count // 4), 128)
+    return Launch(-(-count // 4), 128, early=early)
 
 
 def _pack(argument: Argument) -> bytes:

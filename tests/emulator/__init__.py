@@ -62,6 +62,14 @@ def _convert_float(data, source, target, rounding):
     return bits.reshape(data.shape)
 
 
+def _dot(builder, a, b, *rest, original=interpreter.InterpreterBuilder.create_dot):
+    """The interpreter would multiply the raw bits of bfloat16."""
+    wide = (
+        builder.cast_impl(x, tl.float32) if x.dtype.scalar == tl.bfloat16 else x for x in (a, b)
+    )
+    return original(builder, *wide, *rest)
+
+
 def _patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
     """Lets loops have run-time bounds under NumPy 2.4."""
     original(tensor, scope)
@@ -76,6 +84,7 @@ def kernels_on_cpu(submit=_submit, card=HOPPER):
         mock.patch.object(cuda, "_encode_map", _tensor_map),
         mock.patch.object(cuda, "card", lambda device: card),
         mock.patch.object(interpreter, "_convert_float", _convert_float),
+        mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _dot),
         mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
     ):
         yield

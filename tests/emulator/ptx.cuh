@@ -139,6 +139,8 @@ template <class T> T __shfl_xor_sync(unsigned all, T x, int mask) { return __shf
 COLLECTIVE(__ballot_sync, unsigned, result |= unsigned(other != 0) << i)
 COLLECTIVE(__match_any_sync, unsigned, result |= unsigned(other == x) << i)
 COLLECTIVE(__reduce_add_sync, int, result += other)
+COLLECTIVE(__reduce_or_sync, unsigned, result |= other)
+COLLECTIVE(__reduce_and_sync, unsigned, result = i ? result & other : other)
 COLLECTIVE(__reduce_max_sync, unsigned, result = other > result ? other : result)
 
 template <class T> T min(T a, T b) { return a < b ? a : b; }

@@ -198,3 +198,21 @@ def test_compiles_whole(device):
 def test_bad_config(bad):
     with pytest.raises(ValueError, match=f"MemoryConfig: expected .*{next(iter(bad))}"):
         MemoryConfig(**SMALL | bad)
+
+
+@pytest.mark.parametrize(("B", "dim", "reads"), [(1, 72, 8), (20, 320, 5)])
+def test_a_step_in_one_launch_agrees_with_separate_layers(kernels, B, dim, reads):
+    torch.manual_seed(0)
+    config = MemoryConfig(dim, 2, 64, 8, reads, output_gate=True, normalize_readings=True)
+    layer = SparseDeltaMemory(config).to(kernels.device, torch.float16)
+    for module in (layer.Wv_write, layer.Wog, layer.b_proj, layer.Wo):
+        torch.nn.init.normal_(module.bias)
+    x, rows = torch.randn(B, 1, dim).to(layer.memory), torch.arange(B, device=kernels.device)
+    x = (x * 4).round() / 4  # with these weights, scores are exact and so choose the same slots
+    for module in (layer.Wk_write, layer.Wq_read):
+        module.weight.data.mul_(16).round_().div_(16)
+    got, called = layer.step(x, layer.new_pool(B), rows), []
+    for module in (layer.Wv_write, layer.Wo):
+        module.register_forward_hook(lambda module, *_: called.append(module))
+    assert_close(got, layer.step(x, layer.new_pool(B), rows))
+    assert called == [layer.Wv_write, layer.Wo]

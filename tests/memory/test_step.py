@@ -123,3 +123,42 @@ def test_nan_stays_in_its_own_request(backend, name):
 @pytest.mark.parametrize(("B", "T"), [(0, 1), (2, 0)])
 def test_empty_batches(backend, B, T):
     check_step(backend.device, make_bank(2, 2, 9, 4), [0, 1][:B], make_tokens(B, T, 2, 9, 4, 3, 3))
+
+
+@given(shapes(), OPTIONS, st.booleans(), st.data())
+def test_any_split_into_prefill_decode_and_drafts_follows_the_token_loop(
+    backend, shape, options, ragged, data
+):
+    """Each call brings the next tokens, and then drafts that it does not commit."""
+    calls = st.tuples(st.sampled_from([0, 1, 1, 2, 5, 40, 150]), st.sampled_from([0, 0, 1, 3, 20]))
+    calls = data.draw(st.lists(calls, min_size=2, max_size=5))
+    x = make_tokens(1, sum(kept for kept, _ in calls), *shape[2:], torch.float32, **options)
+    wrong = make_tokens(1, 20, *shape[2:], torch.float32, **options | dict(seed=1234))
+    pool = make_bank(1, *shape[2:5], dtype=torch.float32)
+    expected, expected_pool = oracle.step(pool, [0], x)
+    pool, done, ys = pool.to(backend.device), 0, []
+    for kept, drafts in calls:
+        given = {n: torch.cat([x[n][:, done : done + kept], wrong[n][:, :drafts]], 1) for n in x}
+        given |= dict(commit=torch.tensor([kept])) if drafts else {}
+        given |= dict(cu_seqlens=torch.tensor([0, kept + drafts])) if ragged else {}
+        given = {name: t.to(backend.device) for name, t in given.items()}
+        ys.append(sdm_ops.memory_step(pool, given["k_idx"].new_zeros(1), **given)[:, :kept])
+        done += kept
+    assert_close(torch.cat(ys, 1), expected, name="y")
+    assert_close(pool, expected_pool, name="pool")
+
+
+def test_drafts_give_the_bits_that_decoding_them_would(kernels):
+    x = make_tokens(2, 6, 2, 12, 24, 5, 7, torch.bfloat16)
+    x["k_idx"][0, 2, 1, 0] = 12  # a token that must be skipped
+    x = {name: t.to(kernels.device) for name, t in x.items()}
+    before, rows = make_bank(2, 2, 12, 24, dtype=torch.bfloat16), x["k_idx"].new_tensor([1, 0])
+    pool = before.to(kernels.device, copy=True)
+    verified = sdm_ops.memory_step(pool, rows, **x, commit=torch.zeros_like(rows))
+    assert_same_bits(pool, before)
+    assert_same_bits(verified, sdm_ops.memory_step(pool, rows, **x))
+
+
+def test_a_few_tokens_past_a_chunk_get_a_window_of_their_own(kernels):
+    x = make_tokens(1, 1030, 1, 512, 4, 1, 1)
+    check_step(kernels.device, make_bank(3, 1, 512, 4), [2, 0, 1], x, [0, 1, 1029, 1030])
