@@ -13,12 +13,12 @@ inline void expect_bytes(Barrier& barrier, int bytes) {
 }
 
 // With BOTH, the tile lands and is counted at the same places in blocks 0 and 1 of the cluster.
-// With EVICT, it is the first to leave L2.
+// One that is read `once` is the first to leave L2.
 #define LOAD_TILE(kind, more)                                                                               \
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" kind           \
                ".L2::cache_hint [%0], [%1, {%2,%3,%4}], [%5]" more ", %7;" ::"r"(shared_address(to)), "l"(&map), "r"(at.column), \
-               "r"(at.row), "r"(at.batch), "r"(shared_address(&barrier)), "h"(short(3)), "l"(EVICT ? 0x12f0000000000000 : 0x1000000000000000) : "memory")
-template <bool BOTH, bool EVICT> void load_tile(void* to, const TensorMap& map, Corner at, Barrier& barrier) {
+               "r"(at.row), "r"(at.batch), "r"(shared_address(&barrier)), "h"(short(3)), "l"(once ? 0x12f0000000000000 : 0x1000000000000000) : "memory")
+template <bool BOTH = false> void load_tile(void* to, const TensorMap& map, Corner at, Barrier& barrier, bool once) {
   if constexpr (BOTH) LOAD_TILE(".multicast::cluster", ", %6");
   else LOAD_TILE("", "");
 }

@@ -37,7 +37,7 @@ def memory_calls():
         )
         layer, x = layer.to(dtype), torch.zeros(1, T, D, dtype=dtype)
         pool, rows, offsets = layer.new_pool(1), torch.tensor([0]), torch.tensor([0, T])
-        with mock.patch("torch.nn.functional.linear", cheap_linear):
+        with mock.patch("torch.nn.functional.linear", cheap_linear), mock.patch("torch.addmm"):
             for cu_seqlens in (None, offsets):
                 layer(x, cu_seqlens).sum().backward()
             layer.step(x, pool, rows)

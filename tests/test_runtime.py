@@ -54,7 +54,9 @@ def test_every_kernel_builds_and_fits(capability):
     assert {k["name"] for k in kernels if "matrix" not in k} == names - absent
     assert [k for k in kernels if k["shared"] > limit * 1024] == []
     triton_kernels = {k["name"] for k in kernels if instruction in k.get("matrix", ())}
-    assert triton_kernels == {"_product"} | ({"_fp8_product"} if absent == {"gemm"} else set())
+    assert triton_kernels - {"_project"} == {"_product"} | (
+        {"_fp8_product"} if absent == {"gemm"} else set()
+    )
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@
 #include "blocksparse/store.cuh"
 
 constexpr int PASSES = TERMS == 3 ? 6 : 1;
+// Whether a step's products may still run during the next. That leaves one stage fewer for loads.
+constexpr bool LAGS = WGMMA && BLOCK < 64;
 
 struct Shared {
   Stage stages[STAGES];
@@ -130,8 +132,8 @@ matmul(Strided<Out, 4> out, Strided<float, 4> parts, Strided<const Value, 5> wid
         cursor.wait_until_full();
         if constexpr (WGMMA) fence_async_proxy();
         multiply(sums, shared.stages[cursor.stage], group, from_lane(shared.notes[cursor.stage].mask, 0));
-        if constexpr (WGMMA) wgmma_wait<LAG>();
-        if (WGMMA && LAG ? i > 0 : i + 1 < steps) done.release();
+        if constexpr (WGMMA) wgmma_wait<LAGS>();
+        if (LAGS ? i > 0 : i + 1 < steps) done.release();
       }
       if (!steps) cursor.advance();
       const Note note = shared.notes[done.stage];

@@ -41,7 +41,7 @@ template <bool BY_K, bool FIRST> void load_fragment(unsigned* x, Panel<64>* pane
 
 // Skips clear bits by halves, since each branch taken costs about as much as a small product.
 template <int FIRST, int COUNT, class Visit> void for_each_bit(unsigned bits, Visit visit) {
-  if (COUNT <= TREE && !(bits & ((1 << COUNT) - 1) << FIRST)) return;
+  if (COUNT <= 4 && !(bits & ((1 << COUNT) - 1) << FIRST)) return;
   if constexpr (COUNT == 1) visit(FIRST);
   else for_each_bit<FIRST, COUNT / 2>(bits, visit), for_each_bit<FIRST + COUNT / 2, COUNT / 2>(bits, visit);
 }

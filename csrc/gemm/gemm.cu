@@ -1,12 +1,12 @@
 // Block-scaled FP8 products on Hopper: out = a b^T, summed in float32 after every step of 128.
 //
-// Blocks are persistent. One warp follows the schedule and fills a ring with operands, scales and
-// the tiles' descriptions. Each of the GROUPS warpgroups owns 64 rows, and takes the columns in
-// WAVES of WIDTH: while it scales one wave's product, the tensor cores work for the other group.
+// Blocks are persistent. Two warps follow the schedule and fill a ring, one with operands and one
+// with scales. Each of the GROUPS warpgroups owns 64 rows, and takes the columns in WAVES of WIDTH:
+// while it scales one wave's product, the tensor cores work for the other group.
 // Rows are tokens and columns weights. With SWAP it is the reverse, so few tokens pad only to 8.
-// Bound by the tensor cores and L2 for many tokens, and by reading the weights for few.
+// Bound by the bandwidth of shared memory for many tokens, and by reading the weights for few.
 //
-// Macros: those of store.cuh; Bias; STAGES; SHARED_BYTES; THREADS; BLOCKS (for each SM).
+// Macros: those of store.cuh; BIASED, Bias; STAGES; SHARED_BYTES.
 #include "gemm/store.cuh"
 
 // Neighbouring columns that share a scale.
@@ -30,6 +30,7 @@ struct Side {
   const TensorMap& map;
   const Strided<const float, 3>& scales;
   int batch, first, end, shift;  // 2^shift lines share a scale
+  bool once;
 
   Corner corner(int step, int line = 0) const { return {step * 128, first + line, batch}; }
 };
@@ -52,13 +53,17 @@ template <int COUNT> struct ScaleCopier {
   }
 };
 
-// Adds one step's product to `sums`. Issuing a wgmma waits for the tensor cores, so every
-// instruction after a wave's last one lengthens the loop: other work goes after its first.
-template <class Release> void multiply(Sums& sums, Shared& shared, unsigned rows, unsigned columns, Cursor<STAGES>& cursor, bool& ready, Release release) {
-  // A lane's distinct scales of rows and of a wave's columns.
+// Adds one step's product to `sums`, and returns whether the next step has landed. Issuing a wgmma
+// waits for the tensor cores, so each instruction after a wave's last one lengthens the loop. Other
+// work goes after its first.
+template <class Release> bool multiply(Sums& sums, Shared& shared, unsigned rows, unsigned columns, Cursor<STAGES> cursor, Release release) {
+  // A lane's distinct scales of rows and of a wave's columns, and when registers allow them to be
+  // read and multiplied together: before the product is done, or after.
   constexpr int DOWN = SWAP && MODE != OUTER ? 1 : 2, ACROSS = GRAIN == 1 ? WIDTH / 4 : WIDTH / GRAIN;
+  constexpr bool READ_EARLY = ACROSS <= 32, JOIN_EARLY = MODE != OUTER;
   const int stage = cursor.stage;
   float row_scales[DOWN];
+  bool landed;
   UNROLL for (int start = 0; start < COLUMNS; start += WIDTH) {
     float product[WIDTH / 2], scales[DOWN][ACROSS];
     const auto read_scales = [&] {
@@ -70,33 +75,30 @@ template <class Release> void multiply(Sums& sums, Shared& shared, unsigned rows
     };
     pin(product), wgmma_begin();
     UNROLL for (int k = 0; k < 4; k++) {
-      if (k == AT) {
-        if (start == 0) UNROLL for (int half = 0; half < DOWN; half++) row_scales[half] = shared.row_scales[stage][own_row(half)];
-        if (PRE >= 1) read_scales();
-        if (PEEK && start + WIDTH == COLUMNS) {
-          Cursor<STAGES> next = cursor;
-          next.advance(), ready = next.full().has_passed(next.lap);
-        }
-      }
       wgmma<e4m3>(product, rows + stage * ROWS * 8 + k * 2, columns + (stage * COLUMNS + start) * 8 + k * 2, k);
+      if (k > 0) continue;
+      if (start == 0) UNROLL for (int half = 0; half < DOWN; half++) row_scales[half] = shared.row_scales[stage][own_row(half)];
+      if (READ_EARLY) read_scales();
+      if (start + WIDTH == COLUMNS) cursor.advance(), landed = cursor.full().has_passed(cursor.lap);
     }
     wgmma_commit();
-    if (PRE == 2) join_scales(), pin(scales);
+    if (JOIN_EARLY) join_scales(), pin(scales);
     wgmma_wait<0>(), pin(product);
-    if (PRE == 0) read_scales();
-    if (PRE > 0 && start + WIDTH == COLUMNS) release();
-    if (PRE < 2) join_scales();
+    if (!READ_EARLY) read_scales();
+    else if (start + WIDTH == COLUMNS) release();
+    if (!JOIN_EARLY) join_scales();
     UNROLL for (int j = 0; j < WIDTH / 8; j++) UNROLL for (int i = 0; i < 4; i++) {
       float& sum = sums[start / 8 + j][i / 2][i % 2];
       sum = fmaf(scales[i / 2 % DOWN][GRAIN == 1 ? j * 2 + i % 2 : j * 8 / GRAIN], product[j * 4 + i], sum);
     }
   }
-  if (PRE == 0) release();
+  if (!READ_EARLY) release();
+  return landed;
 }
 
-KERNEL(THREADS, BLOCKS)
+KERNEL(160 * GROUPS + 64, 1)
 gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_scale, Strided<const float, 3> b_scale,
-     Strided<const Bias, 1> bias, Strided<const Entry, 1> index, Sizes sizes, int early_steps) {
+     Strided<const Bias, 1> bias, Strided<const Entry, 1> index, Sizes sizes, int early_steps, int weights_once) {
   Shared& shared = *(Shared*)aligned_shared;
   const int warp = from_lane(threadIdx.x / 32, 0);
   let_next_kernel_start();
@@ -122,7 +124,7 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
     // Every tile takes a stage, for its description, even with no steps.
     const auto send = [&](const Tile& tile) {
       const Side tokens = {a, a_scale, tile.a_batch(), tile.token, tile.token_end, 0};
-      const Side weights = {b, b_scale, tile.b_batch(), tile.weight, sizes.N, MODE == OUTER ? 0 : 7};
+      const Side weights = {b, b_scale, tile.b_batch(), tile.weight, sizes.N, MODE == OUTER ? 0 : 7, bool(weights_once)};
       const Side &rows = SWAP ? weights : tokens, &columns = SWAP ? tokens : weights;
       if (for_scales) {
         ScaleCopier<ROWS> of_rows(rows, tile.first_step, 1, false);
@@ -139,11 +141,11 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
         if (i == 0) shared.tiles[stage] = tile;
         expect_bytes(cursor.full(), tile.steps > 0 ? (ROWS + COLUMNS) * 128 : 0);
         if (tile.steps <= 0) continue;
-        load_tile<false, SWAP && ONCE>(&shared.rows[stage], rows.map, rows.corner(step), cursor.full());
+        load_tile(&shared.rows[stage], rows.map, rows.corner(step), cursor.full(), rows.once);
         if (PAIR == 2 && (MODE != ROW_GROUPS || tile.same_weights))
-          load_tile<true, ONCE>(shared.columns[stage].at(own, 0), columns.map, columns.corner(step, own), cursor.full());
+          load_tile<true>(shared.columns[stage].at(own, 0), columns.map, columns.corner(step, own), cursor.full(), columns.once);
         else UNROLL for (int line = 0; line < COLUMNS; line += COLUMNS / PAIR)
-          load_tile<false, !SWAP && ONCE>(shared.columns[stage].at(line, 0), columns.map, columns.corner(step, line), cursor.full());
+          load_tile(shared.columns[stage].at(line, 0), columns.map, columns.corner(step, line), cursor.full(), columns.once);
       }
       return true;
     };
@@ -175,12 +177,10 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
       if (BIASED && blockIdx.x % SPLIT == 0)
         for_each_sum([&](float& sum, int half, int column) { sum = to_float(bias(min(tile.weight + (SWAP ? own_row(half) : column), sizes.N - 1))); });
       if (steps == 0) release();
-      bool ready = PEEK;
-      constexpr int unrolled = UNROLLED;
-#pragma unroll unrolled
-      for (int i = 0; i < steps; i++) {
-        if (!ready) cursor.wait_until_full();
-        multiply(sums, shared, rows, columns, cursor, ready, release);
+      bool landed = true;
+      NO_UNROLL for (int i = 0; i < steps; i++) {
+        if (!landed) cursor.wait_until_full();
+        landed = multiply(sums, shared, rows, columns, cursor, release);
       }
       if constexpr (MODE == ROW_GROUPS) {  // a row is padding, or in the group of the tile's first row, or bad
         const auto group_at = [&](int row) { return index(min(tile.token + row, sizes.M - 1)); };

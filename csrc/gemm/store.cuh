@@ -50,7 +50,7 @@ struct Direct {
     for (int lap = 0; own.written.wait(lap), from_lane(own.tile.steps, 0) >= 0; lap ^= 1) {
       const Tile tile = own.tile;
       const int first = tile.token + group * 64, rows = from_lane(min(64, tile.token_end - first), 0);
-      const int bytes = from_lane(min(COLUMNS, N - tile.weight), 0) * sizeof(Out), together = from_lane(tile.is_last ? 64 : tile.steps < 8 ? BURST * 2 : BURST, 0);
+      const int bytes = from_lane(min(COLUMNS, N - tile.weight), 0) * sizeof(Out), together = from_lane(tile.is_last ? 64 : tile.steps < 8 ? 16 : 8, 0);
       Out* to = from_lane(out.at(tile.out_batch(), first) + tile.weight, 0);
       fence_async_proxy();
       if (is_elected()) {

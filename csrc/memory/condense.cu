@@ -28,10 +28,10 @@ condense_updates(Shape shape, int n, int width, int share, const Update* updates
 }
 
 // For retreat.cu, with the same arguments: the stretch's sum, and its entries' dot products.
-KERNEL(128)
+KERNEL(128, 6)
 condense_marks(Shape shape, int n, int width, int share, const Token* tokens, const Sorted* sorted, const Mark* marks,
-               Stretches stretches, const int* latest, Strided<const Bank, 3> bank, Strided<const Bank, 2> versions,
-               Strided<const Work, 3> incoming, const float* dv_units, const float* dy_units, Condensed* sums, float* dots) {
+               const int* latest, Strided<const Bank, 3> bank, Strided<const Bank, 2> versions,
+               Strided<const Work, 3> incoming, const float* dv_units, const float* dy_units, Condensed* sums, float* dots, Stretches stretches) {
   follow_previous_kernel();
   const int lane = lane_index(), column = lane * VEC;
   const i64 stream = warp_index() / share, chunk = stream * shape.N + n;

@@ -29,7 +29,7 @@ float total(float (*partial)[SLAB], int column) {
 }
 
 // With LOCATED there are blocks for every token, and those of a request's first token do its work.
-KERNEL(THREADS, WRITES + READS <= 128 ? OCC : 1)
+KERNEL(THREADS, WRITES + READS > 128 ? 1 : LANES == 8 ? 4 : 2)
 decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Place* places, Strided<const WriteSlot, 4> k_idx,
        Strided<const Key, 4> k, Strided<const Value, 4> v, Strided<const Beta, 3> beta, Strided<const Gate, 4> g,
        Strided<const ReadSlot, 4> q_idx, Strided<const Query, 4> q, Strided<Value, 3> y, int T, int H, int S, int D,
@@ -56,8 +56,13 @@ decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Place* places, S
   // The tokens come one after another, but their rows need not.
   if (!ONE_TOKEN && home >= 0) for (int i = threadIdx.x; i < min(end - begin - 1, AHEAD) * (WRITES + READS); i += THREADS) {
     const int t = begin + 1 + i / (WRITES + READS), n = i % (WRITES + READS);
-    const u64 slot = n < WRITES ? i64(k_idx(b, t, h, min(n, W - 1))) : i64(q_idx(b, t, h, min(n - WRITES, R - 1)));
-    if (slot < S) prefetch_to_l2(row(slot) - lane * VEC);
+    const int w = min(n, W - 1), r = min(n - WRITES, R - 1);
+    const u64 slot = n < WRITES ? i64(k_idx(b, t, h, w)) : i64(q_idx(b, t, h, r));
+    if (n < WRITES) prefetch_to_l2(k.at(b, t, h, w)), prefetch_to_l2(g.at(b, t, h, w));
+    else prefetch_to_l2(q.at(b, t, h, r));
+    const int first = column - lane * VEC, last = min(first + SLAB, D) - 1;
+    if (n < 2) prefetch_to_l2(v.at(b, t, h, n ? last : first)), prefetch_to_l2(beta.at(b, t, h));
+    if (slot < S) for (int c = first; c <= last; c += 128 / sizeof(Bank)) prefetch_to_l2(row(slot) + (c - column));
   }
 
   // Applies to `pieces` what draft token t wrote to their slots, rounding as the pool would.

@@ -1,6 +1,6 @@
 // The gradients of k, q, beta and g, from the dot products that the sweep left for each entry and
 // from the gradients of A and B at the pairs of entries that share a slot.
-// Macros: those of plan.cuh; Work.
+// Macros: those of plan.cuh.
 #include "memory/plan.cuh"
 
 // Decaying a slot at a write scales all that flows through the slot past that point. An entry adds
@@ -27,13 +27,9 @@ weight_gradients(Shape shape, const Token* tokens, const Sorted* sorted, const i
   // As a taker: from the starting bank, and from the run's earlier writes.
   const float2 dots = start_dots[offset + i];
   float taken = mark.log.decay() * dots.x;
-  float decay = 1.f;
-  for (int top = span.writes_end - 1; top >= span.writes_begin && decay >= NEGLIGIBLE; top -= 4) {
-    UNROLL for (int j = top; j > top - 4; j--) {
-      const Write write = j >= span.writes_begin ? writes[j] : Write{0, 0.f, mark.log};
-      decay = mark.log.decay_since(write.log);
-      taken += (j >= span.writes_begin ? d_pair(mark, write.token) : 0.f) * write.weight * decay;
-    }
+  _Pragma("unroll 4") for (int j = span.writes_begin; j < span.writes_end; j++) {
+    const Write write = writes[j];
+    taken += d_pair(mark, write.token) * write.weight * mark.log.decay_since(write.log);
   }
   if (mark.is_read) {
     flows[offset + i] = {mark.weight * taken + dots.y, 0.f};
@@ -43,13 +39,10 @@ weight_gradients(Shape shape, const Token* tokens, const Sorted* sorted, const i
 
   // As a giver: to the run's later entries, and to the final bank.
   float given = 0.f;
-  decay = 1.f;
-  for (int first = i + 1; first < span.end && decay >= NEGLIGIBLE; first += 4) {
-    UNROLL for (int j = first; j < first + 4; j++) {
-      const Mark later = j < span.end ? marks[j] : mark;
-      decay = later.log.decay_since(mark.log);
-      given += (j < span.end ? d_pair(later, mark.token) : 0.f) * later.weight * decay;
-    }
+  // From the end, so that the threads of a long run read the same row together.
+  _Pragma("unroll 4") for (int j = span.end - 1; j > i; j--) {
+    const Mark later = marks[j];
+    given += d_pair(later, mark.token) * later.weight * later.log.decay_since(mark.log);
   }
   const i64 write = (chunk * shape.C + mark.token) * WRITES + entry % E;
   const float beta = tokens[chunk * shape.C + mark.token].beta, left = span.until_end * end_dots[write];

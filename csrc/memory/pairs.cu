@@ -8,6 +8,8 @@
 #include "memory/plan.cuh"
 
 constexpr int FEW = 6;  // up to this many earlier writes are followed by the entry's own lane
+// Writes that have decayed below this are lost in the rounding of Work, even a chunk's worth of them.
+constexpr float NEGLIGIBLE = sizeof(Work) == 2 ? 0x1p-32f : 0x1p-48f;
 
 void sum_pairs(float* row, int entries, const int* slots, const Weights* weights, const Reach* reaches,
                const Write* writes, Term* terms, const Token& token, const int* latest, const Shape& shape, i64 chunk) {

@@ -33,10 +33,6 @@ struct Log {
   float decay_since(Log earlier) const { return fast_exp((high - earlier.high) + (low - earlier.low)); }
 };
 
-// A write that has decayed by more than this is lost in the rounding of Work, even a chunk's worth
-// of them. Ending there keeps a hot slot's pairs from growing with the square of the chunk.
-#define NEGLIGIBLE (sizeof(Work) == 2 ? 0x1p-32f : 0x1p-48f)
-
 // A sorted write as later entries see it. `weight` is beta * k.
 struct alignas(16) Write { int token; float weight; Log log; };
 // For an entry, the writes before it in its run.

@@ -5,7 +5,7 @@
 // Macros: those of plan.cuh; Bank, Work; VEC; PACKED (documents share the initial bank).
 #include "memory/stretch.cuh"
 
-constexpr int BATCH = 4;
+constexpr int BATCH = VEC * sizeof(Bank) < 16 && VEC < 8 ? NARROW : 4;
 using Piece = Vec<Bank, VEC>;
 
 // With PACKED, d_bank holds only what a document passes back to its own earlier chunks, and is zero
@@ -17,10 +17,10 @@ struct alignas(16) Step { const Bank* start; const Work* incoming; int slot, act
 
 // `incoming` is dv, then dy, in `units`. `dots` gets two sums for each sorted entry.
 KERNEL(128, 4)
-retreat(Shape shape, int n, int width, const Token* tokens, const Sorted* sorted, const Mark* marks, const int* cuts,
-        const int* latest, Strided<const Bank, 3> bank, Strided<const Bank, 2> versions,
-        Strided<const Work, 3> incoming, const float* dv_units, const float* dy_units, Strided<Bank, 2> d_bank,
-        Strided<float, 2> d_initial, float* dots, Stretches stretches, const Condensed* sums) {
+retreat(Shape shape, int n, int width, const Token* tokens, const Sorted* sorted, const Mark* marks, const int* latest,
+        Strided<const Bank, 3> bank, Strided<const Bank, 2> versions, Strided<const Work, 3> incoming,
+        const float* dv_units, const float* dy_units, const Condensed* sums, float* dots, Stretches stretches,
+        Strided<Bank, 2> d_bank, Strided<float, 2> d_initial, const int* cuts) {
   follow_previous_kernel();
   __shared__ Step staged[WARPS][32];
   Step* steps = staged[threadIdx.x / 32];
@@ -34,7 +34,7 @@ retreat(Shape shape, int n, int width, const Token* tokens, const Sorted* sorted
   Bank* const gradient = d_bank.at(stream) + column;
   const i64 pitch = d_bank.strides[1];
   stretches = stretches.of(shape, chunk);
-  const bool any_stretch = stretches.count();
+  const bool any_stretch = sums && stretches.count();
 
   float sum[VEC] = {}, start[VEC] = {};
   for (int top = task.end - 1, bottom; top >= task.begin; top = bottom - 1) {

@@ -47,31 +47,49 @@ template <int STEP, class T, int N> void settle(T (&x)[N]) {
   if constexpr (STEP > 0) exchange<STEP>(x), settle<STEP / 2>(x);
 }
 
+// Orders each run of KEPT keys.
 template <int SIZE = 2, class T, int N> void sort_descending(T (&x)[N]) {
-  if constexpr (SIZE <= 32 * N) exchange<SIZE - 1>(x), settle<SIZE / 4>(x), sort_descending<SIZE * 2>(x);
+  if constexpr (SIZE <= KEPT) exchange<SIZE - 1>(x), settle<SIZE / 4>(x), sort_descending<SIZE * 2>(x);
+}
+
+// Merges the ordered runs in pairs, keeping the better half of each pair, until one is left. Going
+// through shared memory spreads what is kept over all the lanes.
+template <int N> void keep_best(Key (&best)[KEPT / 32], const Key (&x)[N]) {
+  if constexpr (N == KEPT / 32) {
+    UNROLL for (int r = 0; r < N; r++) best[r] = x[r];
+  } else {
+    __shared__ __align__(16) Key exchanged[WARPS][32 * N];
+    Key *all = exchanged[threadIdx.x / 32], kept[N / 2];
+    __syncwarp();
+    UNROLL for (int r = 0; r < N; r++) all[lane_index() * N + r] = x[r];
+    __syncwarp();
+    const unsigned own = lane_index() * N / 2, first = own / KEPT * 2 * KEPT + own % KEPT, mirror = first ^ (2 * KEPT - N / 2);
+    UNROLL for (int r = 0; r < N / 2; r++) kept[r] = max(all[first + r], all[mirror + N / 2 - 1 - r]);
+    settle<KEPT / 2>(kept), keep_best(best, kept);
+  }
 }
 
 struct alignas(8) Ranked { float value; int index; };
 
 // Ranks a factor's best K columns.
 void rank_factor(Ranked* ranked, const Score* scores, i64 stride, int columns) {
-  constexpr int N = TILE / 32;
+  constexpr int N = KEPT / 32, EACH = TILE / 32;
   const int lane = lane_index();
   Key best[N];
   for (int base = 0; base < columns; base += TILE) {
-    Score given[N];
-    Key tile[N];
-    UNROLL for (int r = 0; r < N; r++) given[r] = scores[min(base + r * 32 + lane, columns - 1) * stride];
-    UNROLL for (int r = 0; r < N; r++) {
+    Score given[EACH];
+    Key tile[EACH], top[N];
+    UNROLL for (int r = 0; r < EACH; r++) given[r] = scores[min(base + r * 32 + lane, columns - 1) * stride];
+    UNROLL for (int r = 0; r < EACH; r++) {
       const int column = base + r * 32 + lane;
       tile[r] = column < columns ? Key(to_half_key(given[r])) << HALF | column : 0;
     }
-    sort_descending(tile);
+    sort_descending(tile), keep_best(top, tile);
     if (base == 0) {
-      UNROLL for (int r = 0; r < N; r++) best[r] = tile[r];
+      UNROLL for (int r = 0; r < N; r++) best[r] = top[r];
     } else {
-      UNROLL for (int r = 0; r < N; r++) best[r] = max(best[r], from_xor(tile[N - 1 - r], 31));
-      settle<TILE / 2>(best);
+      UNROLL for (int r = 0; r < N; r++) best[r] = max(best[r], from_xor(top[N - 1 - r], 31));
+      settle<KEPT / 2>(best);
     }
   }
   UNROLL for (int r = 0; r < N; r++)

@@ -4,7 +4,7 @@
 // Macros: those of plan.cuh; Bank, Work; VEC.
 #include "memory/stretch.cuh"
 
-constexpr int BATCH = 4;
+constexpr int BATCH = VEC * sizeof(Bank) < 16 && VEC < 8 ? NARROW : 4;
 
 // `from` is set on a run's first step and `to` on its last.
 struct alignas(16) Step { const Bank* from; const Work* u; Bank* to; float weight, decay; };
@@ -12,7 +12,7 @@ struct alignas(16) Step { const Bank* from; const Work* u; Bank* to; float weigh
 KERNEL(128, 6)
 update(Shape shape, int n, int width, const Token* tokens, const Update* updates, const int* cuts,
        const int* update_counts, const int* latest, Strided<Bank, 3> bank, Strided<Bank, 2> versions,
-       Strided<const Work, 2> u, const float* u_units, Stretches stretches, const Condensed* sums, const float* decays) {
+       Strided<const Work, 2> u, const float* u_units, const Condensed* sums, const float* decays, Stretches stretches) {
   follow_previous_kernel();
   __shared__ Step staged[WARPS][32];
   Step* steps = staged[threadIdx.x / 32];
@@ -25,7 +25,7 @@ update(Shape shape, int n, int width, const Token* tokens, const Update* updates
   const float unit = u_units[chunk];
   const int begin = Task(cuts, shape, chunk, task).begin, end = begin + count;
   updates += chunk * shape.entries(), stretches = stretches.of(shape, chunk);
-  const bool any_stretch = stretches.count();
+  const bool any_stretch = sums && stretches.count();
 
   float row[VEC] = {};
   for (int base = begin, stop; base < end; base = stop) {

@@ -97,7 +97,7 @@ def _strips(places: Tensor, H: int, rows: int, columns: int, block: int) -> tupl
         return torch.stack([strip // height, strip % height, begin, end, slot], 1)
 
     # No task is much longer than the average strip, whatever the longest is.
-    longest = max(2 * ceil_div(len(keys), max(len(lengths), 1)), _LEAST_PART // block)
+    longest = max(3 * ceil_div(len(keys), max(len(lengths), 1)), _LEAST_PART // block)
     counts = (-(-lengths // longest)).clamp(min=1)
     strip, begin, end = _cut(lengths, counts, -(-lengths // counts))
     is_part, (cut,) = counts[strip] > 1, (counts > 1).nonzero(as_tuple=True)

@@ -13,8 +13,6 @@ from .index import SAMPLE, STRIP, Index
 from .inputs import MAX_SIZE
 
 _FIXED_BYTES = 35 * 1024  # of struct Shared, besides its stages
-EXPERIMENT = dict(TREE=4, LAG=0)
-SLABS = 0
 
 
 def _operand(x: Tensor) -> tuple[Tensor, bool]:
@@ -45,7 +43,7 @@ def _matmul(out: Tensor, wide: Tensor, strip: Tensor, index: Index, transpose: b
         ceil_div(Z * len(tasks) * ceil_div(extent, n), card.sms) for n in (128, 256)
     )
     # A narrow tile takes 0.64 of the time of a wide one.
-    slabs = SLABS or (2 if card.is_hopper and wide_rounds < 0.64 * narrow else 1)
+    slabs = 2 if card.is_hopper and wide_rounds < 0.64 * narrow else 1
     width, stage_bytes = ceil_div(extent, 128 * slabs), (128 * slabs + STRIP) * 128
     stages = (card.shared_bytes - _FIXED_BYTES) // stage_bytes
     shared_bytes, items = _FIXED_BYTES + stages * stage_bytes, Z * len(tasks) * width
@@ -73,7 +71,6 @@ def _matmul(out: Tensor, wide: Tensor, strip: Tensor, index: Index, transpose: b
         TERMS=len(wide),
         STAGES=stages,
         SHARED_BYTES=shared_bytes,
-        **EXPERIMENT,
     )
     counts = (
         Z,

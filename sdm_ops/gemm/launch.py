@@ -9,8 +9,6 @@ from ..runtime.sizes import aligned_rows, alignment, ceil_div, leading_strides
 from . import portable, tiles
 from .inputs import BLOCK, Mode, Product
 
-EXPERIMENT = dict(PRE=2, AT=1, PEEK=0, UNROLLED=1, BURST=8)
-
 
 def _card(x: Tensor) -> Card:
     card = cuda.card(x.device)
@@ -56,22 +54,21 @@ def product(out: Tensor, x: Product) -> None:
     cluster, b_height = config.PAIR * config.SPLIT, config.WEIGHTS // config.PAIR
     most = ceil_div(M, config.TOKENS * config.PAIR) * len(out) * ceil_div(N, config.WEIGHTS)
     most += G * ceil_div(N, config.WEIGHTS) * (x.mode == Mode.OFFSETS)
-    blocks = min(most, card.sms * config.BLOCKS // cluster) * cluster
+    blocks = min(most, max(1, card.sms // cluster)) * cluster
     kernel(
         "gemm/gemm.cu",
         "gemm",
         **config._asdict(),
         MODE=x.mode,
         BIASED=x.bias is not None,
-        ONCE=rows <= config.TOKENS * config.PAIR <= 128,
-        **EXPERIMENT,
         ACCUMULATE=x.accumulate,
         Out=out.dtype,
         Bias=out.dtype if x.bias is None else x.bias.dtype,
         Entry=torch.int32 if x.index is None else x.index.dtype,
     )(
-        Launch(blocks, config.THREADS, config.SHARED_BYTES, early=True, cluster=cluster),
+        Launch(blocks, 160 * config.GROUPS + 64, config.SHARED_BYTES, early=True, cluster=cluster),
         *(out, cuda.tensor_map(x.a, config.TOKENS), cuda.tensor_map(x.b, b_height)),
         *(x.a_scale, x.b_scale, x.bias, x.index, (M, N, K, G)),
         tiles.EARLY_BYTES // (blocks * b_height * BLOCK),
+        rows <= config.TOKENS and config.PAIR == 1,
     )

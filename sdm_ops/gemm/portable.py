@@ -8,8 +8,6 @@ from torch import Tensor
 from ..runtime.sizes import ceil_div, power_of_two
 from .inputs import Mode, Product
 
-_NAN = tl.constexpr(float("nan"))
-
 
 @triton.jit
 def _group_of_tile(offsets, stride, tile, M, G, BM: tl.constexpr):  # type: ignore[no-untyped-def]
@@ -89,12 +87,12 @@ def _fp8_product(  # type: ignore[no-untyped-def]
     if bias is not None:
         total += tl.load(bias + j * line_stride).to(tl.float32)[None, :]
     if MODE == 2:
-        total = tl.where(own < 0, 0.0, tl.where((own != group) | (own >= G), _NAN, total))
+        total = tl.where(own < 0, 0.0, tl.where((own != group) | (own >= G), float("nan"), total))
     out += batch * out_strides[0] + rows[:, None] * out_strides[1] + columns[None, :]
     inside = (rows[:, None] < end) & (columns[None, :] < N)
     if ACCUMULATE:
         total += tl.load(out, inside)
-    tl.store(out, tl.where(bad, _NAN, total).to(out.dtype.element_ty), inside)
+    tl.store(out, tl.where(bad, float("nan"), total).to(out.dtype.element_ty), inside)
 
 
 def product(out: Tensor, x: Product, G: int, rows: int) -> None:

@@ -4,10 +4,34 @@ import functools
 from typing import NamedTuple
 
 from ..runtime.cuda import Card
-from ..runtime.sizes import ceil_div, power_of_two
+from ..runtime.sizes import ceil_div
 from .inputs import Mode
 
 EARLY_BYTES = 4 * 2**20  # of the weights, fetched into L2 while the previous kernel ends
+
+
+class Shape(NamedTuple):
+    """Of a tile. csrc/gemm/schedule.cuh explains `pair` and `split`."""
+
+    tokens: int
+    weights: int
+    pair: int = 1
+    split: int = 1
+
+    @property
+    def swap(self) -> bool:
+        return self.tokens < 64
+
+
+# Of the first three heights one shape each is used for a given N and K, and there are nine of the
+# last. So any M takes one of twelve kernels.
+_HEIGHTS = (16, 32, 64, 128)
+SHAPES = [
+    *(Shape(tokens, 64, split=split) for tokens in _HEIGHTS for split in (1, 2, 3, 6)),
+    *(Shape(tokens, 128) for tokens in _HEIGHTS),
+    *(Shape(128, weights, pair=2) for weights in (128, 192, 256)),
+    Shape(128, 256),
+]
 
 
 class Tiles(NamedTuple):
@@ -15,73 +39,67 @@ class Tiles(NamedTuple):
 
     TOKENS: int
     WEIGHTS: int
-    SWAP: bool
     PAIR: int
     SPLIT: int
+    SWAP: bool
     GROUPS: int
     WIDTH: int
     WAVES: int
     STAGES: int
     SHARED_BYTES: int
-    THREADS: int
-    BLOCKS: int
-
-
-class Shape(NamedTuple):
-    tokens: int
-    weights: int
-    swap: bool = False
-    pair: int = 1
-    split: int = 1
-    blocks: int = 1  # for each SM
-    waves: int = 0
-    most: int = 12
-
-
-SHAPES = [
-    Shape(8, 64, True, split=4, blocks=2),
-    Shape(32, 64, True, blocks=2),
-    Shape(64, 128, True, split=2),
-    Shape(128, 64, split=3),
-    Shape(128, 128, split=2),
-    Shape(128, 128),
-    Shape(128, 176, pair=2),
-    Shape(128, 256, pair=2),
-]
 
 
 def fit(card: Card, mode: Mode, itemsize: int, shape: Shape) -> Tiles | None:
-    """Gives a tile all the stages that fit."""
-    tokens, weights, swap, pair, split, blocks, waves, most = shape
-    rows, columns = (weights, tokens) if swap else (tokens, weights)
-    waves = waves or (1 if columns <= 192 else 2)
-    width = columns // waves
-    if swap or split > 1:
-        staged = tokens * (weights + (4 if swap else 8)) * 4
-    else:
-        staged = rows * ((columns + 8) * itemsize + 1)
+    """Gives a tile the stages that fit, if it suits the product at all."""
+    tokens, weights, _, split = shape
+    rows, columns = (weights, tokens) if shape.swap else (tokens, weights)
     # As in struct Shared.
-    scales = rows + (columns if swap or mode == Mode.OUTER else columns // 16)
+    if shape.swap or split > 1:
+        staged = tokens * (weights + (4 if shape.swap else 8)) * 4 + 32
+    else:
+        staged = rows * (columns + 8) * itemsize + 128
+    scales = rows + (columns if shape.swap or mode == Mode.OUTER else 4)
     stage = (rows + columns) * 128 + scales * 4 + 48
-    stages = min(most, (card.shared_for_each(blocks) - staged - 32) // stage)
-    shared = ceil_div(staged + 32 + stages * stage, 1024) * 1024
-    threads = 384 if rows == 128 else 224
-    if (
-        stages < 3
-        or (mode == Mode.OUTER and columns > 192)
-        or (mode == Mode.ROW_GROUPS and (swap or split > 1 or tokens != 128))
-    ):
+    stages = min(12, (card.shared_bytes - staged) // stage)
+    if stages < 3 or (mode == Mode.OUTER and columns > 192):
         return None
-    sizes = (tokens, weights, swap, pair, split, rows // 64, width, waves)
-    return Tiles(*sizes, stages, shared, threads, blocks)
+    if mode == Mode.ROW_GROUPS and (tokens != 128 or split > 1):
+        return None
+    waves, shared = 1 if columns <= 192 else 2, ceil_div(staged + stages * stage, 1024) * 1024
+    return Tiles(*shape, shape.swap, rows // 64, columns // waves, waves, stages, shared)
+
+
+def _estimate(
+    card: Card, mode: Mode, shape: Shape, groups: int, rows: int, N: int, steps: int
+) -> float:
+    """Microseconds on an H100, from a fit to the timings of many shapes of tile."""
+    tokens, weights, pair, split = shape
+    down, size = groups * ceil_div(rows, tokens * pair), tokens * weights / 128**2
+    # A cluster lies within one group of SMs, so large ones leave some over.
+    clusters = (card.sms - (12 if split > 2 else 0)) // (pair * split)
+    rounds = ceil_div(down * ceil_div(N, weights), max(clusters, 1))
+    multiplying = max(0.12 + 0.3 * size, 0.57 * size * (mode == Mode.OUTER))
+    each_line = 1.4e-3 if pair == 2 else 2e-3 if down > 1 else 1.6e-3
+    loading = (tokens + weights) * each_line
+    step = max(multiplying, loading) + 0.03 * loading
+    storing = 0.2 + 0.1 * split + size * (2 if split > 1 else 0.15)
+    busy = rounds * (ceil_div(steps, split) * step + storing)
+    reading = groups * N * steps * 128 / 3e6 + storing
+    last_store = 1.5 * size
+    return max(busy, reading) + 0.2 * min(busy, reading) + last_store
 
 
 @functools.lru_cache(4096)
 def choose(
     card: Card, mode: Mode, groups: int, rows: int, N: int, steps: int, itemsize: int
 ) -> Tiles:
-    make = functools.partial(fit, card, mode, itemsize)
-    if rows <= 64 and mode != Mode.ROW_GROUPS:
-        split = max(1, min(4, card.sms // (groups * ceil_div(N, 64)), steps))
-        return make(Shape(max(8, power_of_two(rows)), 64, swap=True, split=split, blocks=2))
-    return make(Shape(128, 256, pair=2 if rows > 128 else 1)) or make(Shape(128, 128, pair=2))
+    """For `groups` of about `rows` tokens each."""
+    # Groups that share M differ in size, and each tile reads all its group's weights.
+    most = 128 if mode == Mode.ROW_GROUPS else min(128, rows * (2 if mode == Mode.OFFSETS else 1))
+    height = next(tokens for tokens in _HEIGHTS if tokens >= most)
+    suited = {
+        s: tiles for s in SHAPES if s.tokens == height and (tiles := fit(card, mode, itemsize, s))
+    }
+    return suited[
+        min(suited, key=lambda shape: _estimate(card, mode, shape, groups, rows, N, steps))
+    ]

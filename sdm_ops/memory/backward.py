@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..runtime.cuda import Launch, Macro, warps
-from .forward import by_token, narrow, update
+from ..runtime.cuda import Launch, Macro, packed, warps
+from . import forward
+from .forward import by_token, narrower, updater
 from .inputs import Requests, Tokens
 from .plan import Plan, locate
-from .product import Triangle, product
+from .product import Triangle, multiplier, product
 from .tiles import vector_width
 
 
@@ -34,7 +35,7 @@ class _Backward:
         plan.kernel("narrow", "measure", Value=dy.dtype, Work=plan.work)(
             warps(plan.chunks * C), plan.shape, plan.tokens, dy, peaks
         )
-        narrow(plan, 0, dy, peaks, self.incoming[1].flatten(1, 2), self.dy_units)
+        narrower(plan, dy.dtype, D, peaks, self.incoming[1].flatten(1, 2), self.dy_units)(0, dy)
 
     def replay(self, banks: Tensor, columns: slice, vec: int) -> Tensor | None:
         """Every version of every row, in these columns."""
@@ -42,8 +43,9 @@ class _Backward:
         if N == 1:
             return None
         versions = banks.new_empty(plan.streams, (N - 1) * plan.history, banks.shape[-1])
-        for n in range(N - 1):
-            update(plan, n, banks, versions, self.u[:, n, :, columns], self.u_units, vec)
+        update = updater(plan, banks, versions, self.u_units, vec)
+        for n, u in enumerate(self.u[:, :-1, :, columns].unbind(1)):
+            update(n, u)
         return versions
 
     def sweep(
@@ -59,28 +61,40 @@ class _Backward:
         peaks, units = plan.floats(), plan.floats()
         types: dict[str, Macro] = {"Bank": banks.dtype, "Work": plan.work, "VEC": vec}
         gather = plan.kernel("gather", "gather_gradient", **types)
-        retreat = plan.kernel("retreat", "retreat", **types, PACKED=d_initial is not None)
+        retreat = plan.kernel(
+            "retreat", "retreat", **types, NARROW=forward.NARROW, PACKED=d_initial is not None
+        )
         condense = plan.kernel("condense", "condense_marks", **types)
-        sums, share = plan.condensed(width, vec)
-        for n in reversed(range(N)):
-            gather(
-                warps(plan.streams * C, early=True),
-                *(plan.shape, n, width, plan.leaving, d_banks, u[:, n], self.u_units),
-                *(rhs[:, n], peaks, self.end_dots),
-            )
-            narrow(plan, n, by_token(rhs[:, n], H), peaks, operand, units)
-            product(incoming[0, :, n], plan.X[:, n].mT, operand, Triangle.UPPER_A)
-            rows = (plan.latest, banks, versions, incoming[:, :, n], units, self.dy_units)
-            condense(
-                warps(plan.streams * share, early=True),
-                *(plan.shape, n, width, share, plan.tokens, plan.sorted, plan.marks),
-                *(plan.mark_stretches, *rows, sums, self.start_dots),
-            )
-            retreat(
-                warps(plan.streams * plan.tasks, early=True),
-                *(plan.shape, n, width, plan.tokens, plan.sorted, plan.marks, plan.cuts, *rows),
-                *(d_banks, d_initial, self.start_dots, plan.mark_stretches, sums),
-            )
+        narrow = narrower(plan, rhs.dtype, width, peaks, operand, units)
+        solve = multiplier(incoming[0, :, 0], plan.X[:, 0].mT, operand, Triangle.UPPER_A)
+        sums, _, share = plan.condensed(width, vec)
+        tokens, helpers, tasks = (warps(plan.streams * n, True) for n in (C, share, plan.tasks))
+        entries, rows = (
+            packed(plan.tokens, plan.sorted, plan.marks),
+            packed(plan.latest, banks, versions),
+        )
+        final, ends, scales = (
+            packed(plan.leaving, d_banks),
+            packed(peaks, self.end_dots),
+            packed(units, self.dy_units),
+        )
+        results = packed(sums, self.start_dots, plan.mark_stretches, d_banks, d_initial, plan.cuts)
+        by_chunk = (
+            u,
+            rhs,
+            rhs.unflatten(0, (-1, H)).movedim(1, 3),
+            plan.X.mT,
+            incoming[0],
+            incoming.movedim(2, 1),
+        )
+        chunks = list(enumerate(zip(*(t.unbind(1) for t in by_chunk), strict=True)))
+        for n, (residuals, left, left_by_token, X, dv, both) in reversed(chunks):
+            gather(tokens, plan.shape, n, width, *final, residuals, self.u_units, left, *ends)
+            narrow(n, left_by_token)
+            solve(dv, X, operand)
+            arguments = (*entries, *rows, both, *scales, *results)
+            condense(helpers, plan.shape, n, width, share, *arguments[:-3])
+            retreat(tasks, plan.shape, n, width, *arguments)
         return units
 
     def finish_dv(self, units: Tensor, slab: int, dv: Tensor) -> Tensor:
@@ -102,12 +116,12 @@ class _Backward:
 
         flows, d_weights = plan.new(C * plan.E, 2), plan.floats(C, plan.E)
         d_betas, d_decays = plan.floats(C, plan.writes_padded), plan.floats(C, plan.writes_padded)
-        plan.kernel("entry_gradients", "weight_gradients", Work=plan.work)(
+        plan.kernel("entry_gradients", "weight_gradients")(
             Launch(plan.chunks * C * plan.E // 128, 128),
             *(plan.shape, plan.tokens, plan.sorted, plan.cuts, plan.marks, plan.spans, plan.writes),
             *(self.start_dots, self.end_dots, d_pairs, flows, d_weights, d_betas),
         )
-        plan.kernel("entry_gradients", "decay_gradients", Work=plan.work)(
+        plan.kernel("entry_gradients", "decay_gradients")(
             warps(plan.chunks * plan.tasks),
             *(plan.shape, plan.sorted, plan.cuts, plan.marks, flows, d_decays),
         )

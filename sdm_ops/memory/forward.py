@@ -5,23 +5,28 @@ y  = q M + B u          the second term for all chunks at the end
 M' = decay M + beta k u
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from ..runtime.cuda import Macro, warps
+from ..runtime.cuda import Macro, packed, warps
 from .inputs import Requests, Tokens
 from .plan import Plan, locate
-from .product import Triangle, product
+from .product import Triangle, multiplier, product
 from .tiles import vector_width
 
+NARROW = 8
 
-def narrow(plan: Plan, first: int, x: Tensor, peaks: Tensor, out: Tensor, units: Tensor) -> None:
-    """Scales and converts `x [B, T, H, width]`, from chunk `first` on, to `out [streams, T, .]`."""
-    chunks = out.shape[1] // plan.shape.C
-    plan.kernel("narrow", "narrow", Value=x.dtype, Work=plan.work)(
-        warps(plan.streams * out.shape[1], early=True),
-        *(plan.shape, first, chunks, x.shape[-1], plan.tokens, x, peaks, out, units),
-    )
+
+def narrower(
+    plan: Plan, dtype: torch.dtype, width: int, peaks: Tensor, out: Tensor, units: Tensor
+) -> Callable[[int, Tensor], None]:
+    """A call that scales and converts `x [B, T, H, width]`, from chunk n on, into `out`."""
+    narrow = plan.kernel("narrow", "narrow", Value=dtype, Work=plan.work)
+    launch, chunks = warps(plan.streams * out.shape[1], early=True), out.shape[1] // plan.shape.C
+    rest = packed(peaks, out, units)
+    return lambda n, x: narrow(launch, plan.shape, n, chunks, width, plan.tokens, x, *rest)
 
 
 def by_token(x: Tensor, H: int) -> Tensor:
@@ -29,23 +34,25 @@ def by_token(x: Tensor, H: int) -> Tensor:
     return x.unflatten(0, (-1, H)).transpose(1, 2)
 
 
-def update(
-    plan: Plan, n: int, banks: Tensor, versions: Tensor | None, u: Tensor, units: Tensor, vec: int
-) -> None:
-    """Applies the writes of chunk n, whose residuals are `u`, to the columns given."""
-    width = u.shape[-1]
+def updater(
+    plan: Plan, banks: Tensor, versions: Tensor | None, units: Tensor, vec: int
+) -> Callable[[int, Tensor], None]:
+    """A call that applies the writes of chunk n, given its residuals u, to the columns given."""
+    width, (sums, decays, share) = banks.shape[-1], plan.condensed(banks.shape[-1], vec)
     types: dict[str, Macro] = {"Bank": banks.dtype, "Work": plan.work, "VEC": vec}
-    sums, share = plan.condensed(width, vec)
-    decays = sums.new_empty(sums.shape[:2])
-    plan.kernel("condense", "condense_updates", **types)(
-        warps(plan.streams * share, early=True),
-        *(plan.shape, n, width, share, plan.updates, plan.update_stretches, u, units, sums, decays),
-    )
-    plan.kernel("update", "update", **types)(
-        warps(plan.streams * plan.tasks * -(-width // (32 * vec)), early=True),
-        *(plan.shape, n, width, plan.tokens, plan.updates, plan.cuts, plan.update_counts),
-        *(plan.latest, banks, versions, u, units, plan.update_stretches, sums, decays),
-    )
+    condense = plan.kernel("condense", "condense_updates", **types)
+    update = plan.kernel("update", "update", **types, NARROW=NARROW)
+    tasks = warps(plan.streams * plan.tasks * -(-width // (32 * vec)), early=True)
+    lists, rest = packed(plan.updates, plan.update_stretches), packed(units, sums, decays)
+    steps = packed(plan.tokens, plan.updates, plan.cuts, plan.update_counts, plan.latest)
+    steps += packed(banks, versions)
+
+    def apply(n: int, u: Tensor) -> None:
+        helpers = warps(plan.streams * share, early=True)
+        condense(helpers, plan.shape, n, width, share, *lists, u, *rest)
+        update(tasks, plan.shape, n, width, *steps, u, *rest, lists[1])
+
+    return apply
 
 
 def sweep(plan: Plan, banks: Tensor, v: Tensor, y: Tensor, in_place: bool) -> tuple[Tensor, Tensor]:
@@ -59,15 +66,17 @@ def sweep(plan: Plan, banks: Tensor, v: Tensor, y: Tensor, in_place: bool) -> tu
     lanes = 16
     vec = vector_width(banks, lanes)
     gather = plan.kernel("gather", "gather", Bank=banks.dtype, Value=v.dtype, VEC=vec, LANES=lanes)
-    for n in range(N):
-        gather(
-            warps(plan.streams * -(-D // (lanes * vec)) * C, early=True),
-            *(plan.shape, n, plan.tokens, plan.terms, banks, versions, v, y, rhs, peaks),
-        )
-        narrow(plan, n, by_token(rhs, H), peaks, operand, units)
-        product(u[:, n], plan.X[:, n], operand, Triangle.LOWER_A)
+    launch = warps(plan.streams * -(-D // (lanes * vec)) * C, early=True)
+    rest = packed(plan.terms, banks, versions, v, y, rhs, peaks)
+    narrow, left = narrower(plan, rhs.dtype, D, peaks, operand, units), by_token(rhs, H)
+    update = updater(plan, banks, versions, units, vector_width(banks))
+    solve = multiplier(u[:, 0], plan.X[:, 0], operand, Triangle.LOWER_A)
+    for n, (residuals, X) in enumerate(zip(u.unbind(1), plan.X.unbind(1), strict=True)):
+        gather(launch, plan.shape, n, plan.tokens, *rest)
+        narrow(n, left)
+        solve(residuals, X, operand)
         if in_place or n + 1 < N:
-            update(plan, n, banks, versions, u[:, n], units, vector_width(banks))
+            update(n, residuals)
 
     operands = [t.unflatten(0, (-1, H)) for t in (plan.B, u, plan.b_units * units)]
     for first, count, rows in ((0, T // C, C), (T // C, 1, T % C)):

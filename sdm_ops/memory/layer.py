@@ -276,14 +276,20 @@ class SparseDeltaMemory(nn.Module):
                 scores.unflatten(-1, (-1, sum(self._factors))), self._factors, count
             )
 
-        alike = config.num_writes == config.num_reads and not config.query_batchnorm
-        if joined is not None and alike and keys.shape[-1] % 32 == 0:  # then they are neighbours
-            both = select(joined[..., : 2 * keys.shape[-1]], None, config.num_writes)
-            (k, q), (k_idx, q_idx) = (t.split(H, -2) for t in both)
+        reads = (config.num_reads, config.read_act, config.read_act_scale, False)
+        writes = (
+            config.num_writes,
+            config.write_act,
+            config.write_act_scale,
+            config.query_batchnorm,
+        )
+        if joined is not None and reads == writes and keys.shape[-1] % 32 == 0:  # neighbours
+            values, slots = select(joined[..., : 2 * keys.shape[-1]], None, config.num_writes)
+            (k, q), (k_idx, q_idx) = self._write_act(values).split(H, -2), slots.split(H, -2)
         else:
             k, k_idx = select(keys, self.key_bn, config.num_writes)
             q, q_idx = select(queries, self.query_bn, config.num_reads)
-        k, q = self._write_act(k), self._read_act(q)
+            k, q = self._write_act(k), self._read_act(q)
         g = -_widened(self.A_log).exp() * F.softplus(_widened(a) + self.dt_bias)
         if config.key_weighted_decay:
             g = g[..., None] * k

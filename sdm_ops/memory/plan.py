@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from ..runtime.cuda import Launch, Macro, kernel, warps
+from ..runtime.sizes import ceil_div
 from .inputs import Requests, Tokens
 from .product import Triangle, product
 from .tiles import BLOCK, chunk_size, entry_macros, input_macros, work_dtype
 
 _TASK = 128  # as in plan.cuh
-_CONDENSERS = 2048  # warps, which mostly find nothing to do
+_CONDENSERS = 4096  # warps, which mostly find nothing to do
 _SORT_THREADS = 512  # as in sort.cu
 
 
@@ -57,7 +58,7 @@ class Plan:
     ) -> None:
         B, T, H, D = x.v.shape
         window = window or range(T)
-        C = chunk_size(len(window), S, x.k.shape[-1])
+        C = chunk_size(len(window), S, x.k.shape[-1], D)
         self.shape = Shape(H, len(window), S, D, C, -(-len(window) // C))
         self.streams, self.chunks = B * H, B * H * self.shape.N
         self.macros = entry_macros(x)
@@ -85,13 +86,16 @@ class Plan:
         """Zeros of [streams, N, *sizes]."""
         return self.new(*sizes, dtype=torch.float32).zero_()
 
-    def condensed(self, width: int, vec: int) -> tuple[Tensor, int]:
-        """Room for the sums of one chunk's stretches, and the warps that a stream gets for them."""
-        groups, slabs = self.shape.C * self.E // 32, -(-width // (32 * vec))
-        sums = torch.empty(
-            self.streams, groups, slabs, 32 * vec, dtype=torch.float32, device=self.device
-        )
-        return sums, 4 * -(-min(groups * slabs // 4, _CONDENSERS // self.streams + 1) // 4)
+    def condensed(self, width: int, vec: int) -> tuple[Tensor | None, Tensor | None, int]:
+        """Room for the sums and decays of one chunk's stretches, and a stream's warps for them.
+
+        In a short chunk no run is long enough to be worth the launch.
+        """
+        if self.shape.C < 1024:
+            return None, None, 0
+        decays = self.b_units.new_empty(self.streams, self.shape.C * self.E // 32)
+        sums = decays.new_empty(*decays.shape, ceil_div(width, 32 * vec) * 32 * vec)
+        return sums, decays, 4 * ceil_div(_CONDENSERS, 4 * self.streams)
 
     def _admit(self, x: Tokens, places: Tensor, first: int) -> tuple[Tensor, Tensor, Tensor]:
         C, (k_idx, k, _, beta, g, q_idx, q) = self.shape.C, x.with_g_per_write()

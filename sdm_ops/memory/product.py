@@ -1,11 +1,15 @@
 """The dense products of the chunked form: one batched matmul that skips a triangle of tiles."""
 
 import enum
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from ..runtime.sizes import ceil_div
 
 
 class Triangle(enum.IntEnum):
@@ -57,7 +61,7 @@ def _product(  # type: ignore[no-untyped-def]
     tl.store(out, total.to(out.dtype.element_ty), inside)
 
 
-def product(
+def multiplier(
     out: Tensor,
     a: Tensor,
     b: Tensor,
@@ -65,22 +69,36 @@ def product(
     scales: Tensor | None = None,
     sign: float = 1.0,
     add: bool = False,
-) -> None:
-    """`out (+)= sign * scales * a @ b`, over up to three batch dimensions, with a scale for each.
-
-    `a` has a multiple of 128 rows, of which `out` may leave off the last.
-    """
-    if out.numel() == 0:
-        return
+) -> Callable[[Tensor, Tensor, Tensor], None]:
+    """`product`, to be called on many `(out, a, b)` with these shapes and strides."""
     lead = 5 - out.dim()
     outer, middle, inner, rows, columns = (1,) * lead + out.shape
     strides = [(0,) * lead + t.stride() for t in (out, a, b)]
     batches = outer * middle * inner
     wide = a.dtype != torch.float32 and batches * rows * columns > 128**3 and columns >= 128
     BM, BK, num_stages = (128, 64, 3) if wide else (64, 128 // a.itemsize, 4)
-    grid = (batches * triton.cdiv(rows, BM) * triton.cdiv(columns, BM),)
-    with torch.cuda.device_of(out):
-        _product[grid](
-            out, a, b, None if scales is None else scales.contiguous(), *strides, middle, inner,
-            rows, columns, a.shape[-1], int(triangle), sign, add, BM, BM, BK, num_stages=num_stages,
-        )  # fmt: skip
+    launch = _product[(batches * ceil_div(rows, BM) * ceil_div(columns, BM),)]
+    rest: tuple[Any, ...] = (
+        None if scales is None else scales.contiguous(),
+        *strides,
+        middle,
+        inner,
+        rows,
+        columns,
+    )
+    rest += (a.shape[-1], int(triangle), sign, add, BM, BM, BK)
+
+    def multiply(out: Tensor, a: Tensor, b: Tensor) -> None:
+        with torch.cuda.device_of(out):
+            launch(out, a, b, *rest, num_stages=num_stages)
+
+    return multiply
+
+
+def product(out: Tensor, a: Tensor, b: Tensor, *options: Any, **named: Any) -> None:
+    """`out (+)= sign * scales * a @ b`, over up to three batch dimensions, with a scale for each.
+
+    `a` has a multiple of 128 rows, of which `out` may leave off the last.
+    """
+    if out.numel():
+        multiplier(out, a, b, *options, **named)(out, a, b)

@@ -11,7 +11,6 @@ from .inputs import Requests, Tokens
 from .plan import Plan, locate
 from .tiles import chunk_size, entry_macros, input_macros, vector_width
 
-OCC = 4
 _FEW_TOKENS = 16
 _WINDOW = 65536  # tokens times streams planned at once, which bounds prefill's working memory
 
@@ -19,7 +18,7 @@ _WINDOW = 65536  # tokens times streams planned at once, which bounds prefill's 
 def _decode(pool: Tensor, x: Tokens, requests: Requests, y: Tensor) -> None:
     (P, H, S, D), (B, T), (offsets, commit, pad_row, rows) = pool.shape, x.v.shape[:2], requests
     assert rows is not None
-    lanes = 8
+    lanes = 8 if T == 1 or (offsets is not None and commit is None) else 16
     vec = vector_width(pool, lanes)
     places = None if offsets is None else locate(x, requests, P)
     deltas = None if commit is None else torch.empty_like(y, dtype=torch.float32)
@@ -36,7 +35,6 @@ def _decode(pool: Tensor, x: Tokens, requests: Requests, y: Tensor) -> None:
         LOCATED=places is not None,
         ONE_TOKEN=T == 1,
         DRAFTS=commit is not None,
-        OCC=OCC,
     )(
         Launch((B if places is None else T) * H * -(-D // (lanes * vec)), 256, early=True),
         *(pool, rows, places, *x.with_g_per_write(), y),
@@ -46,7 +44,7 @@ def _decode(pool: Tensor, x: Tokens, requests: Requests, y: Tensor) -> None:
 
 def _prefill(pool: Tensor, x: Tokens, places: Tensor, y: Tensor) -> None:
     (B, T, H, W), S = x.k.shape, pool.shape[2]
-    C = chunk_size(T, S, W)
+    C = chunk_size(T, S, W, pool.shape[3])
     height = max(1, _WINDOW // (H * C))
     length = max(1, _WINDOW // (B * H * C)) * C
     # A few tokens past the last whole chunk are cheaper as a window with small chunks.

@@ -10,9 +10,11 @@ from .inputs import Tokens
 BLOCK = 128  # the diagonal blocks of a chunk's matrices, and the smallest chunk
 
 
-def chunk_size(T: int, S: int, W: int) -> int:
-    """Long enough to write each slot about twice, so that rows are reused from L2."""
-    return max(BLOCK, min(2048, power_of_two(2 * S // W), power_of_two(T)))
+def chunk_size(T: int, S: int, W: int, D: int) -> int:
+    """Long enough to write each slot a few times, so that rows are reused from L2. The wider the
+    rows, the more that saves against the cost of planning."""
+    writes = 4 if D >= 512 else 2
+    return max(BLOCK, min(2048, power_of_two(writes * S // W), power_of_two(T)))
 
 
 def work_dtype(v: Tensor) -> torch.dtype:

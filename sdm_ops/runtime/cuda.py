@@ -77,15 +77,29 @@ def _pack(argument: Argument) -> bytes:
     """The driver copies as many leading bytes as the kernel declares. So a tensor arrives as `T*`
     or `Strided<T, N>`, an int as `int` or `i64`, a float as `float`, and a tuple as a struct of
     `int`."""
-    if isinstance(argument, Tensor):
-        return struct.pack(f"{1 + argument.dim()}q", argument.data_ptr(), *argument.stride())
+    if isinstance(argument, bytes):
+        return argument
+    if isinstance(argument, int):
+        return struct.pack("q", argument)
     if isinstance(argument, tuple):
         return struct.pack(f"{len(argument)}i", *argument)
     if isinstance(argument, float):
         return struct.pack("f", argument)
-    if isinstance(argument, int):
-        return struct.pack("q", argument)
-    return argument or bytes(128)
+    if argument is None:
+        return bytes(128)
+    return struct.pack(f"{1 + argument.dim()}q", argument.data_ptr(), *argument.stride())
+
+
+class _Packed(bytes):
+    argument: Argument  # keeps a tensor's memory from being reused
+
+
+def packed(*arguments: Argument) -> list[Argument]:
+    """Spares a loop of launches from packing the same arguments again and again."""
+    results = [_Packed(_pack(argument)) for argument in arguments]
+    for result, argument in zip(results, arguments, strict=True):
+        result.argument = argument
+    return list(results)
 
 
 @functools.cache
@@ -103,8 +117,8 @@ def kernel(path: str, name: str, **macros: Macro) -> Callable[..., None]:
     def call(launch: Launch, *arguments: Argument) -> None:
         if launch.blocks:
             device = next(a.device for a in arguments if isinstance(a, Tensor))
-            packed = (ctypes.c_char_p * len(arguments))(*map(_pack, arguments))
-            _submit(source, name, launch, ctypes.addressof(packed), device)
+            pointers = (ctypes.c_char_p * len(arguments))(*map(_pack, arguments))
+            _submit(source, name, launch, ctypes.addressof(pointers), device)
 
     return call
 

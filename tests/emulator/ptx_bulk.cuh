@@ -12,7 +12,7 @@ template <class T> T* in_block(T* own, int rank) {
 }
 inline void expect_bytes(Barrier& barrier, int bytes) { barrier.bytes += bytes, barrier.arrive(); }
 
-template <bool BOTH, bool EVICT> void load_tile(void* to, const TensorMap& map, Corner at, Barrier& barrier) {
+template <bool BOTH = false> void load_tile(void* to, const TensorMap& map, Corner at, Barrier& barrier, bool) {
   for (int rank = BOTH ? 0 : emulator::rank; rank <= (BOTH ? 1 : emulator::rank); rank++) {
     for (int i = 0; i < map.height * 128; i++) {
       const long long row = at.row + i / 128, column = at.column + i % 128 / map.strides[0];
