@@ -58,8 +58,8 @@ inline unsigned describe(const void* start) {
 #define WIDTH_96(X) WIDTH_64(X) MORE(X, 35, 36, 37, 38, 39, 40, 41, 42) MORE(X, 43, 44, 45, 46, 47, 48, 49, 50)
 #define WIDTH_112(X) WIDTH_96(X) MORE(X, 51, 52, 53, 54, 55, 56, 57, 58)
 #define WIDTH_128(X) WIDTH_112(X) MORE(X, 59, 60, 61, 62, 63, 64, 65, 66)
-#define WIDTH_192(X) WIDTH_128(X) MORE(X, 67, 68, 69, 70, 71, 72, 73, 74) MORE(X, 75, 76, 77, 78, 79, 80, 81, 82) \
-  MORE(X, 83, 84, 85, 86, 87, 88, 89, 90) MORE(X, 91, 92, 93, 94, 95, 96, 97, 98)
+#define WIDTH_176(X) WIDTH_128(X) MORE(X, 67, 68, 69, 70, 71, 72, 73, 74) MORE(X, 75, 76, 77, 78, 79, 80, 81, 82) MORE(X, 83, 84, 85, 86, 87, 88, 89, 90)
+#define WIDTH_192(X) WIDTH_176(X) MORE(X, 91, 92, 93, 94, 95, 96, 97, 98)
 #define NUMBER(i) ",%" #i
 #define ACCUMULATOR(i) , "+f"(d[i - 3])
 #define WGMMA_FORM(N, form, options)                                                                       \
@@ -80,7 +80,7 @@ inline unsigned describe(const void* start) {
     else WGMMA_TRANSPOSES(N, "k16.f32.bf16.bf16");                                                         \
   }
 DEFINE_WGMMA(8) DEFINE_WGMMA(16) DEFINE_WGMMA(32) DEFINE_WGMMA(64) DEFINE_WGMMA(96)
-DEFINE_WGMMA(112) DEFINE_WGMMA(128) DEFINE_WGMMA(192)
+DEFINE_WGMMA(112) DEFINE_WGMMA(128) DEFINE_WGMMA(176) DEFINE_WGMMA(192)
 
 // A batch of wgmma stands between begin and commit. Its accumulators are pinned before the one and
 // after the wait, or the compiler would move their other uses in between.

@@ -151,25 +151,26 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
         if (softcap > 0.f) {
           UNROLL for (int i = 0; i < ROWS / 2; i++) scores[i] = __fmul_rn(tanhf(scores[i]), softcap * LOG2_E);
         }
-        bool passed = false;
-        UNROLL for (int half = 0; half < 2; half++) {
+        const bool all_seen = first + KEYS <= min(segment.key_end, options.causal ? segment.position + 1 : segment.key_end) &&
+                              first >= schedule.first_visible(segment.position + segment.tokens - 1);
+        if (!all_seen) UNROLL for (int half = 0; half < 2; half++) {
           const int key = first + warp * 16 + half * 8 + g, ahead = key - segment.position;
           const int low = options.causal ? max(ahead, 0) : 0;
           const int high = options.window < 0 ? segment.tokens : min(ahead + options.window + 1, segment.tokens);
           const unsigned seen = key < segment.key_end && high > low ? (high - low) * heads.per_block : 0;
           const unsigned offset = group * ROWS - unsigned(low) * heads.per_block;
-          UNROLL for (int i = 0; i < ROWS / 4; i++) {
-            float& score = scores[score_of(i, half)];
-            if (offset + row_of(i) >= seen) score = minus_infinity();
-            passed |= score > references[i] + SLACK;
-          }
+          UNROLL for (int i = 0; i < ROWS / 4; i++) if (offset + row_of(i) >= seen) scores[score_of(i, half)] = minus_infinity();
+        }
+        float peaks[ROWS / 4];
+        bool passed = false;
+        UNROLL for (int i = 0; i < ROWS / 4; i++) {
+          peaks[i] = fmaxf(scores[score_of(i, 0)], scores[score_of(i, 1)]);
+          passed |= peaks[i] > references[i] + SLACK;
         }
 
         // This barrier also tells that every warp is done with the last tile's probabilities.
         const bool moved = any_in_warpgroups<GROUPS>(passed);
         if (moved) {
-          float peaks[ROWS / 4];
-          UNROLL for (int i = 0; i < ROWS / 4; i++) peaks[i] = fmaxf(scores[score_of(i, 0)], scores[score_of(i, 1)]);
           across_keys(exchange[warp], peaks, [](float a, float b) { return fmaxf(a, b); });
           sync_warpgroups<GROUPS>();
           UNROLL for (int i = 0; i < ROWS / 4; i++) {

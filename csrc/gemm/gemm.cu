@@ -60,7 +60,7 @@ template <class Release> bool multiply(Sums& sums, Shared& shared, unsigned rows
   // A lane's distinct scales of rows and of a wave's columns, and when registers allow them to be
   // read and multiplied together: before the product is done, or after.
   constexpr int DOWN = SWAP && MODE != OUTER ? 1 : 2, ACROSS = GRAIN == 1 ? WIDTH / 4 : WIDTH / GRAIN;
-  constexpr bool READ_EARLY = ACROSS <= 32, JOIN_EARLY = MODE != OUTER;
+  constexpr bool READ_EARLY = ACROSS <= 32, JOIN_EARLY = MODE != OUTER && JOIN;
   const int stage = cursor.stage;
   float row_scales[DOWN];
   bool landed;
@@ -76,7 +76,7 @@ template <class Release> bool multiply(Sums& sums, Shared& shared, unsigned rows
     pin(product), wgmma_begin();
     UNROLL for (int k = 0; k < 4; k++) {
       wgmma<e4m3>(product, rows + stage * ROWS * 8 + k * 2, columns + (stage * COLUMNS + start) * 8 + k * 2, k);
-      if (k > 0) continue;
+      if (k != AT) continue;
       if (start == 0) UNROLL for (int half = 0; half < DOWN; half++) row_scales[half] = shared.row_scales[stage][own_row(half)];
       if (READ_EARLY) read_scales();
       if (start + WIDTH == COLUMNS) cursor.advance(), landed = cursor.full().has_passed(cursor.lap);

@@ -9,7 +9,6 @@
 
 constexpr int THREADS = 256, GROUPS = THREADS / LANES, SLAB = LANES * VEC;
 constexpr int OWN_WRITES = (WRITES - 1) / GROUPS + 1, OWN_READS = (READS - 1) / GROUPS + 1;
-constexpr int AHEAD = 16;             // tokens whose rows are prefetched
 constexpr unsigned SKIPPED = ~0u;  // the delta of a draft with a bad slot: no arithmetic gives this NaN
 using Piece = Vec<Bank, VEC>;
 
@@ -53,17 +52,17 @@ decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Place* places, S
 #endif
   const auto row = [&](i64 slot) { return pool.at(max(home, 0), h, slot) + column; };
 
-  // The tokens come one after another, but their rows need not.
-  if (!ONE_TOKEN && home >= 0) for (int i = threadIdx.x; i < min(end - begin - 1, AHEAD) * (WRITES + READS); i += THREADS) {
-    const int t = begin + 1 + i / (WRITES + READS), n = i % (WRITES + READS);
-    const int w = min(n, W - 1), r = min(n - WRITES, R - 1);
-    const u64 slot = n < WRITES ? i64(k_idx(b, t, h, w)) : i64(q_idx(b, t, h, r));
-    if (n < WRITES) prefetch_to_l2(k.at(b, t, h, w)), prefetch_to_l2(g.at(b, t, h, w));
-    else prefetch_to_l2(q.at(b, t, h, r));
-    const int first = column - lane * VEC, last = min(first + SLAB, D) - 1;
-    if (n < 2) prefetch_to_l2(v.at(b, t, h, n ? last : first)), prefetch_to_l2(beta.at(b, t, h));
-    if (slot < S) for (int c = first; c <= last; c += 128 / sizeof(Bank)) prefetch_to_l2(row(slot) + (c - column));
-  }
+  // Fetches into L2 what token t needs, and the slots of the token after it.
+  const auto prefetch = [&](int t) {
+    const int after = min(t + 1, end - 1), first = column - lane * VEC, last = min(first + SLAB, D) - 1;
+    NO_UNROLL for (int n = threadIdx.x; n < W + R; n += THREADS) {
+      const u64 slot = n < W ? i64(k_idx(b, t, h, n)) : i64(q_idx(b, t, h, n - W));
+      if (n < W) prefetch_to_l2(k_idx.at(b, after, h, n)), prefetch_to_l2(k.at(b, t, h, n)), prefetch_to_l2(g.at(b, t, h, n));
+      else prefetch_to_l2(q_idx.at(b, after, h, n - W)), prefetch_to_l2(q.at(b, t, h, n - W));
+      if (n < 2) prefetch_to_l2(v.at(b, t, h, n ? last : first)), prefetch_to_l2(beta.at(b, t, h));
+      if (slot < S) for (int c = first; c <= last; c += 128 / sizeof(Bank)) prefetch_to_l2(row(slot) + (c - column));
+    }
+  };
 
   // Applies to `pieces` what draft token t wrote to their slots, rounding as the pool would.
   const auto redo = [&](int t, auto& pieces, const auto& slots, int count) {
@@ -111,6 +110,7 @@ decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Place* places, S
       bad_read |= u64(read_slot[i]) >= S;
       reads[i].load_once(row(read_slot[i]), inside && home >= 0 && !bad_read && i * GROUPS + group < R);
     }
+    if (!ONE_TOKEN && t + 1 < end && home >= 0) prefetch(t + 1);
     if (__syncthreads_or(bad_write)) {
       if (owner) y.at(b, t, h)[own] = from_float<Value>(filler(home < 0 ? home : INVALID));
       if (owner && is_draft) deltas.at(b, t, h)[own] = __uint_as_float(SKIPPED);

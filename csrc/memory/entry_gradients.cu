@@ -14,23 +14,36 @@ weight_gradients(Shape shape, const Token* tokens, const Sorted* sorted, const i
                  const float2* start_dots, const float* end_dots, Strided<const float, 1> d_pairs, Flow* flows,
                  float* d_weights, float* d_betas) {
   const i64 chunk = blockIdx.x / (shape.entries() / 128), offset = chunk * shape.entries();
-  const int i = blockIdx.x % (shape.entries() / 128) * 128 + threadIdx.x;
-  if (i >= Task(cuts, shape, chunk, shape.tasks() - 1).end) return;
+  const int own = blockIdx.x % (shape.entries() / 128) * 128 + threadIdx.x, count = Task(cuts, shape, chunk, shape.tasks() - 1).end;
+  if (own - lane_index() >= count) return;
+  const int i = min(own, count - 1);
   marks += offset, writes += offset;
   const Mark mark = marks[i];
   const Span span = spans[offset + i];
   const int entry = sorted[offset + i].entry;
-  const auto d_pair = [&](const Mark& later, int earlier) {
-    return __ldg(d_pairs.at(later.is_read) + (chunk * shape.C + later.token) * shape.C + earlier);
-  };
+  const auto d_pairs_of = [&](const Mark& later) { return d_pairs.at(later.is_read) + (chunk * shape.C + later.token) * shape.C; };
 
-  // As a taker: from the starting bank, and from the run's earlier writes.
+  // As a taker: from the starting bank, and from the run's earlier writes. The whole warp follows a
+  // long list of those, so that it reads along one row of d_pairs.
   const float2 dots = start_dots[offset + i];
-  float taken = mark.log.decay() * dots.x;
-  _Pragma("unroll 4") for (int j = span.writes_begin; j < span.writes_end; j++) {
-    const Write write = writes[j];
-    taken += d_pair(mark, write.token) * write.weight * mark.log.decay_since(write.log);
+  const auto take = [&](const float* row, Log log, int first, int end, int step) {
+    float sum = 0.f;
+    _Pragma("unroll 4") for (int j = first; j < end; j += step) {
+      const Write write = writes[j];
+      sum += __ldg(row + write.token) * write.weight * log.decay_since(write.log);
+    }
+    return sum;
+  };
+  const bool is_long = span.writes_end - span.writes_begin > 48;
+  float taken = mark.log.decay() * dots.x + take(d_pairs_of(mark), mark.log, span.writes_begin, is_long ? 0 : span.writes_end, 1);
+  for (unsigned todo = ballot(is_long); todo; todo &= todo - 1) {
+    const int owner = __ffs(todo) - 1;
+    const Log log = {from_lane(mark.log.high, owner), from_lane(mark.log.low, owner)};
+    float sum = take(from_lane(d_pairs_of(mark), owner), log, from_lane(span.writes_begin, owner) + lane_index(), from_lane(span.writes_end, owner), 32);
+    fold<1, 1>(&sum);
+    if (lane_index() == owner) taken += sum;
   }
+  if (own >= count) return;
   if (mark.is_read) {
     flows[offset + i] = {mark.weight * taken + dots.y, 0.f};
     d_weights[offset + entry] = taken;
@@ -42,7 +55,7 @@ weight_gradients(Shape shape, const Token* tokens, const Sorted* sorted, const i
   // From the end, so that the threads of a long run read the same row together.
   _Pragma("unroll 4") for (int j = span.end - 1; j > i; j--) {
     const Mark later = marks[j];
-    given += d_pair(later, mark.token) * later.weight * later.log.decay_since(mark.log);
+    given += __ldg(d_pairs_of(later) + mark.token) * later.weight * later.log.decay_since(mark.log);
   }
   const i64 write = (chunk * shape.C + mark.token) * WRITES + entry % E;
   const float beta = tokens[chunk * shape.C + mark.token].beta, left = span.until_end * end_dots[write];

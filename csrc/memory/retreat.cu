@@ -5,7 +5,7 @@
 // Macros: those of plan.cuh; Bank, Work; VEC; PACKED (documents share the initial bank).
 #include "memory/stretch.cuh"
 
-constexpr int BATCH = VEC * sizeof(Bank) < 16 && VEC < 8 ? NARROW : 4;
+constexpr int BATCH = VEC * sizeof(Bank) < 16 && VEC < 8 ? 8 : 4;
 using Piece = Vec<Bank, VEC>;
 
 // With PACKED, d_bank holds only what a document passes back to its own earlier chunks, and is zero

@@ -4,7 +4,7 @@
 // Macros: those of plan.cuh; Bank, Work; VEC.
 #include "memory/stretch.cuh"
 
-constexpr int BATCH = VEC * sizeof(Bank) < 16 && VEC < 8 ? NARROW : 4;
+constexpr int BATCH = VEC * sizeof(Bank) < 16 && VEC < 8 ? 8 : 4;
 
 // `from` is set on a run's first step and `to` on its last.
 struct alignas(16) Step { const Bank* from; const Work* u; Bank* to; float weight, decay; };

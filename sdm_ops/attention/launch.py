@@ -23,7 +23,9 @@ def attention(out: Tensor, lse: Tensor, x: Call) -> None:
     B, group, card = len(x.seq_lens), Hq // Hkv, cuda.card(x.q.device)
     queries = 1 if x.cu_seqlens_q is None else x.max_seqlen_q
     latent = is_latent(x.k_cache, x.v_cache)
-    config = tiles.choose(card, min(128, queries * group), D, Dv, x.k_cache.itemsize, latent)
+    config = tiles.choose(
+        card, min(128, queries * group), D, Dv, x.k_cache.itemsize, latent, B * Hkv <= 32
+    )
     rows = config.ROWS * config.GROUPS
     block_heads = ceil_div(group, ceil_div(group, rows))
     members, item_tokens = Hkv * ceil_div(group, block_heads), rows // block_heads

@@ -7,7 +7,7 @@ from ..runtime.cuda import Card
 from ..runtime.sizes import ceil_div, power_of_two
 
 _PANEL = 64 * 128  # bytes
-_IN_FLIGHT = 96 * 1024  # bytes for a block. More only makes the requests wait on each other.
+_IN_FLIGHT = 96 * 1024  # bytes for an SM. More only makes the requests wait on each other.
 
 
 class Tiles(NamedTuple):
@@ -25,8 +25,13 @@ class Tiles(NamedTuple):
 
 
 @functools.cache
-def choose(card: Card, wanted: int, D: int, Dv: int, itemsize: int, latent: bool) -> Tiles:
-    """Takes as many of a KV head's `wanted` query rows in one pass over its keys as will fit."""
+def choose(
+    card: Card, wanted: int, D: int, Dv: int, itemsize: int, latent: bool, few: bool
+) -> Tiles:
+    """Takes as many of a KV head's `wanted` query rows in one pass over its keys as will fit.
+
+    With `few` requests each is cut into many parts, so it pays to have fewer blocks.
+    """
     k_blocks, v_blocks = ceil_div(D, 64), ceil_div(Dv, 64)
     stage = ceil_div(max(k_blocks, v_blocks) * itemsize, 2) * _PANEL
     tile_stages = 1 if latent else 2
@@ -37,10 +42,9 @@ def choose(card: Card, wanted: int, D: int, Dv: int, itemsize: int, latent: bool
         groups = 1 if rows * (v_blocks + 2) // 2 <= 80 else 2
         registers = rows * (ceil_div(v_blocks, groups) * groups + 2) // 2
         fixed = ceil_div(rows * (128 * k_blocks + 168) + 256, 1024) * 1024  # as in struct Shared
-        # With mma.sync, one block cannot keep up with its SM's share of the bandwidth.
         two_fit = fixed + 2 * tile_stages * stage <= card.shared_for_each(2)
-        blocks = 2 if groups == 1 and two_fit and not wgmma else 1
-        useful = max(2 * tile_stages, _IN_FLIGHT // stage)
+        blocks = 2 if groups == 1 and two_fit and not (wgmma and few) else 1
+        useful = max(tile_stages + 1, _IN_FLIGHT // blocks // stage)
         stages = min(useful, (card.shared_for_each(blocks) - fixed) // stage)
         if registers <= groups * (160 if wgmma else 96) and stages >= (2 if rows > 16 else 1):
             shared = fixed + stages * stage

@@ -9,6 +9,8 @@ from ..runtime.sizes import aligned_rows, alignment, ceil_div, leading_strides
 from . import portable, tiles
 from .inputs import BLOCK, Mode, Product
 
+EXPERIMENT = dict(AT=0, JOIN=1)
+
 
 def _card(x: Tensor) -> Card:
     card = cuda.card(x.device)
@@ -60,6 +62,7 @@ def product(out: Tensor, x: Product) -> None:
         "gemm",
         **config._asdict(),
         MODE=x.mode,
+        **EXPERIMENT,
         BIASED=x.bias is not None,
         ACCUMULATE=x.accumulate,
         Out=out.dtype,

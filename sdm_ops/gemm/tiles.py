@@ -58,7 +58,7 @@ def fit(card: Card, mode: Mode, itemsize: int, shape: Shape) -> Tiles | None:
         staged = tokens * (weights + (4 if shape.swap else 8)) * 4 + 32
     else:
         staged = rows * (columns + 8) * itemsize + 128
-    scales = rows + (columns if shape.swap or mode == Mode.OUTER else 4)
+    scales = rows + (columns if shape.swap or mode == Mode.OUTER else 11)
     stage = (rows + columns) * 128 + scales * 4 + 48
     stages = min(12, (card.shared_bytes - staged) // stage)
     if stages < 3 or (mode == Mode.OUTER and columns > 192):

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..runtime.cuda import Launch, Macro, packed, warps
-from . import forward
 from .forward import by_token, narrower, updater
 from .inputs import Requests, Tokens
 from .plan import Plan, locate
@@ -61,9 +60,7 @@ class _Backward:
         peaks, units = plan.floats(), plan.floats()
         types: dict[str, Macro] = {"Bank": banks.dtype, "Work": plan.work, "VEC": vec}
         gather = plan.kernel("gather", "gather_gradient", **types)
-        retreat = plan.kernel(
-            "retreat", "retreat", **types, NARROW=forward.NARROW, PACKED=d_initial is not None
-        )
+        retreat = plan.kernel("retreat", "retreat", **types, PACKED=d_initial is not None)
         condense = plan.kernel("condense", "condense_marks", **types)
         narrow = narrower(plan, rhs.dtype, width, peaks, operand, units)
         solve = multiplier(incoming[0, :, 0], plan.X[:, 0].mT, operand, Triangle.UPPER_A)
