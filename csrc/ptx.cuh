@@ -56,6 +56,7 @@ inline void prefetch_to_l2(const void* address) {
   }
 DEFINE_LOAD(load_reused, ".ca")
 DEFINE_LOAD(load_streamed, ".cg")
+DEFINE_LOAD(load_widely, ".cg.L2::256B")  // brings its neighbours into L2
 
 template <int BYTES> void store_words(void* to, const unsigned* w) {
   if constexpr (BYTES == 16)

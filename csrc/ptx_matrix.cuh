@@ -55,11 +55,10 @@ inline unsigned describe(const void* start) {
 #define WIDTH_16(X) WIDTH_8(X) X(7) X(8) X(9) X(10)
 #define WIDTH_32(X) WIDTH_16(X) MORE(X, 11, 12, 13, 14, 15, 16, 17, 18)
 #define WIDTH_64(X) WIDTH_32(X) MORE(X, 19, 20, 21, 22, 23, 24, 25, 26) MORE(X, 27, 28, 29, 30, 31, 32, 33, 34)
-#define WIDTH_96(X) WIDTH_64(X) MORE(X, 35, 36, 37, 38, 39, 40, 41, 42) MORE(X, 43, 44, 45, 46, 47, 48, 49, 50)
-#define WIDTH_112(X) WIDTH_96(X) MORE(X, 51, 52, 53, 54, 55, 56, 57, 58)
-#define WIDTH_128(X) WIDTH_112(X) MORE(X, 59, 60, 61, 62, 63, 64, 65, 66)
-#define WIDTH_176(X) WIDTH_128(X) MORE(X, 67, 68, 69, 70, 71, 72, 73, 74) MORE(X, 75, 76, 77, 78, 79, 80, 81, 82) MORE(X, 83, 84, 85, 86, 87, 88, 89, 90)
-#define WIDTH_192(X) WIDTH_176(X) MORE(X, 91, 92, 93, 94, 95, 96, 97, 98)
+#define WIDTH_128(X) WIDTH_64(X) MORE(X, 35, 36, 37, 38, 39, 40, 41, 42) MORE(X, 43, 44, 45, 46, 47, 48, 49, 50) \
+  MORE(X, 51, 52, 53, 54, 55, 56, 57, 58) MORE(X, 59, 60, 61, 62, 63, 64, 65, 66)
+#define WIDTH_192(X) WIDTH_128(X) MORE(X, 67, 68, 69, 70, 71, 72, 73, 74) MORE(X, 75, 76, 77, 78, 79, 80, 81, 82) \
+  MORE(X, 83, 84, 85, 86, 87, 88, 89, 90) MORE(X, 91, 92, 93, 94, 95, 96, 97, 98)
 #define NUMBER(i) ",%" #i
 #define ACCUMULATOR(i) , "+f"(d[i - 3])
 #define WGMMA_FORM(N, form, options)                                                                       \
@@ -79,8 +78,7 @@ inline unsigned describe(const void* start) {
     else if constexpr (same<T, f16>) { WGMMA_TRANSPOSES(N, "k16.f32.f16.f16"); }                           \
     else WGMMA_TRANSPOSES(N, "k16.f32.bf16.bf16");                                                         \
   }
-DEFINE_WGMMA(8) DEFINE_WGMMA(16) DEFINE_WGMMA(32) DEFINE_WGMMA(64) DEFINE_WGMMA(96)
-DEFINE_WGMMA(112) DEFINE_WGMMA(128) DEFINE_WGMMA(176) DEFINE_WGMMA(192)
+DEFINE_WGMMA(8) DEFINE_WGMMA(16) DEFINE_WGMMA(32) DEFINE_WGMMA(64) DEFINE_WGMMA(128) DEFINE_WGMMA(192)
 
 // A batch of wgmma stands between begin and commit. Its accumulators are pinned before the one and
 // after the wait, or the compiler would move their other uses in between.

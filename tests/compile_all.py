@@ -75,7 +75,8 @@ def gemm_calls():
     sdm_ops.fp8_gemm_grouped(*a, *b, row_groups=torch.zeros(600).int())
     sdm_ops.fp8_gemm_masked(*make_operand(2, 40, 256), *b, torch.tensor([1, 2]))
     sdm_ops.fp8_wgrad(torch.zeros(600, 32), *a, *make_operand(32, 256))
-    sdm_ops.fp8_quantize(torch.zeros(16, 16).bfloat16().T)
+    x = torch.zeros(16, 16).bfloat16().requires_grad_()
+    sdm_ops.fp8_linear(x, x).sum().backward()
 
 
 def blocksparse_calls():

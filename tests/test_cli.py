@@ -1,12 +1,13 @@
 """The demo and the benchmark."""
 
+import itertools
 import json
 import re
 
 import pytest
 import torch
 
-from sdm_ops import bench, demo
+from sdm_ops import FP8Linear, bench, demo
 from sdm_ops.bench.case import Case, Workload
 from sdm_ops.cli import main
 from sdm_ops.demo.generate import Decoder
@@ -99,6 +100,28 @@ def test_loss_curve_agrees_with_the_reference_ops(kernels, monkeypatch):
     )
     assert got[-1] < got[0]
     torch.testing.assert_close(got, expected, rtol=0.02 if on_gpu else 1e-4, atol=0)
+
+
+def test_the_demo_model_learns_as_well_with_fp8_layers(device):
+    recipe = (
+        GPU_RECIPE._replace(layers=2, length=160, steps=150)
+        if device == "cuda"
+        else CPU_RECIPE._replace(layers=1, batch=8, steps=60)
+    )
+
+    def loss(fp8):
+        torch.manual_seed(0)
+        model = Model(recipe.config, recipe.layers).to(device)
+        for block, i in itertools.product(model.blocks, (1, 3) if fp8 else ()):
+            layer = FP8Linear(*block.mlp[i].weight.shape[::-1], device="meta")
+            layer.weight, layer.bias, block.mlp[i] = block.mlp[i].weight, block.mlp[i].bias, layer
+        losses = list(train(model, manual(device), recipe, compiled=False))
+        assert losses[-1] < 0.7 * losses[0]
+        return float(torch.stack(losses[-30:]).mean())
+
+    got, expected = loss(True), loss(False)
+    print("loss with FP8", got, "without", expected)
+    assert got == pytest.approx(expected, rel=0.02)
 
 
 def test_bench_refuses_before_it_measures(capsys, tmp_path, monkeypatch):

@@ -47,7 +47,8 @@ def effects(contract, arguments, function=None):
         outputs[0] = outputs[0].where(contract.live(arguments), 0)
     live = [t for t in outputs if t.requires_grad and t.numel()]
     leaves = [arguments[name] for name in contract.differentiable]
-    grads = torch.autograd.grad(live, leaves, [t.detach().cos() for t in live]) if leaves else ()
+    incoming = [torch.arange(t.numel(), device=t.device).cos().view(t.shape).to(t) for t in live]
+    grads = torch.autograd.grad(live, leaves, incoming) if leaves else ()
     return [t.detach() for t in (*outputs, *(arguments[name] for name in contract.mutated), *grads)]
 
 

@@ -49,7 +49,7 @@ def test_every_kernel_builds_and_fits(capability):
     lines = python("-m", "tests.compile_all", capability, limit).splitlines()
     kernels = [json.loads(line) for line in lines]
     sources = "".join(path.read_text() for path in nvrtc.CSRC.rglob("*.cu"))
-    absent = {80: {"gemm", "quantize"}, 90: set()}.get(capability, {"gemm"})
+    absent = {80: {"gemm", "quantize", "quantize_both"}, 90: set()}.get(capability, {"gemm"})
     names = set(re.findall(r"\nKERNEL\(.*\)\n(\w+)", sources))
     assert {k["name"] for k in kernels if "matrix" not in k} == names - absent
     assert [k for k in kernels if k["shared"] > limit * 1024] == []

@@ -57,17 +57,18 @@ template <int COUNT> struct ScaleCopier {
 // waits for the tensor cores, so each instruction after a wave's last one lengthens the loop. Other
 // work goes after its first.
 template <class Release> bool multiply(Sums& sums, Shared& shared, unsigned rows, unsigned columns, Cursor<STAGES> cursor, Release release) {
-  // A lane's distinct scales of rows and of a wave's columns, and when registers allow them to be
-  // read and multiplied together: before the product is done, or after.
+  // A lane's distinct scales of rows and of a wave's columns, and how many of the latter it has
+  // registers to read before the product is done.
   constexpr int DOWN = SWAP && MODE != OUTER ? 1 : 2, ACROSS = GRAIN == 1 ? WIDTH / 4 : WIDTH / GRAIN;
-  constexpr bool READ_EARLY = ACROSS <= 32, JOIN_EARLY = MODE != OUTER && JOIN;
+  constexpr int EARLY = ACROSS <= 32 ? ACROSS : PART;
+  constexpr bool JOIN_EARLY = MODE != OUTER || JOIN;
   const int stage = cursor.stage;
   float row_scales[DOWN];
   bool landed;
   UNROLL for (int start = 0; start < COLUMNS; start += WIDTH) {
     float product[WIDTH / 2], scales[DOWN][ACROSS];
-    const auto read_scales = [&] {
-      UNROLL for (int i = 0; i < ACROSS; i++)
+    const auto read_scales = [&](bool early) {
+      UNROLL for (int i = 0; i < ACROSS; i++) if (early == (i < EARLY))
         scales[0][i] = shared.column_scales[stage][start / GRAIN + (IN_FOURS ? i / 4 * 16 + lane_index() % 4 * 4 + i % 4 : GRAIN == 1 ? own_column(0) + i : i)];
     };
     const auto join_scales = [&] {
@@ -76,23 +77,23 @@ template <class Release> bool multiply(Sums& sums, Shared& shared, unsigned rows
     pin(product), wgmma_begin();
     UNROLL for (int k = 0; k < 4; k++) {
       wgmma<e4m3>(product, rows + stage * ROWS * 8 + k * 2, columns + (stage * COLUMNS + start) * 8 + k * 2, k);
-      if (k != AT) continue;
+      if (k != (AT < 0 ? WIDTH > 128 : AT)) continue;
       if (start == 0) UNROLL for (int half = 0; half < DOWN; half++) row_scales[half] = shared.row_scales[stage][own_row(half)];
-      if (READ_EARLY) read_scales();
+      read_scales(true);
       if (start + WIDTH == COLUMNS) cursor.advance(), landed = cursor.full().has_passed(cursor.lap);
     }
     wgmma_commit();
     if (JOIN_EARLY) join_scales(), pin(scales);
     wgmma_wait<0>(), pin(product);
-    if (!READ_EARLY) read_scales();
-    else if (start + WIDTH == COLUMNS) release();
+    read_scales(false);
+    if (EARLY == ACROSS && start + WIDTH == COLUMNS) release();
     if (!JOIN_EARLY) join_scales();
     UNROLL for (int j = 0; j < WIDTH / 8; j++) UNROLL for (int i = 0; i < 4; i++) {
       float& sum = sums[start / 8 + j][i / 2][i % 2];
       sum = fmaf(scales[i / 2 % DOWN][GRAIN == 1 ? j * 2 + i % 2 : j * 8 / GRAIN], product[j * 4 + i], sum);
     }
   }
-  if (!READ_EARLY) release();
+  if (EARLY < ACROSS) release();
   return landed;
 }
 

@@ -6,21 +6,20 @@
 #include "e4m3.cuh"
 
 // The rows of `data` are padded with zeros to `width`.
-KERNEL(256)
-quantize(Strided<const Value, 3> x, Strided<e4m3, 2> data, Strided<float, 3> scales, int rows, int columns, int width, int pow2) {
-  const unsigned across = (columns - 1) / 128 + 1, down = (rows - 1) / 128 + 1, batch = blockIdx.x / (across * down);
-  // Blocks that run together read neighbouring memory.
-  const int left = TRANSPOSED ? blockIdx.x / down % across : blockIdx.x % across, top = TRANSPOSED ? blockIdx.x % down : blockIdx.x / across % down;
-  const int row = top * 128 + threadIdx.x / 16 * 8, column = left * 128 + threadIdx.x % 16 * 8;
-  let_next_kernel_start(), wait_for_previous_kernel();
+struct Result { Strided<e4m3, 2> data; Strided<float, 3> scales; int rows, columns, width; };
 
+template <bool DOWN> void quantize_tile(const Strided<const Value, 3>& x, const Result& result, unsigned batch, int top, int left, bool pow2) {
+  const auto& [data, scales, rows, columns, width] = result;
+  const int row = top * 128 + threadIdx.x / 16 * 8, column = left * 128 + threadIdx.x % 16 * 8;
   constexpr int VEC = 16 / sizeof(Value);
   Vec<Value, VEC> lines[8][8 / VEC];
   UNROLL for (int i = 0; i < 8; i++) UNROLL for (int j = 0; j < 8; j += VEC) {
-    const int r = row + (TRANSPOSED ? j : i), c = column + (TRANSPOSED ? i : j);
-    lines[i][j / VEC].load_once(x.at(batch, r, c), r < rows && c < columns);
+    const int r = row + (DOWN ? j : i), c = column + (DOWN ? i : j);
+    // Down the rows, a warp takes only 32 bytes of each line, and the other warps the rest.
+    if constexpr (DOWN && WIDELY) load_widely<16>(lines[i][j / VEC].words, x.at(batch, r, c), r < rows && c < columns);
+    else lines[i][j / VEC].load_once(x.at(batch, r, c), r < rows && c < columns);
   }
-  const auto value = [&](int r, int c) { return TRANSPOSED ? lines[c][r / VEC][r % VEC] : lines[r][c / VEC][c % VEC]; };
+  const auto value = [&](int r, int c) { return DOWN ? lines[c][r / VEC][r % VEC] : lines[r][c / VEC][c % VEC]; };
 
   float peaks[8] = {};
   UNROLL for (int r = 0; r < 8; r++) UNROLL for (int c = 0; c < 8; c++)
@@ -53,4 +52,23 @@ quantize(Strided<const Value, 3> x, Strided<e4m3, 2> data, Strided<float, 3> sca
     }
     if (row + r < rows && column < width) store_e4m3<8>(data.at(batch, row + r) + column, scaled);
   }
+}
+
+KERNEL(256)
+quantize(Strided<const Value, 3> x, Strided<e4m3, 2> data, Strided<float, 3> scales, int rows, int columns, int width, int pow2) {
+  const unsigned across = (columns - 1) / 128 + 1, down = (rows - 1) / 128 + 1, batch = blockIdx.x / (across * down);
+  // Blocks that run together read neighbouring memory.
+  const int left = TRANSPOSED ? blockIdx.x / down % across : blockIdx.x % across, top = TRANSPOSED ? blockIdx.x % down : blockIdx.x / across % down;
+  let_next_kernel_start(), wait_for_previous_kernel();
+  quantize_tile<TRANSPOSED>(x, {data, scales, rows, columns, width}, batch, top, left, pow2);
+}
+
+// A row-major matrix and its transpose, by neighbouring blocks, so that it leaves GPU memory once.
+KERNEL(256)
+quantize_both(Strided<const Value, 3> x, Strided<e4m3, 2> data, Strided<float, 3> scales, Strided<e4m3, 2> turned,
+              Strided<float, 3> turned_scales, int rows, int columns, int turned_width) {
+  const unsigned across = (columns - 1) / 128 + 1, top = blockIdx.x / 2 / across, left = blockIdx.x / 2 % across;
+  let_next_kernel_start(), wait_for_previous_kernel();
+  if (blockIdx.x % 2) quantize_tile<true>({x.data, {0, 1, x.strides[1]}}, {turned, turned_scales, columns, rows, turned_width}, 0, left, top, false);
+  else quantize_tile<false>(x, {data, scales, rows, columns, columns}, 0, top, left, false);
 }

@@ -32,7 +32,7 @@ def _errors(call: Callable[[], Any]) -> Callable[[], dict[str, float]]:
     return errors
 
 
-def _operands(a: tuple[int, ...], b: tuple[int, ...], b_rows: int = 128) -> tuple[Tensor, ...]:
+def _operands(a: tuple[int, ...], b: tuple[int, ...], b_rows: int = 128) -> tuple[Any, ...]:
     return *ops.fp8_quantize(normal(*a)), *ops.fp8_quantize(normal(*b), b_rows)
 
 

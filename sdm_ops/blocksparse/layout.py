@@ -60,7 +60,7 @@ class BlockLayout:
         """The stored blocks of `dense [Z, H, ., .]`, in the order of `mask.nonzero()`."""
         given = (dense, ["rows", "columns"])
         inputs.check_operands("BlockLayout.pack", self.index, self.sizes, dense=given)
-        return self._blocks_of(dense)[:, *self._places()]
+        return self._blocks_of(dense)[self._stored()]
 
     def unpack(self, values: Tensor) -> Tensor:
         """The dense form of `values [Z, nnz, block, block]`, with zeros between the blocks."""
@@ -68,11 +68,11 @@ class BlockLayout:
             "BlockLayout.unpack", self.index, self.sizes, values=(values, None)
         )
         dense = values.new_zeros(n["Z"], n["H"], n["rows"], n["columns"])
-        self._blocks_of(dense)[:, *self._places()] = values
+        self._blocks_of(dense)[self._stored()] = values
         return dense
 
-    def _places(self) -> tuple[Tensor, ...]:
-        return self.index[: 3 * self.nnz].view(self.nnz, 3).unbind(1)
+    def _stored(self) -> tuple[Any, ...]:
+        return slice(None), *self.index[: 3 * self.nnz].view(self.nnz, 3).unbind(1)
 
     def _blocks_of(self, dense: Tensor) -> Tensor:
         H, rows, columns = self.shape

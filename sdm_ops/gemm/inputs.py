@@ -24,14 +24,14 @@ class Mode(enum.IntEnum):
 
 
 class Product(NamedTuple):
-    """Any of the products. `index` is the offsets, the rows' groups or the counts."""
+    """Any of the products. `grouping` is the offsets, the rows' groups or the counts."""
 
     mode: Mode
     a: Tensor
     a_scale: Tensor
     b: Tensor
     b_scale: Tensor
-    index: Tensor | None = None
+    grouping: Tensor | None = None
     bias: Tensor | None = None
     accumulate: bool = False
     expected_rows: int = 0
@@ -74,9 +74,9 @@ def check_product(op: str, x: Product) -> Checker:
     b_rows = "N" if x.mode == Mode.OUTER else "ceil(N/128)"
     check.tensor("a_scale", x.a_scale, [*a_groups, "M", "ceil(K/128)"], [torch.float32])
     check.tensor("b_scale", x.b_scale, [*b_groups, b_rows, "ceil(K/128)"], [torch.float32])
-    if x.index is not None:
+    if x.grouping is not None:
         check.tensor(
-            index_name(x.mode), x.index, "M" if x.mode == Mode.ROW_GROUPS else "G", INDICES
+            index_name(x.mode), x.grouping, "M" if x.mode == Mode.ROW_GROUPS else "G", INDICES
         )
         check.within("G", sizes["G"], 0, MAX_GROUPS)
     if x.bias is not None:
@@ -87,16 +87,16 @@ def check_product(op: str, x: Product) -> Checker:
 
 def check_wgrad(out: Tensor, x: Product) -> None:
     check = check_product("fp8_wgrad", x)
-    check.tensor("out", out, "MN" if x.index is None else "GMN", [torch.float32])
+    check.tensor("out", out, "MN" if x.grouping is None else "GMN", [torch.float32])
     check.writable("out", out)
     check.aligned("out", out, 4)
 
 
 def check_index(op: str, x: Product) -> None:
     """Raises for a bad index value. This reads the tensor."""
-    if x.index is None:
+    if x.grouping is None:
         return
-    check, index, (M, K) = Checker(op, x.a.device), x.index.long(), x.a.shape[-2:]
+    check, index, (M, K) = Checker(op, x.a.device), x.grouping.long(), x.a.shape[-2:]
     falls = index.diff(prepend=index.new_zeros(1)) < 0
     if x.mode == Mode.OFFSETS:
         bad, expected = falls | (index > M), f"to rise from 0 to at most M={M}"

@@ -9,7 +9,8 @@ from ..runtime.sizes import aligned_rows, alignment, ceil_div, leading_strides
 from . import portable, tiles
 from .inputs import BLOCK, Mode, Product
 
-EXPERIMENT = dict(AT=0, JOIN=1)
+WIDELY = 1
+EXPERIMENT = dict(AT=-1, JOIN=0, PART=12)
 
 
 def _card(x: Tensor) -> Card:
@@ -28,10 +29,32 @@ def quantize(data: Tensor, scale: Tensor, x: Tensor, block_rows: int, pow2: bool
     if not transposed:
         spare = data.shape[-1] - columns
         x = aligned_rows(torch.nn.functional.pad(x, (0, spare)) if spare else x)
-    macros = {"Value": x.dtype, "BLOCK_ROWS": block_rows, "TRANSPOSED": transposed}
+    macros = {
+        "Value": x.dtype,
+        "BLOCK_ROWS": block_rows,
+        "TRANSPOSED": transposed,
+        "WIDELY": WIDELY,
+    }
     kernel("gemm/quantize.cu", "quantize", **macros)(
         Launch(batch * ceil_div(rows, BLOCK) * ceil_div(columns, BLOCK), 256, early=True),
         *(x, data, scale, rows, columns, data.shape[-1], pow2),
+    )
+
+
+def quantize_both(x: Tensor, *results: Tensor) -> None:
+    """Fills the data and scales of `x [M, N]`, and then those of its transpose."""
+    _card(x)
+    kernel(
+        "gemm/quantize.cu",
+        "quantize_both",
+        Value=x.dtype,
+        BLOCK_ROWS=1,
+        TRANSPOSED=False,
+        WIDELY=WIDELY,
+    )(
+        Launch(2 * ceil_div(len(x), BLOCK) * ceil_div(x.shape[1], BLOCK), 256, early=True),
+        *(t[None] for t in (aligned_rows(x), *results)),
+        *(*x.shape, results[2].shape[1]),
     )
 
 
@@ -67,11 +90,11 @@ def product(out: Tensor, x: Product) -> None:
         ACCUMULATE=x.accumulate,
         Out=out.dtype,
         Bias=out.dtype if x.bias is None else x.bias.dtype,
-        Entry=torch.int32 if x.index is None else x.index.dtype,
+        Entry=torch.int32 if x.grouping is None else x.grouping.dtype,
     )(
         Launch(blocks, 160 * config.GROUPS + 64, config.SHARED_BYTES, early=True, cluster=cluster),
         *(out, cuda.tensor_map(x.a, config.TOKENS), cuda.tensor_map(x.b, b_height)),
-        *(x.a_scale, x.b_scale, x.bias, x.index, (M, N, K, G)),
+        *(x.a_scale, x.b_scale, x.bias, x.grouping, (M, N, K, G)),
         tiles.EARLY_BYTES // (blocks * b_height * BLOCK),
         rows <= config.TOKENS and config.PAIR == 1,
     )

@@ -69,7 +69,7 @@ def _run(name: str, x: Product, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     return _multiply(name, _output(name, x, dtype), x)
 
 
-@op(lambda *x: _output("fp8_gemm", Product(Mode.DENSE, *x[:4], bias=x[4]), x[5]))
+@op(lambda *x: _output("fp8_gemm", Product(Mode.DENSE, *(*x[:4], None, x[4])), x[5]))
 def fp8_gemm(
     a: Tensor,
     a_scale: Tensor,
@@ -104,7 +104,9 @@ def fp8_gemm_grouped(
     return _run("fp8_gemm_grouped", _grouped(a, a_scale, b, b_scale, offsets, row_groups))
 
 
-@op(lambda *x: _output("fp8_gemm_masked", Product(Mode.MASKED, *x[:5], expected_rows=x[5])))
+@op(
+    lambda *x: _output("fp8_gemm_masked", Product(Mode.MASKED, *x[:5])._replace(expected_rows=x[5]))
+)
 def fp8_gemm_masked(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, counts: Tensor, expected_rows: int = 0
 ) -> Tensor:
@@ -151,10 +153,14 @@ def _linear_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _linear_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
-    dx = fp8_linear(dy, weight.T) if needs[0] else None
-    d_weight = _fp8_linear_weight_gradient(dy, x, weight.dtype) if needs[1] else None
+    dx = d_weight = None
+    if needs[1]:
+        dx, d_weight = _fp8_linear_backward(dy, x, weight, needs[0])
+    elif needs[0]:
+        dx = fp8_linear(dy, weight.T)
     learns_bias = ctx.bias_dtype is not None and needs[2]
-    return dx, d_weight, _fp8_linear_bias_gradient(dy, ctx.bias_dtype) if learns_bias else None
+    d_bias = _fp8_linear_bias_gradient(dy, ctx.bias_dtype) if learns_bias else None
+    return dx if needs[0] else None, d_weight, d_bias
 
 
 @op(_linear_output, save=_linear_save, gradients=_linear_gradients)
@@ -166,10 +172,27 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return y
 
 
-@op(lambda dy, x, dtype: x.new_empty(dy.shape[-1], x.shape[-1], dtype=dtype))
-def _fp8_linear_weight_gradient(dy: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
-    product = Product(Mode.OUTER, *_quantize(_rows(dy).T), *_quantize(_rows(x).T))
-    return _multiply("fp8_linear", x.new_empty(dy.shape[-1], x.shape[-1], dtype=dtype), product)
+def _gradient_outputs(_: Tensor, x: Tensor, weight: Tensor, with_dx: bool) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape if with_dx else 0), weight.new_empty(weight.shape)
+
+
+@op(_gradient_outputs)
+def _fp8_linear_backward(
+    dy: Tensor, x: Tensor, weight: Tensor, with_dx: bool
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `x`, empty unless asked for, and of `weight`."""
+    (dx, d_weight), dy = _gradient_outputs(dy, x, weight, with_dx), _rows(dy)
+    if with_dx and checks.uses_kernels(dy):
+        by_rows, by_columns = _quantized_like(dy, 1), _quantized_like(dy.T, 1)
+        launch.quantize_both(dy, *by_rows, *by_columns)
+    else:
+        by_rows, by_columns = _quantize(dy if with_dx else dy[:0]), _quantize(dy.T)
+    if with_dx:
+        _multiply(
+            "fp8_linear", _rows(dx), Product(Mode.DENSE, *by_rows, *_quantize(weight.T, BLOCK))
+        )
+    _multiply("fp8_linear", d_weight, Product(Mode.OUTER, *by_columns, *_quantize(_rows(x).T)))
+    return dx, d_weight
 
 
 @op(lambda dy, dtype: dy.new_empty(dy.shape[-1], dtype=dtype))

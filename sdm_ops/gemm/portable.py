@@ -101,10 +101,10 @@ def product(out: Tensor, x: Product, G: int, rows: int) -> None:
     BM = min(128, max(16, power_of_two(rows)))
     BN = 128 if BM == 128 else 64 if BM == 64 else 32
     height = ceil_div(M, BM) + G * (x.mode == Mode.OFFSETS)
-    line = x.index if x.bias is None else x.bias  # no product has both
+    line = x.grouping if x.bias is None else x.bias  # no product has both
     with torch.cuda.device_of(out):
         _fp8_product[(batches * height * ceil_div(N, BN),)](
-            out, x.a, x.b, x.a_scale, x.b_scale, x.bias, x.index,
+            out, x.a, x.b, x.a_scale, x.b_scale, x.bias, x.grouping,
             *(t.stride()[:2] for t in (out, x.a, x.b)), *x.a_scale.stride(), *x.b_scale.stride(),
             0 if line is None else line.stride(0), M, N, K, G, height, int(x.mode), x.accumulate,
             BM, BN, num_warps=8 if BM == 128 else 4, num_stages=3 if BM == 128 else 4,

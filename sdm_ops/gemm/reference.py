@@ -39,11 +39,11 @@ def product(out: Tensor, x: Product) -> None:
 
     if not x.accumulate:
         out.zero_()
-    index = [] if x.index is None else x.index.tolist()
+    index = [] if x.grouping is None else x.grouping.tolist()
     if x.mode == Mode.DENSE:
         out[0] = a[0] @ weights(0) + (0 if x.bias is None else x.bias)
     elif x.mode == Mode.OUTER:
-        b, ends = weights(0), [a.shape[-1]] if x.index is None else index
+        b, ends = weights(0), [a.shape[-1]] if x.grouping is None else index
         for group, (begin, end) in enumerate(itertools.pairwise([0, *ends])):
             out[group] += a[0, :, begin:end] @ b[begin:end]
     elif x.mode == Mode.MASKED:
@@ -54,5 +54,5 @@ def product(out: Tensor, x: Product) -> None:
             out[0, begin:end] = a[0, begin:end] @ weights(group)
     else:
         for group in {group for group in index if group >= 0}:
-            rows = x.index == group
+            rows = x.grouping == group
             out[0, rows] = (a[0, rows] @ weights(group)).to(out.dtype)

@@ -29,8 +29,8 @@ _HEIGHTS = (16, 32, 64, 128)
 SHAPES = [
     *(Shape(tokens, 64, split=split) for tokens in _HEIGHTS for split in (1, 2, 3, 6)),
     *(Shape(tokens, 128) for tokens in _HEIGHTS),
-    *(Shape(128, weights, pair=2) for weights in (128, 192, 256)),
-    Shape(128, 256),
+    *(Shape(128, weights, pair=2) for weights in (128, 256)),
+    *(Shape(128, weights) for weights in (192, 256)),
 ]
 
 
@@ -58,7 +58,7 @@ def fit(card: Card, mode: Mode, itemsize: int, shape: Shape) -> Tiles | None:
         staged = tokens * (weights + (4 if shape.swap else 8)) * 4 + 32
     else:
         staged = rows * (columns + 8) * itemsize + 128
-    scales = rows + (columns if shape.swap or mode == Mode.OUTER else 11)
+    scales = rows + (columns if shape.swap or mode == Mode.OUTER else 4)
     stage = (rows + columns) * 128 + scales * 4 + 48
     stages = min(12, (card.shared_bytes - staged) // stage)
     if stages < 3 or (mode == Mode.OUTER and columns > 192):
@@ -79,7 +79,7 @@ def _estimate(
     clusters = (card.sms - (12 if split > 2 else 0)) // (pair * split)
     rounds = ceil_div(down * ceil_div(N, weights), max(clusters, 1))
     multiplying = max(0.12 + 0.3 * size, 0.57 * size * (mode == Mode.OUTER))
-    each_line = 1.4e-3 if pair == 2 else 2e-3 if down > 1 else 1.6e-3
+    each_line = 1.4e-3 if pair == 2 else 1.8e-3 if down > 1 else 1.6e-3
     loading = (tokens + weights) * each_line
     step = max(multiplying, loading) + 0.03 * loading
     storing = 0.2 + 0.1 * split + size * (2 if split > 1 else 0.15)

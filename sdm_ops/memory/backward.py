@@ -51,7 +51,7 @@ class _Backward:
         self, banks: Tensor, d_banks: Tensor, d_initial: Tensor | None, columns: slice, vec: int
     ) -> Tensor:
         """Takes `d_banks` from the end back to the start, and finds dv. Returns dv's units."""
-        plan, (H, _, _, _, C, N) = self.plan, self.plan.shape
+        plan, H, C = self.plan, self.plan.shape.H, self.plan.shape.C
         banks, u, incoming = (t[..., columns] for t in (banks, self.u, self.incoming))
         width, versions = banks.shape[-1], self.replay(banks, columns, vec)
         rhs, operand = plan.new(C, width, dtype=torch.float32), u.new_empty(plan.streams, C, width)

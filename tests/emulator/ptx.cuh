@@ -181,4 +181,5 @@ template <int BYTES> void load_reused(unsigned* w, const void* from, int wanted)
 template <int BYTES> void load_streamed(unsigned* w, const void* from, int wanted) {
   load_reused<BYTES>(w, from, wanted);
 }
+#define load_widely load_streamed
 template <int BYTES> void store_words(void* to, const unsigned* w) { emulator::move(to, w, to, BYTES); }

@@ -89,11 +89,14 @@ def test_the_layer_stands_in_for_a_linear(device):
         assert_same_bits(compiled, got)
 
 
-def test_a_frozen_weight_keeps_no_input(plain):
-    x = torch.randn(4, 16, requires_grad=True)
-    y = sdm_ops.fp8_linear(x, torch.randn(32, 16))
-    assert y.grad_fn.saved_tensors[0] is None
-    assert torch.autograd.grad(y.sum(), x)[0].isfinite().all()
+def test_either_gradient_can_be_had_alone(backend):
+    x, weight = (torch.randn(n, 32, device=backend.device, requires_grad=True) for n in (5, 48))
+    both = torch.autograd.grad(sdm_ops.fp8_linear(x, weight).sum(), [x, weight])
+    frozen = sdm_ops.fp8_linear(x, weight.detach())
+    assert frozen.grad_fn.saved_tensors[0] is None
+    assert_same_bits(torch.autograd.grad(frozen.sum(), x)[0], both[0])
+    alone = torch.autograd.grad(sdm_ops.fp8_linear(x.detach(), weight).sum(), weight)
+    assert_same_bits(alone[0], both[1])
 
 
 @pytest.mark.parametrize("scale_dtype", [torch.float32, torch.bfloat16, torch.float8_e8m0fnu])
