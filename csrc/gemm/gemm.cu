@@ -55,13 +55,13 @@ template <int COUNT> struct ScaleCopier {
 
 // Adds one step's product to `sums`, and returns whether the next step has landed. Issuing a wgmma
 // waits for the tensor cores, so each instruction after a wave's last one lengthens the loop. Other
-// work goes after its first.
+// work goes between them.
 template <class Release> bool multiply(Sums& sums, Shared& shared, unsigned rows, unsigned columns, Cursor<STAGES> cursor, Release release) {
   // A lane's distinct scales of rows and of a wave's columns, and how many of the latter it has
   // registers to read before the product is done.
   constexpr int DOWN = SWAP && MODE != OUTER ? 1 : 2, ACROSS = GRAIN == 1 ? WIDTH / 4 : WIDTH / GRAIN;
-  constexpr int EARLY = ACROSS <= 32 ? ACROSS : PART;
-  constexpr bool JOIN_EARLY = MODE != OUTER || JOIN;
+  constexpr int EARLY = ACROSS <= 32 ? ACROSS : 12;
+  constexpr int READ_AFTER = WIDTH <= 128 ? 0 : EARLY == ACROSS ? 1 : 3;  // this wgmma, as measured best
   const int stage = cursor.stage;
   float row_scales[DOWN];
   bool landed;
@@ -77,17 +77,17 @@ template <class Release> bool multiply(Sums& sums, Shared& shared, unsigned rows
     pin(product), wgmma_begin();
     UNROLL for (int k = 0; k < 4; k++) {
       wgmma<e4m3>(product, rows + stage * ROWS * 8 + k * 2, columns + (stage * COLUMNS + start) * 8 + k * 2, k);
-      if (k != (AT < 0 ? WIDTH > 128 : AT)) continue;
+      if (k != READ_AFTER) continue;
       if (start == 0) UNROLL for (int half = 0; half < DOWN; half++) row_scales[half] = shared.row_scales[stage][own_row(half)];
       read_scales(true);
       if (start + WIDTH == COLUMNS) cursor.advance(), landed = cursor.full().has_passed(cursor.lap);
     }
     wgmma_commit();
-    if (JOIN_EARLY) join_scales(), pin(scales);
+    if (EARLY == ACROSS) join_scales(), pin(scales);
     wgmma_wait<0>(), pin(product);
     read_scales(false);
     if (EARLY == ACROSS && start + WIDTH == COLUMNS) release();
-    if (!JOIN_EARLY) join_scales();
+    if (EARLY < ACROSS) join_scales();
     UNROLL for (int j = 0; j < WIDTH / 8; j++) UNROLL for (int i = 0; i < 4; i++) {
       float& sum = sums[start / 8 + j][i / 2][i % 2];
       sum = fmaf(scales[i / 2 % DOWN][GRAIN == 1 ? j * 2 + i % 2 : j * 8 / GRAIN], product[j * 4 + i], sum);

@@ -16,7 +16,7 @@ template <bool DOWN> void quantize_tile(const Strided<const Value, 3>& x, const 
   UNROLL for (int i = 0; i < 8; i++) UNROLL for (int j = 0; j < 8; j += VEC) {
     const int r = row + (DOWN ? j : i), c = column + (DOWN ? i : j);
     // Down the rows, a warp takes only 32 bytes of each line, and the other warps the rest.
-    if constexpr (DOWN && WIDELY) load_widely<16>(lines[i][j / VEC].words, x.at(batch, r, c), r < rows && c < columns);
+    if constexpr (DOWN) load_widely<16>(lines[i][j / VEC].words, x.at(batch, r, c), r < rows && c < columns);
     else lines[i][j / VEC].load_once(x.at(batch, r, c), r < rows && c < columns);
   }
   const auto value = [&](int r, int c) { return DOWN ? lines[c][r / VEC][r % VEC] : lines[r][c / VEC][c % VEC]; };

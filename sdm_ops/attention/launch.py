@@ -9,6 +9,8 @@ from ..runtime.sizes import aligned_rows, alignment, ceil_div, power_of_two
 from . import tiles
 from .inputs import MAX_COUNT, Call, is_latent
 
+_MERGING_WARPS = 8192
+
 
 def _type_of(x: Tensor | None, default: torch.dtype) -> torch.dtype:
     return default if x is None else x.dtype
@@ -81,9 +83,11 @@ def merge(
     count, tokens, heads, size = parts.shape
     parts = parts if parts.stride(-1) == 1 else parts.contiguous()
     vec = min(alignment(t) // t.itemsize for t in (parts, out))
+    # Even a block with nothing to merge takes time to start.
+    share = max(1, min(ceil_div(size, lanes * vec), _MERGING_WARPS // max(tokens * heads, 1)))
     kernel("attention/merge.cu", "merge", Part=parts.dtype, Result=out.dtype, VEC=vec)(
-        warps(tokens * heads * ceil_div(size, lanes * vec), early=True),
-        *(parts, lses, routes, out, lse, count, tokens, heads, size, lanes),
+        warps(tokens * heads * share, early=True),
+        *(parts, lses, routes, out, lse, count, tokens, heads, size, lanes, share),
     )
 
 

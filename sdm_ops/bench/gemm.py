@@ -57,7 +57,7 @@ def _dense(M: int, N: int, K: int) -> Workload:
 def _grouped(G: int, M: int, N: int, K: int) -> Workload:
     offsets = torch.arange(1, G + 1, dtype=torch.int32, device="cuda") * M
     sets = _sets(lambda: _operands((G * M, K), (G, N, K)))
-    calls = [partial(ops.fp8_gemm_grouped, *operands, offsets) for operands in sets]
+    calls = [partial(ops.fp8_gemm_grouped, *(*operands, offsets)) for operands in sets]
     least_bytes, operations = G * ((M + N) * K + 2 * M * N), (E4M3, 2 * G * M * N * K)
     return Workload(calls, _errors(calls[0]), 2e-3, least_bytes, operations=operations)
 
@@ -65,8 +65,11 @@ def _grouped(G: int, M: int, N: int, K: int) -> Workload:
 def _masked(G: int, M: int, N: int, K: int) -> Workload:
     counts = torch.full((G,), M, dtype=torch.int32, device="cuda")
     least_bytes, operations = G * ((M + N) * K + 2 * M * N), (E4M3, 2 * G * M * N * K)
-    sets = [_operands((G, 1024, K), (G, N, K)) for _ in range(ceil_div(COLD_BYTES, G * N * K))]
-    calls = [partial(ops.fp8_gemm_masked, *operands, counts, M) for operands in sets]
+    sets: list[Any] = [
+        (*_operands((G, 1024, K), (G, N, K)), counts, M)
+        for _ in range(ceil_div(COLD_BYTES, G * N * K))
+    ]
+    calls = [partial(ops.fp8_gemm_masked, *operands) for operands in sets]
     errors = _errors(lambda: calls[0]()[:, :M])
     return Workload(calls, errors, 2e-3, least_bytes, only_reads=True, operations=operations)
 

@@ -9,9 +9,6 @@ from ..runtime.sizes import aligned_rows, alignment, ceil_div, leading_strides
 from . import portable, tiles
 from .inputs import BLOCK, Mode, Product
 
-WIDELY = 1
-EXPERIMENT = dict(AT=-1, JOIN=0, PART=12)
-
 
 def _card(x: Tensor) -> Card:
     card = cuda.card(x.device)
@@ -29,12 +26,7 @@ def quantize(data: Tensor, scale: Tensor, x: Tensor, block_rows: int, pow2: bool
     if not transposed:
         spare = data.shape[-1] - columns
         x = aligned_rows(torch.nn.functional.pad(x, (0, spare)) if spare else x)
-    macros = {
-        "Value": x.dtype,
-        "BLOCK_ROWS": block_rows,
-        "TRANSPOSED": transposed,
-        "WIDELY": WIDELY,
-    }
+    macros = {"Value": x.dtype, "BLOCK_ROWS": block_rows, "TRANSPOSED": transposed}
     kernel("gemm/quantize.cu", "quantize", **macros)(
         Launch(batch * ceil_div(rows, BLOCK) * ceil_div(columns, BLOCK), 256, early=True),
         *(x, data, scale, rows, columns, data.shape[-1], pow2),
@@ -44,14 +36,7 @@ def quantize(data: Tensor, scale: Tensor, x: Tensor, block_rows: int, pow2: bool
 def quantize_both(x: Tensor, *results: Tensor) -> None:
     """Fills the data and scales of `x [M, N]`, and then those of its transpose."""
     _card(x)
-    kernel(
-        "gemm/quantize.cu",
-        "quantize_both",
-        Value=x.dtype,
-        BLOCK_ROWS=1,
-        TRANSPOSED=False,
-        WIDELY=WIDELY,
-    )(
+    kernel("gemm/quantize.cu", "quantize_both", Value=x.dtype, BLOCK_ROWS=1, TRANSPOSED=False)(
         Launch(2 * ceil_div(len(x), BLOCK) * ceil_div(x.shape[1], BLOCK), 256, early=True),
         *(t[None] for t in (aligned_rows(x), *results)),
         *(*x.shape, results[2].shape[1]),
@@ -85,7 +70,6 @@ def product(out: Tensor, x: Product) -> None:
         "gemm",
         **config._asdict(),
         MODE=x.mode,
-        **EXPERIMENT,
         BIASED=x.bias is not None,
         ACCUMULATE=x.accumulate,
         Out=out.dtype,

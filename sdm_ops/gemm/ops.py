@@ -69,7 +69,7 @@ def _run(name: str, x: Product, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     return _multiply(name, _output(name, x, dtype), x)
 
 
-@op(lambda *x: _output("fp8_gemm", Product(Mode.DENSE, *(*x[:4], None, x[4])), x[5]))
+@op(lambda *x: _output("fp8_gemm", Product(Mode.DENSE, *x[:4])._replace(bias=x[4]), x[5]))
 def fp8_gemm(
     a: Tensor,
     a_scale: Tensor,

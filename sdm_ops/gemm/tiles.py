@@ -23,14 +23,14 @@ class Shape(NamedTuple):
         return self.tokens < 64
 
 
-# Of the first three heights one shape each is used for a given N and K, and there are nine of the
-# last. So any M takes one of twelve kernels.
+# Of the first three heights one shape each is used for a given N and K, and there are eight of the
+# last. So any M takes one of eleven kernels.
 _HEIGHTS = (16, 32, 64, 128)
 SHAPES = [
     *(Shape(tokens, 64, split=split) for tokens in _HEIGHTS for split in (1, 2, 3, 6)),
     *(Shape(tokens, 128) for tokens in _HEIGHTS),
-    *(Shape(128, weights, pair=2) for weights in (128, 256)),
     *(Shape(128, weights) for weights in (192, 256)),
+    Shape(128, 256, pair=2),
 ]
 
 

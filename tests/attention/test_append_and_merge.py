@@ -79,6 +79,14 @@ def test_any_merge(backend, dtype, parts, shape, layout):
     torch.testing.assert_close(lse.cpu(), lses.logsumexp(0))
 
 
+def test_a_warp_may_merge_a_whole_row(kernels, monkeypatch):
+    outs, lses = (torch.randn(3, 2, 2, *size, device=kernels.device) for size in ([300], []))
+    expected = sdm_ops.merge_attention(outs, lses)
+    monkeypatch.setattr("sdm_ops.attention.launch._MERGING_WARPS", 1)
+    for got, wanted in zip(sdm_ops.merge_attention(outs, lses), expected, strict=True):
+        assert_same_bits(got, wanted)
+
+
 def test_a_shared_prefix_merges_with_what_follows(backend):
     arguments, requests = make_batch([100], device=backend.device)
     table, lengths = arguments["page_table"], arguments["seq_lens"]
