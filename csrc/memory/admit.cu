@@ -21,22 +21,28 @@ admit(Shape shape, int W, int R, int first_token, Strided<const WriteSlot, 4> k_
   int slot[E / 32];
   Weights weight[E / 32] = {};
   bool bad_write = false, bad_read = false, ascending = true;
-  if (place.home >= 0) token.beta = to_float(beta(b, t, h));
+  // Padding is read too, and unused places repeat the last entry, so that no load waits for a branch.
+  const int from = min(t, first_token + shape.T - 1);
+  const float rate = to_float(beta(b, from, h));
+  i64 given[E / 32];
   UNROLL for (int i = 0; i < E / 32; i++) {
-    const bool is_write = i < WRITES / 32;
+    const int w = min(i * 32 + lane, W - 1), r = min(i * 32 + lane - WRITES, R - 1);
+    if (i < WRITES / 32) given[i] = k_idx(b, from, h, w), weight[i] = {to_float(k(b, from, h, w)), to_float(g(b, from, h, w))};
+    else given[i] = q_idx(b, from, h, r), weight[i].weight = to_float(q(b, from, h, r));
+  }
+  if (place.home >= 0) token.beta = rate;
+  UNROLL for (int i = 0; i < E / 32; i++) {
+    const bool is_write = i < WRITES / 32, outside = u64(given[i]) >= shape.S;
     const int n = i * 32 + lane - (is_write ? 0 : WRITES);
-    slot[i] = -1;
-    if (place.home < 0 || n >= (is_write ? W : R)) continue;
-    const i64 given = is_write ? k_idx(b, t, h, n) : q_idx(b, t, h, n);
-    const bool outside = given < 0 || given >= shape.S;
-    slot[i] = given;
-    if (is_write) {
-      const float log_decay = to_float(g(b, t, h, n));
-      weight[i] = {to_float(k(b, t, h, n)), log_decay < LOWEST_LOG ? LOWEST_LOG : log_decay};
+    const int before = is_write ? from_lane(int(lane == 31 ? given[at_least(i - 1, 0)] : given[i]), lane - 1) : 0;
+    slot[i] = given[i];
+    if (place.home < 0 || n >= (is_write ? W : R)) {
+      slot[i] = -1, weight[i] = {};
+    } else if (is_write) {
+      if (weight[i].log_decay < LOWEST_LOG) weight[i].log_decay = LOWEST_LOG;
       bad_write |= outside || !is_finite(token.beta * weight[i].weight) || !is_finite(weight[i].log_decay);
-      ascending &= n == 0 || k_idx(b, t, h, n - 1) < given;
+      ascending &= n == 0 || before < slot[i];
     } else {
-      weight[i].weight = to_float(q(b, t, h, n));
       bad_read |= outside || !is_finite(weight[i].weight);
     }
   }

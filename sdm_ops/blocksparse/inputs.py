@@ -19,6 +19,7 @@ def check_mask(mask: Tensor, block: int) -> None:
     if block not in BLOCKS:
         raise ValueError(check.error("block", "to be 16, 32, 64 or 128", block))
     check.within("H times the longer side of mask", len(mask) * max(mask.shape[1:]), 0, MAX_ROWS)
+    check.within("the elements of mask", mask.numel(), 0, 2**34)
     check.within("the stored blocks", int(mask.count_nonzero()), 0, MAX_BLOCKS)
 
 

@@ -158,6 +158,16 @@ def test_dense_limit_is_gated_deltanet(backend):
     check_scan(backend.device, make_bank(1, 32, 16), x, return_bank=True)
 
 
+@pytest.mark.parametrize("at", [5, 32])
+def test_a_repeated_write_slot_spoils_only_its_token(kernels, at):
+    x = make_tokens(1, 20, 1, 100, 8, 40, 4)
+    x["k_idx"] = x["k_idx"].sort().values
+    x["k_idx"][0, 7, 0, at] = x["k_idx"][0, 7, 0, at - 1]
+    given = {name: t.to(kernels.device) for name, t in x.items()}
+    y, _ = sdm_ops.memory_scan(make_bank(1, 100, 8).to(kernels.device), **given)
+    assert y.isnan().all(-1).flatten().tolist() == [t == 7 for t in range(20)]
+
+
 def test_a_read_slot_may_repeat(backend):
     x = make_tokens(1, 200, 1, 20, 8, 4, 6)
     x["q_idx"][..., 1:4] = x["q_idx"][..., :1]
