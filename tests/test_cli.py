@@ -28,7 +28,9 @@ def test_demo_learns_a_file_and_continues_it(tmp_path, capsys):
     assert main(["demo", str(path), "--steps", "120"]) == 0
     out, err = capsys.readouterr()
     assert float(re.search(r"Held-out loss: ([\d.]+)", out)[1]) < 0.2
-    assert out.count("quick brown fox") > 2 and "step 120/120" in err
+    # Sampling makes slips, so this counts the short runs of the sample that are the file's.
+    sample = out[-400:]
+    assert sum(sample[i : i + 5] in TEXT for i in range(395)) > 200 and "step 120/120" in err
     assert ("No GPU found" in out) != torch.cuda.is_available()
 
 

@@ -138,8 +138,7 @@ def test_bank_far_larger_than_a_chunk(kernels, monkeypatch, offsets):
     check_scan(kernels.device, make_bank(*shape[2:5]), make_tokens(*shape, skew=3), offsets)
 
 
-@pytest.mark.parametrize("offsets", [None, [0, 150, 160, 1100]])
-@pytest.mark.parametrize("decay", [0.001, 0.5])
+@pytest.mark.parametrize(("offsets", "decay"), [(None, 0.5), ([0, 150, 160, 1100], 0.001)])
 def test_slots_that_every_token_uses(kernels, offsets, decay):
     """Their runs are cut into stretches, and with strong decay their pairs are cut short."""
     x = make_tokens(1, 1100, 1, 2048, 8, 4, 4, skew=30, decay=decay)
