@@ -9,7 +9,7 @@ constexpr int BATCH = VEC * sizeof(Bank) < 16 && VEC < 8 ? 8 : 4;
 // `from` is set on a run's first step and `to` on its last.
 struct alignas(16) Step { const Bank* from; const Work* u; Bank* to; float weight, decay; };
 
-KERNEL(128, BATCH == 8 ? OCC : 6)
+KERNEL(128, 6)
 update(Shape shape, int n, int width, const Token* tokens, const Update* updates, const int* cuts,
        const int* update_counts, const int* latest, Strided<Bank, 3> bank, Strided<Bank, 2> versions,
        Strided<const Work, 2> u, const float* u_units, const Condensed* sums, const float* decays, Stretches stretches) {

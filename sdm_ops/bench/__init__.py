@@ -49,7 +49,7 @@ def _measure(case: Case, ceilings: Ceilings) -> dict[str, Any]:
 
 
 def _line(name: str, cells: Iterable[str]) -> str:
-    return f"{name:32}" + "".join(f"{cell:>12}" for cell in cells)
+    return f"{name:32}" + "".join(f"{cell:>13}" for cell in cells)
 
 
 def format_row(row: dict[str, Any]) -> str:

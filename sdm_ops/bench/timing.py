@@ -9,7 +9,8 @@ import torch
 Call = Callable[[], object]
 
 COLD_BYTES = 200_000_000  # inputs to rotate through, so that none is still in L2
-_BURST_SECONDS = 0.25  # a card that is kept busy much longer slows its clock
+# An H100 slows its clock after as little as 35 ms of FP8 products.
+_BURST_SECONDS, _PAUSE_SECONDS = 0.03, 0.25
 
 
 def microseconds(calls: Sequence[Call]) -> float:
@@ -22,7 +23,7 @@ def microseconds(calls: Sequence[Call]) -> float:
             call()
     graph.replay()
     torch.cuda.synchronize()
-    time.sleep(_BURST_SECONDS)
+    time.sleep(_PAUSE_SECONDS)
     times: list[float] = []
     while len(times) < 3 or (len(times) < 30 and sum(times) < _BURST_SECONDS * 1e3):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

@@ -16,8 +16,6 @@ from .plan import Plan, locate
 from .product import Triangle, multiplier, product
 from .tiles import vector_width
 
-OCC = 8
-
 
 def narrower(
     plan: Plan, dtype: torch.dtype, width: int, peaks: Tensor, out: Tensor, units: Tensor
@@ -41,7 +39,7 @@ def updater(
     width, (sums, decays, share) = banks.shape[-1], plan.condensed(banks.shape[-1], vec)
     types: dict[str, Macro] = {"Bank": banks.dtype, "Work": plan.work, "VEC": vec}
     condense = plan.kernel("condense", "condense_updates", **types)
-    update = plan.kernel("update", "update", **types, OCC=OCC)
+    update = plan.kernel("update", "update", **types)
     tasks = warps(plan.streams * plan.tasks * -(-width // (32 * vec)), early=True)
     lists, rest = packed(plan.updates, plan.update_stretches), packed(units, sums, decays)
     steps = packed(plan.tokens, plan.updates, plan.cuts, plan.update_counts, plan.latest)
