@@ -29,7 +29,8 @@ inline unsigned round_to_e4m3(float x) {
   const float shift = __uint_as_float(__float_as_uint(fmaxf(size, 0x1p-6f)) & 0x7f800000u) * 0x1p20f;
   return __float_as_uint(x) >> 31 << 7 | pack(f16{}, (size + shift - shift) / 256, 0.f) >> 7;
 }
-inline unsigned short round_to_e4m3_pair(float low, float high) { return round_to_e4m3(low) | round_to_e4m3(high) << 8; }
+inline unsigned short round_to_e4m3_pair(float low,
+    float high) { return round_to_e4m3(low) | round_to_e4m3(high) << 8; }
 #endif
 
 // Two e4m3 as two of a 16-bit type, exactly.

@@ -19,7 +19,8 @@ append(Strided<Cache, 3> k_cache, Strided<Cache, 3> v_cache, Strided<const Value
 
   Vec<Value, 8> given;
   given.load_once((is_key ? k.at(token, head) : v.at(token, head)) + column);
-  const float* scale = is_key ? (k_scale.data ? k_scale.at(token, head) : nullptr) : (v_scale.data ? v_scale.at(token, head) : nullptr);
+  const float* scale = is_key ? (k_scale.data ? k_scale.at(token, head) : nullptr)
+      : (v_scale.data ? v_scale.at(token, head) : nullptr);
   const i64 slot = slots(token), page = slot / page_size, offset = slot - page * page_size;
   float x[8];
   UNROLL for (int i = 0; i < 8; i++) x[i] = scale ? given[i] / *scale : given[i];

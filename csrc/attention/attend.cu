@@ -92,7 +92,8 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
           const unsigned key = first + i * 16 + thread / 8, offset = key % options.page_size;
           const bool exists = u64(pages[i]) < heads.pages;
           const unsigned page = exists ? pages[i] : 0;
-          keys[i] = exists ? (const void*)k_cache.at(page, offset, h) : &POISON, values[i] = v_cache.at(page, offset, h);
+          keys[i] = exists ? (const void*)k_cache.at(page, offset, h) : &POISON,
+              values[i] = v_cache.at(page, offset, h);
           key_bytes[i] = wanted(key) ? heads.key_size * sizeof(Cache) : 0;
           value_bytes[i] = wanted(key) && exists ? heads.value_size * sizeof(Cache) : 0;
         }
@@ -121,14 +122,16 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
       struct Row { int token, head; bool live; };
       const auto locate = [&](int row) {
         const unsigned r = group * ROWS + row, token = r / heads.per_block, head = head_offset + r % heads.per_block;
-        return Row{int(segment.token + token), int(h * heads.group + head), token < segment.tokens && head < heads.group};
+        return Row{int(segment.token + token), int(h * heads.group + head),
+            token < segment.tokens && head < heads.group};
       };
       const bool any_keys = segment.key_begin < segment.key_end;
       float score_scale = scale, value_scale = 1.f;
       if (any_keys) {
         for (int row = thread / 8; row < ROWS; row += 16) {
           const Row r = locate(row);
-          copy_row<K_BLOCKS, 16>(shared.q[group], row, q.at(r.live ? r.token : 0, r.live ? r.head : 0), r.live ? heads.key_size * 2 : 0);
+          copy_row<K_BLOCKS, 16>(shared.q[group], row, q.at(r.live ? r.token : 0, r.live ? r.head : 0),
+              r.live ? heads.key_size * 2 : 0);
         }
         if (k_scale.data) score_scale *= k_scale(segment.request, h);
         if (v_scale.data) value_scale = v_scale(segment.request, h);
@@ -142,7 +145,8 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
         float scores[ROWS / 2] = {};
         cursor.wait_until_full(), publish();
         complete(scores, [&] {
-          UNROLL for (int j = 0; j < K_BLOCKS; j++) multiply<Query, false>(scores, shared.tiles[cursor.stage], j, shared.q[group]);
+          UNROLL for (int j = 0; j < K_BLOCKS; j++)
+            multiply<Query, false>(scores, shared.tiles[cursor.stage], j, shared.q[group]);
         });
         if (!LATENT) cursor.release();
 
@@ -151,7 +155,8 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
         if (softcap > 0.f) {
           UNROLL for (int i = 0; i < ROWS / 2; i++) scores[i] = __fmul_rn(tanhf(scores[i]), softcap * LOG2_E);
         }
-        const bool all_seen = first + KEYS <= min(segment.key_end, options.causal ? segment.position + 1 : segment.key_end) &&
+        const bool all_seen =
+            first + KEYS <= min(segment.key_end, options.causal ? segment.position + 1 : segment.key_end) &&
                               first >= schedule.first_visible(segment.position + segment.tokens - 1);
         if (!all_seen) UNROLL for (int half = 0; half < 2; half++) {
           const int key = first + warp * 16 + half * 8 + g, ahead = key - segment.position;
@@ -159,7 +164,8 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
           const int high = options.window < 0 ? segment.tokens : min(ahead + options.window + 1, segment.tokens);
           const unsigned seen = key < segment.key_end && high > low ? (high - low) * heads.per_block : 0;
           const unsigned offset = group * ROWS - unsigned(low) * heads.per_block;
-          UNROLL for (int i = 0; i < ROWS / 4; i++) if (offset + row_of(i) >= seen) scores[score_of(i, half)] = minus_infinity();
+          UNROLL for (int i = 0; i < ROWS / 4; i++) if (offset + row_of(i) >= seen)
+            scores[score_of(i, half)] = minus_infinity();
         }
         float peaks[ROWS / 4];
         bool passed = false;
@@ -184,7 +190,8 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
         UNROLL for (int i = 0; i < ROWS / 4; i++) UNROLL for (int half = 0; half < 2; half++) {
           const float p = fast_exp2(scores[score_of(i, half)] - references[i]);
           totals[i] += p;
-          *(Probability*)shared.p.at(group * ROWS + row_of(i), (warp * 16 + half * 8 + g) * 2) = from_float<Probability>(p);
+          *(Probability*)shared.p.at(group * ROWS + row_of(i), (warp * 16 + half * 8 + g) * 2) =
+              from_float<Probability>(p);
         }
         if (!LATENT) cursor.wait_until_full();
         publish(), sync_warpgroups<GROUPS>();
@@ -192,7 +199,8 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
           sums[j / 2][score_of(i, j % 2)] *= shared.shrinks[row_of(i)];
         complete(sums, [&] {
           UNROLL for (int j = 0; j < OWN_BLOCKS; j++)
-            multiply<Probability, true>(sums[j], shared.tiles[cursor.stage], V_BLOCKS % GROUPS ? min(j * GROUPS + group, V_BLOCKS - 1) : j * GROUPS + group, &shared.p);
+            multiply<Probability, true>(sums[j], shared.tiles[cursor.stage],
+                V_BLOCKS % GROUPS ? min(j * GROUPS + group, V_BLOCKS - 1) : j * GROUPS + group, &shared.p);
         });
         cursor.release();
       }
@@ -222,7 +230,8 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
         const auto store = [&](auto* row) {
           UNROLL for (int j = 0; j < OWN_BLOCKS * 2; j++) {
             const int column = (j / 2 * GROUPS + group) * 64 + warp * 16 + value_column(g, j % 2);
-            if (row && (j / 2 + 1 < OWN_BLOCKS || column < heads.value_size)) assign(row[column], sums[j / 2][score_of(i, j % 2)] * to.scale);
+            if (row && (j / 2 + 1 < OWN_BLOCKS || column < heads.value_size))
+              assign(row[column], sums[j / 2][score_of(i, j % 2)] * to.scale);
           }
         };
         if (whole) store((Query*)to.row);

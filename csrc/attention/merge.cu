@@ -9,7 +9,8 @@
 
 constexpr int BATCH = 4;  // parts that a lane has in flight
 
-inline void merge_columns(const Strided<const Part, 3>& parts, const Strided<const float, 3>& lses, Route route, unsigned token,
+inline void merge_columns(const Strided<const Part, 3>& parts, const Strided<const float, 3>& lses, Route route,
+    unsigned token,
                           unsigned head, int column, int size, int lanes, Result* out, float* lse) {
   const int groups = 32 / lanes;
   float peak = LOWEST, total = 0.f, sum[VEC] = {};
@@ -56,5 +57,6 @@ merge(Strided<const Part, 3> parts, Strided<const float, 3> lses, const Route* r
   const Route route = routes ? routes[token] : Route{0, count};
   if (routes && route.count == 1) return;
   NO_UNROLL for (int first = warp_index() % share * lanes * VEC; first < size; first += share * lanes * VEC)
-    merge_columns(parts, lses, route, token, head, first + lane_index() % lanes * VEC, size, lanes, out.at(token, head), lse.at(token, head));
+    merge_columns(parts, lses, route, token, head, first + lane_index() % lanes * VEC, size, lanes,
+        out.at(token, head), lse.at(token, head));
 }

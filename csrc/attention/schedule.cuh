@@ -98,9 +98,11 @@ struct Schedule : Options {
         const int skipped = item * item_tokens, count = min(item_tokens, r.tokens - skipped);
         const int position = r.length - r.tokens + skipped, first = first_visible(position);
         Route route = {0, 1};
-        if (low > 0 || high < r.tiles) route.first = team_at(at), route.count = team_at(at + r.tiles - 1) - route.first + 1;
+        if (low > 0 || high < r.tiles)
+          route.first = team_at(at), route.count = team_at(at + r.tiles - 1) - route.first + 1;
         visit(Segment{b, r.token + skipped, count, position, max(first, (first / KEYS + low) * KEYS),
-                      min(causal ? position + count : r.length, (first / KEYS + high) * KEYS), r.table_start, route, r.bad});
+                      min(causal ? position + count : r.length, (first / KEYS + high) * KEYS), r.table_start, route,
+                          r.bad});
       }
       cost += i64(r.items) * step;
     }

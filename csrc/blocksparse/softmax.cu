@@ -24,7 +24,8 @@ struct Line {
 };
 
 KERNEL(128)
-softmax(Strided<Value, 3> y, Strided<const Value, 3> x, const int* starts, const Place* places, Sizes sizes, float scale) {
+softmax(Strided<Value, 3> y, Strided<const Value, 3> x, const int* starts, const Place* places, Sizes sizes,
+    float scale) {
   const Line own(starts, sizes);
   float peak = -3.4e38f, total = 0.f;
   const auto read = [&](float* scores, int block, int column, int seen) {
@@ -55,7 +56,9 @@ softmax_backward(Strided<Value, 3> dx, Strided<const Value, 3> y, Strided<const 
                  const Place* places, Sizes sizes, float scale) {
   const Line own(starts, sizes);
   Vec<Value, VEC> p, dp;
-  const auto read = [&](int block, int column) { p.load(y.at(own.z, block, own.line) + column), dp.load(dy.at(own.z, block, own.line) + column); };
+  const auto read = [&](int block, int column) {
+    p.load(y.at(own.z, block, own.line) + column), dp.load(dy.at(own.z, block, own.line) + column);
+  };
   float mean = 0.f;
   own.for_each_piece(places, sizes, [&](int block, int column, int seen) {
     read(block, column);

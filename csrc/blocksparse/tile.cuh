@@ -36,7 +36,8 @@ constexpr int mask_bit(int slab, int k, int part) { return SAMPLED ? slab * 2 + 
 template <bool BY_K, bool FIRST> void load_fragment(unsigned* x, Panel<64>* panels, int line, int k) {
   const int lane = lane_index(), low = lane / 8 % 2 * 8, high = lane / 16 * 8;
   line += FIRST ? low : high, k += FIRST ? high : low;
-  load_matrices<4, !BY_K>(x, BY_K ? panels[line / 64].at(line % 64 + lane % 8, k * 2) : panels[line / 64].at(k + lane % 8, line % 64 * 2));
+  load_matrices<4, !BY_K>(x,
+      BY_K ? panels[line / 64].at(line % 64 + lane % 8, k * 2) : panels[line / 64].at(k + lane % 8, line % 64 * 2));
 }
 
 // Skips clear bits by halves, since each branch taken costs about as much as a small product.
@@ -50,7 +51,9 @@ template <int FIRST, int COUNT, class Visit> void for_each_bit(unsigned bits, Vi
 inline void multiply(Sums& sums, Stage& stage, int group, unsigned mask) {
 #if WGMMA
   // The second panel of a transposed operand lies 512 units after the first.
-  const auto at = [](unsigned first, bool by_k, int line, int k) { return first + (by_k ? line * 8 + k / 8 : line / 64 * 512 + line % 64 / 8 + k * 8); };
+  const auto at = [](unsigned first, bool by_k, int line, int k) {
+    return first + (by_k ? line * 8 + k / 8 : line / 64 * 512 + line % 64 / 8 + k * 8);
+  };
   const unsigned start = describe(&stage), wide = start + group * SLABS * 512, strip = start + WIDE * 8 + (512 << 16);
   wgmma_begin();
   if (SAMPLED) mask >>= group * SLABS * 2;
@@ -58,7 +61,8 @@ inline void multiply(Sums& sums, Stage& stage, int group, unsigned mask) {
   UNROLL for (int k0 = 0; k0 < 64; k0 += SAME_K) UNROLL for (int s0 = 0; s0 < SLABS; s0 += SAME_SLABS)
     for_each_bit<0, STRIP / PART>(!SAMPLED && STACKED == 1 ? 1 : mask >> mask_bit(s0, k0, 0), [&](int part) {
       UNROLL for (int k = k0; k < k0 + SAME_K; k += 16) UNROLL for (int s = s0; s < s0 + SAME_SLABS; s++)
-        wgmma<Value, !WIDE_BY_K, !STRIP_BY_K>(sums[s][part], at(wide, WIDE_BY_K, s * 64, k), at(strip, STRIP_BY_K, part * PART, k));
+        wgmma<Value, !WIDE_BY_K,
+            !STRIP_BY_K>(sums[s][part], at(wide, WIDE_BY_K, s * 64, k), at(strip, STRIP_BY_K, part * PART, k));
     });
   wgmma_commit();
 #else

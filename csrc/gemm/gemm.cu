@@ -41,9 +41,11 @@ template <int COUNT> struct ScaleCopier {
   i64 stride;
 
   ScaleCopier(const Side& side, int step, int spacing, bool in_fours) : stride(side.scales.strides[2]) {
-    const int lane = lane_index(), own = in_fours ? lane / 16 * 16 + lane / 2 % 2 * 8 + lane / 4 % 4 * 2 + lane % 2 : lane;
+    const int lane = lane_index(),
+        own = in_fours ? lane / 16 * 16 + lane / 2 % 2 * 8 + lane / 4 % 4 * 2 + lane % 2 : lane;
     UNROLL for (int i = 0; i < COUNT; i += 32)
-      from[i / 32] = side.scales.at(side.batch, min(side.first + (i + own) * spacing, side.end - 1) >> side.shift, step);
+      from[i / 32] = side.scales.at(side.batch, min(side.first + (i + own) * spacing, side.end - 1) >> side.shift,
+          step);
   }
   void next(float* to) {
     UNROLL for (int i = 0; i < COUNT; i += 32) {
@@ -56,7 +58,8 @@ template <int COUNT> struct ScaleCopier {
 // Adds one step's product to `sums`, and returns whether the next step has landed. Issuing a wgmma
 // waits for the tensor cores, so each instruction after a wave's last one lengthens the loop. Other
 // work goes between them.
-template <class Release> bool multiply(Sums& sums, Shared& shared, unsigned rows, unsigned columns, Cursor<STAGES> cursor, Release release) {
+template <class Release>
+bool multiply(Sums& sums, Shared& shared, unsigned rows, unsigned columns, Cursor<STAGES> cursor, Release release) {
   // A lane's distinct scales of rows and of a wave's columns, and how many of the latter it has
   // registers to read before the product is done.
   constexpr int DOWN = SWAP && MODE != OUTER ? 1 : 2, ACROSS = GRAIN == 1 ? WIDTH / 4 : WIDTH / GRAIN;
@@ -72,13 +75,15 @@ template <class Release> bool multiply(Sums& sums, Shared& shared, unsigned rows
         scales[0][i] = shared.column_scales[stage][start / GRAIN + (IN_FOURS ? i / 4 * 16 + lane_index() % 4 * 4 + i % 4 : GRAIN == 1 ? own_column(0) + i : i)];
     };
     const auto join_scales = [&] {
-      UNROLL for (int half = DOWN - 1; half >= 0; half--) UNROLL for (int i = 0; i < ACROSS; i++) scales[half][i] = scales[0][i] * row_scales[half];
+      UNROLL for (int half = DOWN - 1; half >= 0; half--) UNROLL for (int i = 0; i < ACROSS; i++)
+        scales[half][i] = scales[0][i] * row_scales[half];
     };
     pin(product), wgmma_begin();
     UNROLL for (int k = 0; k < 4; k++) {
       wgmma<e4m3>(product, rows + stage * ROWS * 8 + k * 2, columns + (stage * COLUMNS + start) * 8 + k * 2, k);
       if (k != READ_AFTER) continue;
-      if (start == 0) UNROLL for (int half = 0; half < DOWN; half++) row_scales[half] = shared.row_scales[stage][own_row(half)];
+      if (start == 0) UNROLL for (int half = 0; half < DOWN; half++)
+        row_scales[half] = shared.row_scales[stage][own_row(half)];
       read_scales(true);
       if (start + WIDTH == COLUMNS) cursor.advance(), landed = cursor.full().has_passed(cursor.lap);
     }
@@ -117,7 +122,8 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
     // The previous kernel may yet write the weights. L2 stays coherent, so they can go that far.
     if (MODE == DENSE && early_steps && !for_scales) schedule.for_each_tile([&](const Tile& tile) {
       for (int i = 0; i < tile.steps && early_steps; i++, early_steps--)
-        if (is_elected()) prefetch_tile(b, {(tile.first_step + i) * 128, tile.weight + int(blockIdx.x % PAIR) * WEIGHTS / 2, 0});
+        if (is_elected()) prefetch_tile(b,
+            {(tile.first_step + i) * 128, tile.weight + int(blockIdx.x % PAIR) * WEIGHTS / 2, 0});
       return early_steps;
     });
     wait_for_previous_kernel();
@@ -125,14 +131,16 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
     // Every tile takes a stage, for its description, even with no steps.
     const auto send = [&](const Tile& tile) {
       const Side tokens = {a, a_scale, tile.a_batch(), tile.token, tile.token_end, 0};
-      const Side weights = {b, b_scale, tile.b_batch(), tile.weight, sizes.N, MODE == OUTER ? 0 : 7, bool(weights_once)};
+      const Side weights =
+          {b, b_scale, tile.b_batch(), tile.weight, sizes.N, MODE == OUTER ? 0 : 7, bool(weights_once)};
       const Side &rows = SWAP ? weights : tokens, &columns = SWAP ? tokens : weights;
       if (for_scales) {
         ScaleCopier<ROWS> of_rows(rows, tile.first_step, 1, false);
         ScaleCopier<COLUMNS / GRAIN> of_columns(columns, tile.first_step, GRAIN, IN_FOURS);
         NO_UNROLL for (int i = 0; i < max(tile.steps, 1); i++, cursor.advance()) {
           cursor.wait_until_empty();
-          if (tile.steps > 0) of_rows.next(shared.row_scales[cursor.stage]), of_columns.next(shared.column_scales[cursor.stage]);
+          if (tile.steps > 0)
+            of_rows.next(shared.row_scales[cursor.stage]), of_columns.next(shared.column_scales[cursor.stage]);
           cursor.full().arrive_after_own_copies();
         }
       } else NO_UNROLL for (int i = 0; i < max(tile.steps, 1); i++, cursor.advance()) {
@@ -144,9 +152,11 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
         if (tile.steps <= 0) continue;
         load_tile(&shared.rows[stage], rows.map, rows.corner(step), cursor.full(), rows.once);
         if (PAIR == 2 && (MODE != ROW_GROUPS || tile.same_weights))
-          load_tile<true>(shared.columns[stage].at(own, 0), columns.map, columns.corner(step, own), cursor.full(), columns.once);
+          load_tile<true>(shared.columns[stage].at(own, 0), columns.map, columns.corner(step, own), cursor.full(),
+              columns.once);
         else UNROLL for (int line = 0; line < COLUMNS; line += COLUMNS / PAIR)
-          load_tile(shared.columns[stage].at(line, 0), columns.map, columns.corner(step, line), cursor.full(), columns.once);
+          load_tile(shared.columns[stage].at(line, 0), columns.map, columns.corner(step, line), cursor.full(),
+              columns.once);
       }
       return true;
     };
@@ -172,11 +182,14 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
       const Tile tile = shared.tiles[cursor.stage];
       Sums sums;
       const auto for_each_sum = [&](auto visit) {
-        UNROLL for (int j = 0; j < COLUMNS / 8; j++) UNROLL for (int i = 0; i < 4; i++) visit(sums[j][i / 2][i % 2], i / 2, own_column(j) + i % 2);
+        UNROLL for (int j = 0; j < COLUMNS / 8; j++) UNROLL for (int i = 0; i < 4; i++)
+          visit(sums[j][i / 2][i % 2], i / 2, own_column(j) + i % 2);
       };
       for_each_sum([&](float& sum, int, int) { sum = MODE == DENSE ? 0.f : tile.fill; });
       if (BIASED && blockIdx.x % SPLIT == 0)
-        for_each_sum([&](float& sum, int half, int column) { sum = to_float(bias(min(tile.weight + (SWAP ? own_row(half) : column), sizes.N - 1))); });
+        for_each_sum([&](float& sum, int half, int column) {
+          sum = to_float(bias(min(tile.weight + (SWAP ? own_row(half) : column), sizes.N - 1)));
+        });
       if (steps == 0) release();
       bool landed = true;
       NO_UNROLL for (int i = 0; i < steps; i++) {
@@ -187,7 +200,9 @@ gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_
         const auto group_at = [&](int row) { return index(min(tile.token + row, sizes.M - 1)); };
         const Entry first = group_at(0), own[2] = {group_at(own_row(0)), group_at(own_row(1))};
         if (u64(first) >= sizes.G || own[0] != first || own[1] != first)
-          for_each_sum([&](float& sum, int half, int) { sum = own[half] < 0 ? 0.f : own[half] != first || first >= sizes.G ? not_a_number() : sum; });
+          for_each_sum([&](float& sum, int half, int) {
+            sum = own[half] < 0 ? 0.f : own[half] != first || first >= sizes.G ? not_a_number() : sum;
+          });
       }
       shared.store.store(sums, tile, out, sizes.N, lap);
     }

@@ -52,7 +52,8 @@ struct Schedule : Sizes {
 
   // Tile i of a group that is `height` clusters' worth of tokens high.
   Tile part(Tile tile, unsigned i, unsigned height, unsigned width) const {
-    const unsigned rank = blockIdx.x % CLUSTER, top = i / (BAND * width) * BAND, rows = min(unsigned(BAND), height - top);
+    const unsigned rank = blockIdx.x % CLUSTER, top = i / (BAND * width) * BAND,
+        rows = min(unsigned(BAND), height - top);
     i -= top * width;
     tile.token += ((top + i % rows) * PAIR + rank % PAIR) * TOKENS, tile.weight = i / rows * WEIGHTS;
     tile.same_weights = true;

@@ -32,7 +32,8 @@ struct Direct {
         if constexpr (sizeof(Out) == 4) *(float2*)&staged[own_row(i % 2)][own_column(j + i / 2)] = {x[0], x[1]};
         pairs[i] = pack(Out{}, x[0], x[1]);
       }
-      if constexpr (sizeof(Out) == 2) store_matrices<false>(&staged[threadIdx.x / 32 * 16 + lane_index() % 16][j * 8 + lane_index() / 16 * 8], pairs);
+      if constexpr (sizeof(Out) == 2)
+        store_matrices<false>(&staged[threadIdx.x / 32 * 16 + lane_index() % 16][j * 8 + lane_index() / 16 * 8], pairs);
     }
     hand_over(tile);
   }
@@ -50,13 +51,15 @@ struct Direct {
     for (int lap = 0; own.written.wait(lap), from_lane(own.tile.steps, 0) >= 0; lap ^= 1) {
       const Tile tile = own.tile;
       const int first = tile.token + group * 64, rows = from_lane(min(64, tile.token_end - first), 0);
-      const int bytes = from_lane(min(COLUMNS, N - tile.weight), 0) * sizeof(Out), together = from_lane(tile.is_last ? 64 : tile.steps < 8 ? 16 : 8, 0);
+      const int bytes = from_lane(min(COLUMNS, N - tile.weight), 0) * sizeof(Out),
+          together = from_lane(tile.is_last ? 64 : tile.steps < 8 ? 16 : 8, 0);
       Out* to = from_lane(out.at(tile.out_batch(), first) + tile.weight, 0);
       fence_async_proxy();
       if (is_elected()) {
         NO_UNROLL for (int top = 0; top < rows; top += together) {
           const Out* from = staged[group * 64 + top];
-          _Pragma("unroll 4") for (int left = min(together, rows - top); left; left--, to += out.strides[1], from += COLUMNS + 8)
+          _Pragma("unroll 4") for (int left = min(together, rows - top); left; left--, to += out.strides[1],
+              from += COLUMNS + 8)
             store_bulk<ACCUMULATE>(to, from, bytes);
           wait_until_own_stores_have_read();
         }
@@ -90,9 +93,15 @@ struct Exchange {
     if constexpr (SPLIT > 1) acquire_from_cluster();
 
     constexpr int ADDERS = 128 * GROUPS * SPLIT, TURNS = (TOKENS * WEIGHTS / 4 - 1) / ADDERS + 1;
-    const auto token_of = [](int turn) { return (turn * ADDERS + blockIdx.x % SPLIT * 128 * GROUPS + threadIdx.x) / (WEIGHTS / 4); };
-    const auto weight_of = [](int turn) { return (turn * ADDERS + blockIdx.x % SPLIT * 128 * GROUPS + threadIdx.x) % (WEIGHTS / 4) * 4; };
-    const auto live = [&](int turn) { return int(token_of(turn)) < min(TOKENS, tile.token_end - tile.token) && tile.weight + weight_of(turn) < N; };
+    const auto token_of = [](int turn) {
+      return (turn * ADDERS + blockIdx.x % SPLIT * 128 * GROUPS + threadIdx.x) / (WEIGHTS / 4);
+    };
+    const auto weight_of = [](int turn) {
+      return (turn * ADDERS + blockIdx.x % SPLIT * 128 * GROUPS + threadIdx.x) % (WEIGHTS / 4) * 4;
+    };
+    const auto live = [&](int turn) {
+      return int(token_of(turn)) < min(TOKENS, tile.token_end - tile.token) && tile.weight + weight_of(turn) < N;
+    };
     float parts[TURNS][SPLIT][4] = {};
     UNROLL for (int turn = 0; turn < TURNS; turn++) UNROLL for (int rank = 0; rank < SPLIT; rank++)
       if (live(turn)) load_from_block(parts[turn][rank], &staged[token_of(turn)][weight_of(turn)], rank);

@@ -27,7 +27,8 @@ admit(Shape shape, int W, int R, int first_token, Strided<const WriteSlot, 4> k_
   i64 given[E / 32];
   UNROLL for (int i = 0; i < E / 32; i++) {
     const int w = min(i * 32 + lane, W - 1), r = min(i * 32 + lane - WRITES, R - 1);
-    if (i < WRITES / 32) given[i] = k_idx(b, from, h, w), weight[i] = {to_float(k(b, from, h, w)), to_float(g(b, from, h, w))};
+    if (i < WRITES / 32)
+      given[i] = k_idx(b, from, h, w), weight[i] = {to_float(k(b, from, h, w)), to_float(g(b, from, h, w))};
     else given[i] = q_idx(b, from, h, r), weight[i].weight = to_float(q(b, from, h, r));
   }
   if (place.home >= 0) token.beta = rate;

@@ -19,7 +19,8 @@ condense_updates(Shape shape, int n, int width, int share, const Update* updates
       const float later = from_lane(from_here, lane + step);
       if (lane + step < 32) from_here *= later;
     }
-    const float after = from_lane(from_here, lane + 1), weight = update.weight * u_units[chunk] * (lane < 31 ? after : 1.f);
+    const float after = from_lane(from_here, lane + 1),
+        weight = update.weight * u_units[chunk] * (lane < 31 ? after : 1.f);
     Condensed sum = {};
     add_rows<32>(sum.x, u.at(stream, update.token), weight, column, column < width, [](int, auto*) {});
     sums[((stream * shape.groups() + group) * slabs + job % slabs) * 32 + lane] = sum;
@@ -31,7 +32,8 @@ condense_updates(Shape shape, int n, int width, int share, const Update* updates
 KERNEL(128, 6)
 condense_marks(Shape shape, int n, int width, int share, const Token* tokens, const Sorted* sorted, const Mark* marks,
                const int* latest, Strided<const Bank, 3> bank, Strided<const Bank, 2> versions,
-               Strided<const Work, 3> incoming, const float* dv_units, const float* dy_units, Condensed* sums, float* dots, Stretches stretches) {
+               Strided<const Work, 3> incoming, const float* dv_units, const float* dy_units, Condensed* sums,
+                   float* dots, Stretches stretches) {
   follow_previous_kernel();
   const int lane = lane_index(), column = lane * VEC;
   const i64 stream = warp_index() / share, chunk = stream * shape.N + n;
@@ -46,10 +48,13 @@ condense_marks(Shape shape, int n, int width, int share, const Token* tokens, co
     const float weight = mark.weight * mark.log.decay() * (mark.is_read ? dy_unit : dv_unit);
     const unsigned reads = ballot(mark.is_read);
     Vec<Bank, VEC> start;
-    start.load((version < 0 ? bank.at(token.home, stream % shape.H, slot) : versions.at(stream, version)) + column, column < width);
+    start.load((version < 0 ? bank.at(token.home, stream % shape.H, slot) : versions.at(stream, version)) + column,
+        column < width);
     Condensed sum = {};
     add_rows_and_dot(sum.x, incoming.at(mark.is_read, stream, mark.token), weight, column, column < width, start,
-                     [&](int i, float dot) { atomicAdd(dots + (first + i) * 2, dot * (reads >> i & 1 ? dy_unit : dv_unit)); });
+                     [&](int i, float dot) {
+                       atomicAdd(dots + (first + i) * 2, dot * (reads >> i & 1 ? dy_unit : dv_unit));
+                     });
     sums[(stream * shape.groups() + group) * 32 + lane] = sum;
   }
 }

@@ -57,7 +57,8 @@ decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Place* places, S
     const int after = min(t + 1, end - 1), first = column - lane * VEC, last = min(first + SLAB, D) - 1;
     NO_UNROLL for (int n = threadIdx.x; n < W + R; n += THREADS) {
       const u64 slot = n < W ? i64(k_idx(b, t, h, n)) : i64(q_idx(b, t, h, n - W));
-      if (n < W) prefetch_to_l2(k_idx.at(b, after, h, n)), prefetch_to_l2(k.at(b, t, h, n)), prefetch_to_l2(g.at(b, t, h, n));
+      if (n < W) prefetch_to_l2(k_idx.at(b, after, h, n)), prefetch_to_l2(k.at(b, t, h, n)),
+          prefetch_to_l2(g.at(b, t, h, n));
       else prefetch_to_l2(q_idx.at(b, after, h, n - W)), prefetch_to_l2(q.at(b, t, h, n - W));
       if (n < 2) prefetch_to_l2(v.at(b, t, h, n ? last : first)), prefetch_to_l2(beta.at(b, t, h));
       if (slot < S) for (int c = first; c <= last; c += 128 / sizeof(Bank)) prefetch_to_l2(row(slot) + (c - column));
@@ -70,13 +71,15 @@ decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Place* places, S
     UNROLL for (int j = 0; j < WRITES / LANES; j++) theirs[j] = k_idx(b, t, h, min(j * LANES + lane, W - 1));
     UNROLL for (int i = 0; i < sizeof(pieces) / sizeof(Piece); i++) {
       int own = -1;
-      UNROLL for (int j = 0; j < WRITES / LANES; j++) if (theirs[j] == int(slots[i])) own = min(j * LANES + lane, W - 1);
+      UNROLL for (int j = 0; j < WRITES / LANES; j++) if (theirs[j] == int(slots[i]))
+        own = min(j * LANES + lane, W - 1);
       const unsigned finders = ballot(own >= 0);
       if (!finders) continue;
       const unsigned near = finders >> lane_index() / LANES * LANES & ((1 << LANES) - 1);
       const int n = from_lane(own, lane_index() / LANES * LANES + __ffs(near) - 1);
       if (!near || !inside || i * GROUPS + group >= count) continue;
-      const float key = to_float(k(b, t, h, n)), decay = expf(to_float(g(b, t, h, n))), *delta = deltas.at(b, t, h) + column;
+      const float key = to_float(k(b, t, h, n)), decay = expf(to_float(g(b, t, h, n))),
+          *delta = deltas.at(b, t, h) + column;
       if (__float_as_uint(delta[0]) == SKIPPED) continue;
       float x[VEC];
       UNROLL for (int c = 0; c < VEC; c++) x[c] = fmaf(key, delta[c], decay * pieces[i][c]);

@@ -14,14 +14,17 @@ weight_gradients(Shape shape, const Token* tokens, const Sorted* sorted, const i
                  const float2* start_dots, const float* end_dots, Strided<const float, 1> d_pairs, Flow* flows,
                  float* d_weights, float* d_betas) {
   const i64 chunk = blockIdx.x / (shape.entries() / 128), offset = chunk * shape.entries();
-  const int own = blockIdx.x % (shape.entries() / 128) * 128 + threadIdx.x, count = Task(cuts, shape, chunk, shape.tasks() - 1).end;
+  const int own = blockIdx.x % (shape.entries() / 128) * 128 + threadIdx.x,
+      count = Task(cuts, shape, chunk, shape.tasks() - 1).end;
   if (own - lane_index() >= count) return;
   const int i = min(own, count - 1);
   marks += offset, writes += offset;
   const Mark mark = marks[i];
   const Span span = spans[offset + i];
   const int entry = sorted[offset + i].entry;
-  const auto d_pairs_of = [&](const Mark& later) { return d_pairs.at(later.is_read) + (chunk * shape.C + later.token) * shape.C; };
+  const auto d_pairs_of = [&](const Mark& later) {
+    return d_pairs.at(later.is_read) + (chunk * shape.C + later.token) * shape.C;
+  };
 
   // As a taker: from the starting bank, and from the run's earlier writes. The whole warp follows a
   // long list of those, so that it reads along one row of d_pairs.
@@ -35,11 +38,13 @@ weight_gradients(Shape shape, const Token* tokens, const Sorted* sorted, const i
     return sum;
   };
   const bool is_long = span.writes_end - span.writes_begin > 48;
-  float taken = mark.log.decay() * dots.x + take(d_pairs_of(mark), mark.log, span.writes_begin, is_long ? 0 : span.writes_end, 1);
+  float taken = mark.log.decay() * dots.x + take(d_pairs_of(mark), mark.log, span.writes_begin,
+      is_long ? 0 : span.writes_end, 1);
   for (unsigned todo = ballot(is_long); todo; todo &= todo - 1) {
     const int owner = __ffs(todo) - 1;
     const Log log = {from_lane(mark.log.high, owner), from_lane(mark.log.low, owner)};
-    float sum = take(from_lane(d_pairs_of(mark), owner), log, from_lane(span.writes_begin, owner) + lane_index(), from_lane(span.writes_end, owner), 32);
+    float sum = take(from_lane(d_pairs_of(mark), owner), log, from_lane(span.writes_begin, owner) + lane_index(),
+        from_lane(span.writes_end, owner), 32);
     fold<1, 1>(&sum);
     if (lane_index() == owner) taken += sum;
   }

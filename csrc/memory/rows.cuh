@@ -28,7 +28,8 @@ void add_rows(float* sum, const T* row, float weight, int column, bool inside, V
 
 // The same for a whole warp, which also gives `deliver(lane, dot)` each row's product with `other`.
 template <class T, class Other, class Deliver>
-void add_rows_and_dot(float* sum, const T* row, float weight, int column, bool inside, const Other& other, Deliver deliver) {
+void add_rows_and_dot(float* sum, const T* row, float weight, int column, bool inside, const Other& other,
+    Deliver deliver) {
   add_rows<32>(sum, row, weight, column, inside, [&](int first, Vec<T, VEC>* pieces) {
     float dot[BATCH] = {};
     UNROLL for (int j = 0; j < BATCH; j++) UNROLL for (int c = 0; c < VEC; c++) dot[j] += pieces[j][c] * other[c];

@@ -63,7 +63,8 @@ template <int N> void keep_best(Key (&best)[KEPT / 32], const Key (&x)[N]) {
     __syncwarp();
     UNROLL for (int r = 0; r < N; r++) all[lane_index() * N + r] = x[r];
     __syncwarp();
-    const unsigned own = lane_index() * N / 2, first = own / KEPT * 2 * KEPT + own % KEPT, mirror = first ^ (2 * KEPT - N / 2);
+    const unsigned own = lane_index() * N / 2, first = own / KEPT * 2 * KEPT + own % KEPT,
+        mirror = first ^ (2 * KEPT - N / 2);
     UNROLL for (int r = 0; r < N / 2; r++) kept[r] = max(all[first + r], all[mirror + N / 2 - 1 - r]);
     settle<KEPT / 2>(kept), keep_best(best, kept);
   }
@@ -146,7 +147,8 @@ topk(Strided<const Score, 3> scores, i64 rows, unsigned inner, Score* values, in
   int lefts = 0;
   _Pragma("unroll 1") for (int f = 0, offset = 0; f < FACTOR_COUNT; offset += factors[f++]) {
     const int columns = factors[f], rights = min(columns, K), keep = f ? min(lefts * rights, K) : rights;
-    rank_factor(f ? right : left, scores.at(warp_index() / inner, warp_index() % inner, offset), scores.strides[2], columns);
+    rank_factor(f ? right : left, scores.at(warp_index() / inner, warp_index() % inner, offset), scores.strides[2],
+        columns);
     if (f > 0) {
       choose_pairs(chosen, left, lefts, right, rights, keep);
       int order[N];

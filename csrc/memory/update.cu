@@ -12,7 +12,8 @@ struct alignas(16) Step { const Bank* from; const Work* u; Bank* to; float weigh
 KERNEL(128, 6)
 update(Shape shape, int n, int width, const Token* tokens, const Update* updates, const int* cuts,
        const int* update_counts, const int* latest, Strided<Bank, 3> bank, Strided<Bank, 2> versions,
-       Strided<const Work, 2> u, const float* u_units, const Condensed* sums, const float* decays, Stretches stretches) {
+       Strided<const Work, 2> u, const float* u_units, const Condensed* sums, const float* decays,
+           Stretches stretches) {
   follow_previous_kernel();
   __shared__ Step staged[WARPS][32];
   Step* steps = staged[threadIdx.x / 32];
