@@ -1,8 +1,6 @@
-"""Importing, compiling for each architecture, and the compile cache."""
+"""Importing, and the compile cache."""
 
-import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,14 +15,6 @@ from .compare import assert_close
 
 ROOT = Path(__file__).parents[1]
 SOURCE = '#define Work f16\n#include "memory/invert.cu"\n'
-# architecture: (shared memory for a block in KiB, the matrix instruction of 16-bit products)
-ARCHITECTURES = {
-    80: (163, "mma.sync"),
-    89: (99, "mma.sync"),
-    90: (227, "wgmma"),
-    100: (227, "tcgen05.mma"),
-    120: (99, "mma.sync"),
-}
 
 
 def python(*arguments):
@@ -41,22 +31,6 @@ def test_import_compiles_nothing_and_leaves_the_gpu_alone(tmp_path, monkeypatch)
     code = "import torch, sdm_ops; print(torch.cuda.is_initialized(), torch.ops.sdm.memory_scan)"
     assert python("-c", code) == "False sdm.memory_scan\n"
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("capability", ARCHITECTURES)
-def test_every_kernel_builds_and_fits(capability):
-    limit, instruction = ARCHITECTURES[capability]
-    lines = python("-m", "tests.compile_all", capability, limit).splitlines()
-    kernels = [json.loads(line) for line in lines]
-    sources = "".join(path.read_text() for path in nvrtc.CSRC.rglob("*.cu"))
-    absent = {80: {"gemm", "quantize", "quantize_both"}, 90: set()}.get(capability, {"gemm"})
-    names = set(re.findall(r"\nKERNEL\(.*\)\n(\w+)", sources))
-    assert {k["name"] for k in kernels if "matrix" not in k} == names - absent
-    assert [k for k in kernels if k["shared"] > limit * 1024] == []
-    triton_kernels = {k["name"] for k in kernels if instruction in k.get("matrix", ())}
-    assert triton_kernels - {"_project"} == {"_product"} | (
-        {"_fp8_product"} if absent == {"gemm"} else set()
-    )
 
 
 @pytest.fixture

@@ -146,6 +146,7 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
         cursor.wait_until_full(), publish();
         complete(scores, [&] {
           UNROLL for (int j = 0; j < K_BLOCKS; j++)
+            // A is the keys, and B the queries.
             multiply<Query, false>(scores, shared.tiles[cursor.stage], j, shared.q[group]);
         });
         if (!LATENT) cursor.release();
@@ -199,6 +200,7 @@ attend(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache, Strided<const
           sums[j / 2][score_of(i, j % 2)] *= shared.shrinks[row_of(i)];
         complete(sums, [&] {
           UNROLL for (int j = 0; j < OWN_BLOCKS; j++)
+            // A is the values, and B the probabilities, which the softmax stored to shared memory.
             multiply<Probability, true>(sums[j], shared.tiles[cursor.stage],
                 V_BLOCKS % GROUPS ? min(j * GROUPS + group, V_BLOCKS - 1) : j * GROUPS + group, &shared.p);
         });

@@ -143,6 +143,7 @@ matmul(Strided<Out, 4> out, Strided<float, 4> parts, Strided<const Value, 5> wid
       NO_UNROLL for (int i = 0; i < steps; i++, cursor.advance()) {
         cursor.wait_until_full();
         if constexpr (WGMMA) fence_async_proxy();
+        // A is the wide side, and B the strip.
         multiply(sums, shared.stages[cursor.stage], group, from_lane(shared.notes[cursor.stage].mask, 0));
         if constexpr (WGMMA) wgmma_wait<LAGS>();
         if (LAGS ? i > 0 : i + 1 < steps) done.release();

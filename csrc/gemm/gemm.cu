@@ -80,6 +80,7 @@ bool multiply(Sums& sums, Shared& shared, unsigned rows, unsigned columns, Curso
     };
     pin(product), wgmma_begin();
     UNROLL for (int k = 0; k < 4; k++) {
+      // A is the tokens and B the weights, or the reverse with SWAP.
       wgmma<e4m3>(product, rows + stage * ROWS * 8 + k * 2, columns + (stage * COLUMNS + start) * 8 + k * 2, k);
       if (k != READ_AFTER) continue;
       if (start == 0) UNROLL for (int half = 0; half < DOWN; half++)

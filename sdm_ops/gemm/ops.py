@@ -13,7 +13,7 @@ from . import inputs, launch, reference
 from .inputs import BLOCK, Mode, Product
 
 
-def _quantized_like(x: Tensor, block_rows: int) -> tuple[Tensor, Tensor]:
+def quantized_like(x: Tensor, block_rows: int) -> tuple[Tensor, Tensor]:
     """The data's rows are padded with zeros to a multiple of 16."""
     *lead, K = x.shape
     data, steps = x.new_empty(*lead, ceil_div(K, 16) * 16, dtype=checks.E4M3), ceil_div(K, BLOCK)
@@ -23,7 +23,7 @@ def _quantized_like(x: Tensor, block_rows: int) -> tuple[Tensor, Tensor]:
 
 
 def _quantize(x: Tensor, block_rows: int = 1, pow2: bool = False) -> tuple[Tensor, Tensor]:
-    data, scale = _quantized_like(x, block_rows)
+    data, scale = quantized_like(x, block_rows)
     if x.numel():
         one_matrix = x.dim() < 3 or (block_rows == 1 and x.stride(-1) == 1)
         shapes = [
@@ -45,7 +45,7 @@ def _multiply(name: str, out: Tensor, x: Product) -> Tensor:
 
 def _quantize_outputs(x: Tensor, block_rows: int, pow2: bool) -> tuple[Tensor, Tensor]:
     inputs.check_quantize(x, block_rows)
-    data, scale = _quantized_like(x, block_rows)
+    data, scale = quantized_like(x, block_rows)
     return data.new_empty(x.shape), scale
 
 
@@ -183,7 +183,7 @@ def _fp8_linear_backward(
     """The gradients of `x`, empty unless asked for, and of `weight`."""
     (dx, d_weight), dy = _gradient_outputs(dy, x, weight, with_dx), _rows(dy)
     if with_dx and checks.uses_kernels(dy):
-        by_rows, by_columns = _quantized_like(dy, 1), _quantized_like(dy.T, 1)
+        by_rows, by_columns = quantized_like(dy, 1), quantized_like(dy.T, 1)
         launch.quantize_both(dy, *by_rows, *by_columns)
     else:
         by_rows, by_columns = _quantize(dy if with_dx else dy[:0]), _quantize(dy.T)

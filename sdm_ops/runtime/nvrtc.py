@@ -20,11 +20,12 @@ def unwrap(result: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def compile_source(source: str, arch: str) -> tuple[bytes, str]:
+def compile_source(source: str, arch: str, line_info: bool = False) -> tuple[bytes, str]:
     """The cubin, and the compiler's log with each kernel's registers and spills."""
     from cuda.bindings import nvrtc
 
     options = [f"-arch={arch}", "-std=c++17", "-default-device", f"-I{CSRC}", "-Xptxas=-v"]
+    options += ["-lineinfo"] * line_info
     program = unwrap(nvrtc.nvrtcCreateProgram(source.encode(), b"sdm_ops.cu", 0, [], []))
     try:
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])

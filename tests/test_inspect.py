@@ -1,0 +1,95 @@
+"""`sdm-ops inspect`, and through it, that every kernel builds and fits on each architecture."""
+
+import json
+import re
+
+import pytest
+import triton
+
+import sdm_ops
+from sdm_ops import inspection
+from sdm_ops.runtime import nvrtc
+
+from .test_cli import main, refusal
+from .test_runtime import python
+
+# The matrix instruction that Triton's products and the FP8 products should take.
+INSTRUCTIONS = {"sm_90": "wgmma", "sm_100": "tcgen05"}
+
+
+@pytest.mark.parametrize("arch", inspection.CARDS)
+def test_every_kernel_builds_and_fits(arch):
+    kernels = [json.loads(line) for line in python("-m", "tests.compile_all", arch).splitlines()]
+    sources = "".join(path.read_text() for path in nvrtc.CSRC.rglob("*.cu"))
+    absent = {"sm_80": {"gemm", "quantize", "quantize_both"}, "sm_90": set()}.get(arch, {"gemm"})
+    names = set(re.findall(r"\nKERNEL\(.*\)\n(\w+)", sources))
+    assert {k["name"] for k in kernels if k["language"] == "CUDA"} == names - absent
+    limit = inspection.CARDS[arch].shared_bytes
+    assert [k for k in kernels if k["shared_bytes"] > limit or k["warnings"]] == []
+    assert all(0 < k["registers"] * k["threads"] <= 65536 for k in kernels)
+
+    instruction = [INSTRUCTIONS.get(arch, "mma.sync")]
+    assert instruction in [k["matrix"] for k in kernels if k["name"] == "_product"]
+    if arch != "sm_80":
+        _, many_rows = (k for k in kernels if k["op"] == "fp8_gemm")
+        assert many_rows["matrix"] == instruction
+
+
+def test_every_op_can_be_inspected():
+    assert set(inspection.CALLS) == {name for name in sdm_ops.__all__ if name.islower()}
+
+
+@pytest.fixture
+def inspect(capsys, monkeypatch):
+    """In this process, which suits only the CUDA kernels if Triton's are being interpreted."""
+    monkeypatch.setattr(triton.knobs.runtime, "interpret", False)
+
+    def run(*arguments, status=0):
+        assert main(["inspect", *map(str, arguments)]) == status
+        return " ".join(capsys.readouterr().out.split())
+
+    return run
+
+
+def test_it_shows_how_the_probabilities_reach_the_second_product(inspect):
+    shown = inspect("paged_attention", "--D", 512)
+    first, second = (part.split("merge")[0] for part in shown.split(" product wgmma ")[1:])
+    assert "B the queries" in first and "A shared memory B shared memory result registers" in first
+    assert "B the probabilities" in second and "A shared memory, transposed B shared" in second
+    assert re.search(r"V_BLOCKS=8 .* threads 256 registers \d+, .* of 232,448 bytes", shown)
+
+    second = inspect("paged_attention", "--D", 512, "--arch", "sm_120").split("product mma.sync")[2]
+    assert "B the probabilities" in second and "A registers B registers" in second
+    assert "loaded by LDSM" in second
+
+
+def test_it_shows_the_layouts_of_a_triton_kernel():
+    shown = " ".join(python("-m", "sdm_ops", "inspect", "fp8_gemm", "--arch", "sm_100").split())
+    assert "BM=128" in shown and "product tcgen05" in shown
+    assert "A shared memory, 128x128xf8E4M3FN, nvmma_shared<" in shown
+    assert "result tensor memory, 128x128xf32" in shown
+
+
+def test_a_kernel_that_does_not_fit_fails_the_command(inspect, monkeypatch):
+    small = inspection.CARDS["sm_90"]._replace(shared_bytes=64)
+    monkeypatch.setitem(inspection.CARDS, "sm_90", small)
+    assert "of 64 bytes: TOO MUCH" in inspect("memory_step", status=1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("softmax", "invalid choice"),
+        ("fp8_gemm --arch sm_75", "invalid choice"),
+        ("fp8_gemm --arch sm_80", "from sm_89 on"),
+        ("fp8_gemm --K 100", "K a multiple of 16"),
+        ("fp8_gemm --M 0", "positive integer"),
+        ("fp8_gemm --M 2000000", "at most 1048576"),
+        ("paged_attention --D 1024", "up to 576"),
+        ("paged_attention --dtype float32", "expected q"),
+        ("blocksparse_sdd --M 1048576 --N 1048576", "4,194,304 whole blocks"),
+        ("blocksparse_sdd --M 100", "whole blocks of 64"),
+    ],
+)
+def test_it_names_what_is_wrong_with_a_call(inspect, capsys, arguments, cause):
+    assert cause in refusal(capsys, "inspect", *arguments.split())
