@@ -1,0 +1,166 @@
+"""Hugging Face models on our attention, cache and FP8 layers, against stock transformers."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from sdm_ops import FP8Linear
+from sdm_ops.transformers import PagedCache, use_fp8_linear
+
+from .compare import assert_close, relative_error
+from .perplexity import MODEL, perplexity
+
+SMALL = dict(vocab_size=96, hidden_size=64, intermediate_size=96, num_hidden_layers=2)
+SMALL |= dict(num_attention_heads=4, num_key_value_heads=2, head_dim=16, initializer_range=0.2)
+SMALL |= dict(pad_token_id=0, bos_token_id=None, eos_token_id=None)
+FAMILIES = {
+    "llama": {},
+    "mistral": dict(sliding_window=4),
+    "gemma2": dict(sliding_window=4, attn_logit_softcapping=1.5, query_pre_attn_scalar=7),
+    "gpt_oss": dict(sliding_window=4, num_local_experts=2, num_experts_per_tok=1),  # has sinks
+}
+# SmolLM2-135M's, but for the depth and the vocabulary.
+SMOL = dict(hidden_size=576, intermediate_size=1536, num_attention_heads=9, num_key_value_heads=3)
+SMOL |= dict(head_dim=64, initializer_range=0.04)
+
+
+def pair(family="llama", **options):
+    """A random model on stock attention, and on ours."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **SMALL | FAMILIES[family] | options)
+    stock = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    (ours := copy.deepcopy(stock)).set_attn_implementation("sdm_ops")
+    return stock, ours
+
+
+def batch(side="left", device="cpu"):
+    mask = torch.arange(9) < torch.tensor([[9], [1], [6]])
+    mask = mask.flip(1) if side == "left" else mask
+    ids = torch.randint(1, 96, (3, 9), generator=torch.Generator().manual_seed(0)) * mask
+    return dict(input_ids=ids.to(device), attention_mask=mask.long().to(device))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("cache", [PagedCache, lambda: None], ids=["paged", "stock cache"])
+def test_a_padded_batch_generates_the_same_logits(family, cache):
+    stock, ours = pair(family)
+    options = dict(batch(), max_new_tokens=7, output_logits=True, return_dict_in_generate=True)
+    got, expected = ours.generate(**options, past_key_values=cache()), stock.generate(**options)
+    assert torch.equal(got.sequences, expected.sequences)
+    assert_close(torch.stack(got.logits), torch.stack(expected.logits))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_plain_forward_agrees_on_the_live_tokens(side):
+    (stock, ours), given = pair("mistral"), batch(side)
+    got, live = ours(**given, use_cache=False).logits, given["attention_mask"].bool()
+    assert got.isfinite().all()
+    assert_close(got[live], stock(**given).logits[live])
+
+
+def test_the_kernels_give_the_logits_of_stock_transformers(kernels):
+    stock, ours = (model.to(kernels.device).half() for model in pair(**SMOL))
+    given, cache = batch(device=kernels.device), PagedCache()
+    ids, mask = given.values()
+    stock.set_attn_implementation("sdpa")  # in float64, "eager" gives NaN on a padded batch
+    with torch.no_grad():
+        expected = stock.double()(**given).logits
+        parts = [
+            ours(ids[:, a:b], attention_mask=mask[:, :b], past_key_values=cache).logits
+            for a, b in ((0, 7), (7, 8), (8, 9))
+        ]
+    assert_close(torch.cat(parts, 1)[mask.bool()], expected[mask.bool()])
+
+
+def test_beams_and_drafts_edit_only_the_page_table():
+    stock, ours = pair()
+    repeating = torch.tensor([[5, 6, 7] * 4])
+    for options in (
+        dict(batch(), num_beams=3),
+        dict(input_ids=repeating, prompt_lookup_num_tokens=3),
+    ):
+        got = ours.generate(**options, max_new_tokens=12, past_key_values=PagedCache())
+        assert torch.equal(got, stock.generate(**options, max_new_tokens=12))
+
+
+@torch.no_grad()
+def test_a_prefix_can_be_copied_shared_and_reset():
+    (stock, ours), ids, prefix = pair(), batch()["input_ids"][:1], PagedCache()
+    ours(ids[:, :5], past_key_values=prefix)
+    (cache := copy.deepcopy(prefix)).batch_repeat_interleave(2)
+    got, expected = ours(ids[:, 5:].repeat(2, 1), past_key_values=cache), stock(ids).logits
+    assert_close(got.logits, expected[:, 5:].repeat(2, 1, 1))
+    assert prefix.get_seq_length() == 5
+    with pytest.raises(ValueError, match="a batch of 2, got 1"):
+        ours(ids, past_key_values=cache)
+    cache.reset()
+    assert_close(ours(ids, past_key_values=cache).logits, expected)
+
+
+def test_what_cannot_be_served_is_refused():
+    (stock, ours), ids = pair(attention_dropout=0.1), batch()["input_ids"][:1, :4]
+    with pytest.raises(AttributeError, match='expected attn_implementation="sdm_ops"'):
+        stock(ids, past_key_values=PagedCache())
+    for cause, options in (
+        ("static", dict(past_key_values=transformers.StaticCache(ours.config, 16))),
+        ("packed", dict(position_ids=torch.tensor([[0, 1, 0, 1]]), use_cache=False)),
+        ("2-D attention_mask", dict(attention_mask=torch.zeros(1, 1, 4, 4))),
+        (r"attention_mask \[1, 4\], got \[1, 3\]", dict(attention_mask=torch.ones(1, 3))),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            ours(ids, **options)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        ours(ids).logits.sum().backward()
+    with pytest.raises(ValueError, match=r"model\.eval"):
+        ours.train()(ids)
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+def test_linear_layers_are_swapped(trainable):
+    (stock, _), ids = pair(initializer_range=0.02, attention_bias=True), batch()["input_ids"]
+    model, other = copy.deepcopy(stock), pair(attention_bias=True)[0]
+    options = dict(skip=["lm_head", "0.mlp.up_proj"], trainable=trainable)
+    names = use_fp8_linear(model, **options)
+    assert len(names) == 13 and all(type(model.get_submodule(n)) is FP8Linear for n in names)
+    assert use_fp8_linear(model, **options) == []
+    logits = model(ids).logits
+    assert 0 < relative_error(logits, stock(ids).logits) < 0.08
+
+    use_fp8_linear(other, **options)
+    other.load_state_dict(model.state_dict())
+    assert torch.equal(other(ids).logits, logits)
+    if trainable:
+        logits.square().sum().backward()
+        assert all(p.grad.any() for p in model.parameters())
+
+
+def test_layers_of_other_sizes_are_left():
+    assert use_fp8_linear(pair(intermediate_size=40)[0], skip="self_attn.o_proj") == [
+        *(f"model.layers.{i}.self_attn.{x}_proj" for i in range(2) for x in "qkv"),
+        "lm_head",
+    ]
+
+
+def test_real_weights_generate_the_same_tokens_and_survive_fp8():
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    except OSError:
+        pytest.skip(f"{MODEL} cannot be downloaded")
+    questions = ["What is the capital of France?", "Hi!", "Write a Python function that adds two."]
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    given = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
+    )
+    assert not given["attention_mask"].all()
+    expected = model.generate(**given, max_new_tokens=20, do_sample=False)
+    model.set_attn_implementation("sdm_ops")
+    got = model.generate(**given, max_new_tokens=20, do_sample=False, past_key_values=PagedCache())
+    assert torch.equal(got, expected) and "Paris" in tokenizer.decode(got[0])
+
+    before = perplexity(model, tokenizer, windows=1, length=256)
+    assert len(use_fp8_linear(model)) == 210
+    assert perplexity(model, tokenizer, windows=1, length=256) == pytest.approx(before, rel=0.05)
