@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import hashlib
 import os
@@ -78,7 +79,11 @@ def _patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
 
 @contextlib.contextmanager
 def kernels_on_cpu(submit=_submit, card=HOPPER):
+    # The interpreter spends much of its time on overflow checks, whose results it then drops.
+    builder = interpreter.interpreter_builder
+    options = dataclasses.replace(builder.options, sanitize_overflow=False)
     with (
+        mock.patch.object(builder, "options", options),
         mock.patch.object(checks, "uses_kernels", lambda tensor: True),
         mock.patch.object(cuda, "_submit", submit),
         mock.patch.object(cuda, "_encode_map", _tensor_map),

@@ -29,7 +29,13 @@ alignas(1024) static unsigned char shared_memory[RANKS][227 * 1024];
 static int rank;  // of the running block, in its cluster
 // Values are exchanged through two alternating buffers, so one barrier for each exchange is enough.
 struct Barrier { int members, arrived; unsigned round; unsigned long long values[2][1024]; };
-static struct Thread { void* resume[5]; bool started, done; } threads[RANKS][1024];
+static struct Thread {
+  void* resume[5];
+  const Barrier* barrier;  // the last that it came to, and in which round
+  unsigned round;
+  bool started, done;
+  bool can_run() const { return !done && !(barrier && barrier->round == round); }
+} threads[RANKS][1024];
 static Barrier cluster, blocks[RANKS], warps[RANKS][32], warpgroups[RANKS][8];
 static void* scheduler[5];
 static void (*body)();
@@ -46,7 +52,9 @@ static void release_if_full(Barrier& barrier) {
 }
 
 static const unsigned long long* exchange(Barrier& barrier, int member, unsigned long long value) {
-  const unsigned round = barrier.round;
+  Thread& self = threads[rank][threadIdx.x];
+  const unsigned round = self.round = barrier.round;
+  self.barrier = &barrier;
   barrier.values[round % 2][member] = value, barrier.arrived++;
   release_if_full(barrier);
   while (barrier.round == round) yield();
@@ -99,7 +107,7 @@ int launch(void (*kernel)(Parameter...), void** given, int count, int size, int 
     while (cluster.members) {
       progress = false;
       for (rank = ranks - 1; rank >= 0; rank--) for (int i = size - 1; i >= 0; i--)
-        if (!threads[rank][i].done) blockIdx.x = b + rank, threadIdx.x = i, run(threads[rank][i]);
+        if (threads[rank][i].can_run()) blockIdx.x = b + rank, threadIdx.x = i, run(threads[rank][i]);
       if (!progress) return 1;
     }
   }
