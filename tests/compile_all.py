@@ -1,7 +1,7 @@
 """Inspects a set of calls that reaches every kernel, for one architecture.
 
 Run as `python -m tests.compile_all sm_90`: Triton cannot both compile and interpret in one
-process. Prints one JSON record for each kernel.
+process. Prints one JSON record for each kernel. `--quick` builds the memory kernels in one size.
 """
 
 import functools
@@ -24,13 +24,14 @@ def rarer_kernels():
     blocksparse_dsd(empty(1, layout.nnz, 16, 16), empty(1, 1, 2048, 2048), layout)
 
 
-def cases():
+def cases(quick):
     # The flagship's sizes, and then the widest float32 variant and an unaligned one.
-    for dtype, W, D, S in (
+    sizes = (
         (torch.bfloat16, 64, 1024, 256**2),
         (torch.float32, 256, 128, 256**2),
         (torch.float16, 8, 35, 32**2),
-    ):
+    )
+    for dtype, W, D, S in sizes[:1] if quick else sizes:
         shape = dict(H=1, S=S, D=D, W=W, R=W, dtype=dtype)
         yield "product_key_topk", dict(columns=int(S**0.5), k=W, dtype=dtype)
         yield from (("memory_scan", dict(shape, T=2100, packed=p)) for p in (False, True))
@@ -54,9 +55,9 @@ def cases():
     yield "blocksparse_softmax", {}
 
 
-def main(arch):
+def main(arch, quick):
     card = CARDS[arch]
-    calls = [(op, functools.partial(CALLS[op], **options)) for op, options in cases()]
+    calls = [(op, functools.partial(CALLS[op], **options)) for op, options in cases(quick)]
     assert {op for op, _ in calls} == set(CALLS)
     for op, call in [*calls, ("other", rarer_kernels)]:
         for kernel in record(card, call) if card.capability >= 89 or "fp8" not in op else ():
@@ -67,4 +68,4 @@ def main(arch):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], "--quick" in sys.argv)

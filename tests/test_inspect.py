@@ -5,6 +5,7 @@ import re
 
 import pytest
 import triton
+from hypothesis import settings
 
 import sdm_ops
 from sdm_ops import inspection
@@ -19,7 +20,10 @@ INSTRUCTIONS = {"sm_90": "wgmma", "sm_100": "tcgen05"}
 
 @pytest.mark.parametrize("arch", inspection.CARDS)
 def test_every_kernel_builds_and_fits(arch):
-    kernels = [json.loads(line) for line in python("-m", "tests.compile_all", arch).splitlines()]
+    # Hopper has paths of its own, and no card has less shared memory than sm_89.
+    all_sizes = arch in ("sm_89", "sm_90") or settings.default == settings.get_profile("thorough")
+    records = python("-m", "tests.compile_all", arch, *[] if all_sizes else ["--quick"])
+    kernels = [json.loads(line) for line in records.splitlines()]
     sources = "".join(path.read_text() for path in nvrtc.CSRC.rglob("*.cu"))
     absent = {"sm_80": {"gemm", "quantize", "quantize_both"}, "sm_90": set()}.get(arch, {"gemm"})
     names = set(re.findall(r"\nKERNEL\(.*\)\n(\w+)", sources))
