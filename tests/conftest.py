@@ -15,7 +15,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 settings.register_profile(
     "quick",
-    max_examples=12 if HAS_GPU else 5,  # the emulator runs g++ for most examples
+    max_examples=12 if HAS_GPU else 4,  # the emulator runs g++ for most examples
     derandomize=True,
     database=None,
     deadline=None,

@@ -30,7 +30,9 @@ def _load(source, name):
         return emulator::launch({name}, arguments, blocks, size, shared, n); }}"""
     flags = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing"]
     flags += ["-fno-gnu-unique", "-Wl,-Bsymbolic", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]
-    command = ["g++", *flags, f"-I{HERE}", f"-I{nvrtc.CSRC}", "-xc++", "-", "-o"]
+    flags += ["-fno-exceptions", "-fno-threadsafe-statics", "-fno-asynchronous-unwind-tables"]
+    libraries = ["-nodefaultlibs", "-lm", "-lgcc", "-lc"]  # libstdc++ is slow to link
+    command = ["g++", *flags, f"-I{HERE}", f"-I{nvrtc.CSRC}", "-xc++", "-", *libraries, "-o"]
     headers = [path.read_text() for path in sorted(HERE.glob("*.cuh"))]
     parts = [source, *flags, nvrtc._toolchain_digest(), *headers]
     directory = Path(tempfile.gettempdir(), f"sdm_ops_emulator_{os.getuid()}")
