@@ -1,18 +1,14 @@
-"""The demo and the benchmark."""
+"""The demo and bench commands."""
 
-import itertools
 import json
 import re
 
 import pytest
 import torch
 
-from sdm_ops import FP8Linear, bench, demo
+from sdm_ops import bench, demo
 from sdm_ops.bench.case import Case, Workload
 from sdm_ops.cli import main
-from sdm_ops.demo.generate import Decoder
-from sdm_ops.demo.model import CONTEXT, Model
-from sdm_ops.demo.train import CPU_RECIPE, GPU_RECIPE, autocast, train
 
 TEXT = "Grüße aus dem Speicher: the quick brown fox jumps over the lazy dog.\n" * 150
 
@@ -58,72 +54,6 @@ def test_demo_names_what_is_wrong_with_a_file(tmp_path, capsys, monkeypatch, con
     if content is not None:
         (tmp_path / "text.txt").write_bytes(content)
     assert re.search(cause, refusal(capsys, "demo", tmp_path / "text.txt"))
-
-
-def manual(device):
-    return torch.frombuffer(bytearray(demo.read_text(None)), dtype=torch.uint8).to(device)
-
-
-def test_generation_follows_the_training_forward(device):
-    torch.manual_seed(0)
-    model, prompt = Model(CPU_RECIPE.config, 2).to(device), manual(device)[:40]
-    decoder = Decoder(model, prompt.device, temperature=0, captured=device == "cuda")
-    decoder.start(prompt)
-    sample = prompt.new_tensor(list(decoder.take(30))).long()
-    with autocast(prompt.device):
-        logits = model(torch.cat([prompt, sample[:-1]])[None])[0, 40 - CONTEXT :]
-    shortfall = logits.amax(-1) - logits.gather(-1, sample[:, None])[:, 0]
-    assert shortfall.max() <= (0.05 if device == "cuda" else 1e-5)
-
-
-def test_loss_curve_agrees_with_the_reference_ops(kernels, monkeypatch):
-    on_gpu = kernels.device == "cuda"
-    recipe = (
-        GPU_RECIPE._replace(layers=2, length=160, steps=30)
-        if on_gpu
-        else CPU_RECIPE._replace(batch=2, steps=6)
-    )
-
-    def curve():
-        torch.manual_seed(0)
-        model = Model(recipe.config, recipe.layers).to(kernels.device)
-        return torch.stack(list(train(model, manual(kernels.device), recipe, compiled=False)))
-
-    got = curve()
-    with monkeypatch.context() as patch:
-        patch.setattr("sdm_ops.runtime.checks.uses_kernels", lambda tensor: False)
-        expected = curve()
-    print(
-        "losses",
-        got[-1].item(),
-        expected[-1].item(),
-        "largest gap",
-        (got - expected).abs().max().item(),
-    )
-    assert got[-1] < got[0]
-    torch.testing.assert_close(got, expected, rtol=0.02 if on_gpu else 1e-4, atol=0)
-
-
-def test_the_demo_model_learns_as_well_with_fp8_layers(device):
-    recipe = (
-        GPU_RECIPE._replace(layers=2, length=160, steps=150)
-        if device == "cuda"
-        else CPU_RECIPE._replace(layers=1, batch=8, steps=60)
-    )
-
-    def loss(fp8):
-        torch.manual_seed(0)
-        model = Model(recipe.config, recipe.layers).to(device)
-        for block, i in itertools.product(model.blocks, (1, 3) if fp8 else ()):
-            layer = FP8Linear(*block.mlp[i].weight.shape[::-1], device="meta")
-            layer.weight, layer.bias, block.mlp[i] = block.mlp[i].weight, block.mlp[i].bias, layer
-        losses = list(train(model, manual(device), recipe, compiled=False))
-        assert losses[-1] < 0.7 * losses[0]
-        return float(torch.stack(losses[-30:]).mean())
-
-    got, expected = loss(True), loss(False)
-    print("loss with FP8", got, "without", expected)
-    assert got == pytest.approx(expected, rel=0.02)
 
 
 def test_bench_refuses_before_it_measures(capsys, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""`sdm-ops demo`: trains a small byte-level model with memory layers, then generates from it."""
+"""`sdm-ops demo`: trains a small byte-level hybrid model, then serves many prompts from it."""
 
 import sys
 import time
@@ -6,15 +6,15 @@ from pathlib import Path
 
 import torch
 
-from .generate import Decoder
 from .model import Model
+from .server import Request, Server
 from .train import CPU_RECIPE, GPU_RECIPE, evaluate, train
 
 __all__: list[str] = []
 
 MIN_CHARACTERS, MAX_CHARACTERS = 2_000, 100_000_000
 _MOST_HELD_OUT = 50_000
-_PROMPT_BYTES, _SAMPLE_BYTES = 64, 500
+_REQUESTS, _ROWS, _PROMPT_BYTES, _SAMPLE_BYTES = 12, 8, 64, 500  # the last two at most
 
 
 def read_text(path: Path | None) -> bytes:
@@ -47,6 +47,28 @@ def _show_progress(step: int, steps: int, loss: torch.Tensor) -> None:
         print(bar, end="\r" if redraw and step < steps else "\n", file=sys.stderr, flush=True)
 
 
+def _sample(logits: torch.Tensor) -> torch.Tensor:
+    return (logits / 0.7).softmax(-1).multinomial(1)[:, 0]
+
+
+def _serve(model: Model, text: bytes, captured: bool) -> None:
+    """Continues prompts of many lengths from `text`, and shows the longest."""
+    requests = []
+    for i in range(1, _REQUESTS + 1):
+        start = (len(text) - _PROMPT_BYTES) * i // _REQUESTS
+        prompt = list(text[start : start + _PROMPT_BYTES * i // _REQUESTS])
+        requests.append(Request(prompt, len(prompt) + _SAMPLE_BYTES * i // _REQUESTS))
+    new_tokens = sum(request.length - len(request.tokens) for request in requests)
+    server = Server(model, _ROWS, requests[-1].length, captured)
+    began = time.perf_counter()
+    *_, longest = server.serve(requests, _sample)
+    rate = new_tokens / (time.perf_counter() - began)
+    how = f"{_REQUESTS} requests, up to {_ROWS} at a time{' from CUDA graphs' * captured}"
+    print(f"Served {how}, at {rate:,.0f} tokens per second. The longest:\n")
+    shown = bytes(longest.tokens).decode(errors="replace")
+    print("".join(c if c.isprintable() or c in "\n\t" else "?" for c in shown))
+
+
 def run(text: bytes, steps: int | None = None) -> None:
     gpu = torch.cuda.is_available()
     device, recipe = torch.device("cuda" if gpu else "cpu"), GPU_RECIPE if gpu else CPU_RECIPE
@@ -54,9 +76,10 @@ def run(text: bytes, steps: int | None = None) -> None:
     data = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(device)
     split = len(data) - min(len(data) // 10, _MOST_HELD_OUT)
     torch.manual_seed(0)
-    model = Model(recipe.config, recipe.layers).to(device)
+    fp8 = gpu and torch.cuda.get_device_capability() >= (8, 9)
+    model = Model(recipe.config, fp8).to(device)
     if gpu:
-        print(f"On {torch.cuda.get_device_name()}, with torch.compile(fullgraph=True).")
+        print(f"On {torch.cuda.get_device_name()}, with {'FP8 layers and ' * fp8}torch.compile.")
         print("The first step compiles, which can take a minute.")
     else:
         print("No GPU found: running a tiny model on the CPU, through the plain PyTorch ops.")
@@ -71,12 +94,4 @@ def run(text: bytes, steps: int | None = None) -> None:
     rate = max(recipe.steps - 1, 1) * recipe.batch * recipe.length / (time.perf_counter() - began)
     print(f"Trained at {rate:,.0f} tokens per second.")
     print(f"Held-out loss: {evaluate(model, data[split:], recipe):.3f} nats per byte.")
-
-    decoder = Decoder(model, device, temperature=0.7, captured=gpu)
-    decoder.start(data[split : split + _PROMPT_BYTES])
-    began = time.perf_counter()
-    sample = decoder.take(_SAMPLE_BYTES)
-    rate = _SAMPLE_BYTES / (time.perf_counter() - began)
-    print(f"Generated at {rate:,.0f} tokens per second{' from a CUDA graph' * gpu}:\n")
-    shown = (text[split : split + _PROMPT_BYTES] + sample).decode(errors="replace")
-    print("".join(c if c.isprintable() or c in "\n\t" else "?" for c in shown))
+    _serve(model.freeze(torch.bfloat16 if gpu else torch.float32), text[split:], gpu)

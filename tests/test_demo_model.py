@@ -1,0 +1,121 @@
+"""The demo's model, its training and its server."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from sdm_ops import demo
+from sdm_ops.demo.model import Model
+from sdm_ops.demo.server import Request, Server, greedy
+from sdm_ops.demo.train import CPU_RECIPE, GPU_RECIPE, train
+
+# Prompts and lengths: one token, several chunks, and far enough to go round a ring of pages.
+LENGTHS = [(1, 4), (45, 52), (9, 50), (8, 9), (20, 31), (3, 12)]
+
+
+def manual(device):
+    return torch.frombuffer(bytearray(demo.read_text(None)), dtype=torch.uint8).to(device)
+
+
+def frozen(device, dtype, fp8):
+    torch.manual_seed(0)
+    return Model(CPU_RECIPE.config, fp8).to(device).freeze(dtype)
+
+
+def serve(model, lengths=LENGTHS, **options):
+    """Each request's tokens, and the logits that it was given."""
+    text = list(demo.read_text(None))
+    requests = [Request(text[99 * i :][:n], length) for i, (n, length) in enumerate(lengths)]
+    server, seen = Server(model, 3, 64, chunk=8, **options), {id(r): [] for r in requests}
+
+    def follow_the_text(logits):
+        for request, row in zip(server.running.values(), logits.clone(), strict=True):
+            seen[id(request)].append(row)
+        return torch.tensor([text[sum(r.tokens)] for r in server.running.values()])
+
+    assert len(list(server.serve(requests, follow_the_text))) == len(requests)
+    assert [len(r.tokens) for r in requests] == [length for _, length in lengths]
+    return [(r.tokens, torch.stack(seen[id(r)])) for r in requests]
+
+
+def assert_follows_training(model, served, tolerance):
+    for tokens, got in served:
+        expected = model(torch.tensor([tokens[:-1]], device=got.device))[0, -len(got) :]
+        assert ((got - expected).norm(dim=-1) < tolerance * expected.norm(dim=-1)).all()
+
+
+def test_requests_that_join_and_leave_follow_the_training_forward(plain):
+    model = frozen("cpu", torch.float64, fp8=False)
+    assert_follows_training(model, serve(model), 1e-6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_captured_steps_give_the_bits_of_eager_ones(kernels, compiled):
+    model = frozen("cuda", torch.bfloat16, fp8=torch.cuda.get_device_capability() >= (8, 9))
+    torch.use_deterministic_algorithms(not compiled, warn_only=True)
+    served = serve(model, captured=True, compiled=compiled)
+    for (_, got), (_, expected) in zip(served, serve(model, compiled=compiled), strict=True):
+        assert torch.equal(got, expected)
+    assert_follows_training(
+        model, served, 0.2
+    )  # a near tie may select another of a token's 4 slots
+
+
+def test_one_traced_step_serves_each_kind_of_layer(plain, monkeypatch):
+    graphs, compile_with = [], torch.compile
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **named: compile_with(f, backend=backend, **named)
+    )
+    torch.compiler.reset()
+    model = frozen("cpu", torch.float32, fp8=True)
+    lengths = [(1, 3), (2, 5), (3, 8)]
+    for got, expected in zip(
+        serve(model, lengths, compiled=True), serve(model, lengths), strict=True
+    ):
+        torch.testing.assert_close(got, expected)
+    assert len(graphs) <= 6 and "fp8_gemm" in graphs[0].code
+
+
+@pytest.mark.parametrize(
+    ("tokens", "length"), [([], 5), ([1], 1), ([1], 65), ([256], 5), ([-1], 5)]
+)
+def test_a_bad_request_is_refused_and_takes_no_row(tokens, length):
+    server = Server(frozen("cpu", torch.float32, fp8=False), 1, 64)
+    with pytest.raises(ValueError, match="expected"):
+        server.join(Request(tokens, length))
+    assert [len(r.tokens) for r in server.serve([Request([1], 3)], greedy)] == [3]
+
+
+def losses(recipe, device, fp8=False):
+    torch.manual_seed(0)
+    model = Model(recipe.config, fp8).to(device)
+    return torch.stack(list(train(model, manual(device), recipe, compiled=False)))
+
+
+def test_loss_curve_agrees_with_the_reference_ops(kernels, monkeypatch):
+    on_gpu = kernels.device == "cuda"
+    recipe = GPU_RECIPE._replace(length=160, steps=30)
+    recipe = recipe if on_gpu else CPU_RECIPE._replace(batch=1, steps=6)
+    got = losses(recipe, kernels.device)
+    monkeypatch.setattr("sdm_ops.runtime.checks.uses_kernels", lambda tensor: False)
+    assert got[-1] < got[0]
+    expected = losses(recipe, kernels.device)
+    torch.testing.assert_close(got, expected, rtol=0.02 if on_gpu else 1e-4, atol=0)
+
+
+def test_the_model_learns_as_well_with_fp8_layers(device):
+    recipe = GPU_RECIPE._replace(length=160, steps=150)
+    if device == "cpu":
+        config = dataclasses.replace(CPU_RECIPE.config, layers=1)
+        recipe = CPU_RECIPE._replace(config=config, batch=8, steps=60)
+    got, expected = losses(recipe, device, fp8=True), losses(recipe, device)
+    print("loss with FP8", got[-30:].mean(), "without", expected[-30:].mean())
+    assert got[-1] < 0.7 * got[0]
+    torch.testing.assert_close(got[-30:].mean(), expected[-30:].mean(), rtol=0.02, atol=0)
