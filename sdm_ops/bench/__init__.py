@@ -10,13 +10,19 @@ from typing import Any
 
 import torch
 
-from . import attention, blocksparse, gemm, memory, timing
+from . import attention, blocksparse, gemm, memory, model, timing
 from .case import PEER_CARD, Case
 from .ceilings import Ceilings, measure_ceilings
 
 __all__: list[str] = []
 
-FAMILIES = {"memory": memory, "attention": attention, "gemm": gemm, "blocksparse": blocksparse}
+FAMILIES = {
+    "memory": memory,
+    "attention": attention,
+    "gemm": gemm,
+    "blocksparse": blocksparse,
+    "model": model,
+}
 _COLUMNS = {
     "us": ("time, us", "{:,.1f}"),
     "ceiling_share": ("of ceiling", "{:.0%}"),
@@ -24,7 +30,13 @@ _COLUMNS = {
     "kept_mib": ("kept, MiB", "{:,.0f}"),
     "error": ("error", "{:.1e}"),
     "peer_us": ("peer, us", "{:,.1f}"),
+    "tokens_per_s": ("tokens/s", "{:,.0f}"),
 }
+
+
+def _columns(family: str) -> dict[str, tuple[str, str]]:
+    unused = "tokens_per_s" if FAMILIES[family].PEER else "peer_us"
+    return {key: column for key, column in _COLUMNS.items() if key != unused}
 
 
 def _measure(case: Case, ceilings: Ceilings) -> dict[str, Any]:
@@ -34,13 +46,14 @@ def _measure(case: Case, ceilings: Ceilings) -> dict[str, Any]:
     errors = work.errors()
     if not all(error <= work.tolerance for error in errors.values()):
         return {"correct": False, "errors": errors}
-    us = timing.microseconds(work.calls)
+    us = timing.microseconds(work.calls, work.captured)
     return {
         "correct": True,
         "errors": errors,
         "error": max(errors.values()),
         "us": us,
         "ceiling_share": ceilings.least_us(work) / us,
+        "tokens_per_s": work.tokens and work.tokens / us * 1e6,
         "peak_mib": timing.memory_bytes(work.calls[0])[0] / 2**20,
         "kept_mib": timing.memory_bytes(work.forward)[1] / 2**20 if work.forward else None,
         "baselines_us": {name: timing.microseconds(c) for name, c in work.baselines.items()},
@@ -57,7 +70,7 @@ def format_row(row: dict[str, Any]) -> str:
         return _line(row["case"], [f"skipped: {row['skipped']}"])
     if not row["correct"]:
         return _line(row["case"], [f"WRONG, with relative errors {row['errors']}"])
-    cells = [(row[key], form) for key, (_, form) in _COLUMNS.items()]
+    cells = [(row[key], form) for key, (_, form) in _columns(row["family"]).items()]
     cells += [(row["baselines_us"].get(b), "{:,.1f}") for b in FAMILIES[row["family"]].BASELINES]
     return _line(row["case"], ("-" if x is None else form.format(x) for x, form in cells))
 
@@ -77,7 +90,8 @@ def run(cases: list[tuple[str, str]], json_path: Path | None) -> bool:
     print(f"{card}: {ceilings.describe()}.\nPeer times are recorded, on {PEER_CARD}.")
     for title, names in itertools.groupby(cases, lambda case: case[0]):
         family, gains = FAMILIES[title], []
-        print("\n" + _line(title, (*(head for head, _ in _COLUMNS.values()), *family.BASELINES)))
+        heads = [head for head, _ in _columns(title).values()]
+        print("\n" + _line(title, (*heads, *family.BASELINES)))
         for _, name in names:
             try:
                 result = _measure(family.CASES[name], ceilings)

@@ -18,6 +18,8 @@ class Workload(NamedTuple):
     forward: Call | None = None  # of a training step, to see what it keeps for the backward
     only_reads: bool = False  # nearly all of `least_bytes`, which is faster than copying
     operations: tuple[torch.dtype, int] = (torch.bfloat16, 0)  # for the tensor cores
+    captured: bool = True  # whether the calls are timed in a graph, or with the host's part
+    tokens: int | None = None  # that one call generates
 
 
 class Case(NamedTuple):

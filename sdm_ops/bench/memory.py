@@ -16,6 +16,7 @@ from .timing import COLD_BYTES
 
 PEER = "sparse-delta-memory 2.0.0"
 BASELINES = ("PyTorch",)
+FLAGSHIP_LAYER = MemoryConfig(2048, 2, 65536, output_gate=True, normalize_readings=True)
 _CHECKED_TOKENS = 4200  # of the first sequence: into a third chunk, and seconds for the token loop
 
 
@@ -194,9 +195,8 @@ def _topk(k: int) -> Workload:
 
 
 def _flagship_layer() -> SparseDeltaMemory:
-    config = MemoryConfig(2048, 2, 65536, output_gate=True, normalize_readings=True)
     with torch.device("cuda"):
-        return SparseDeltaMemory(config).bfloat16()
+        return SparseDeltaMemory(FLAGSHIP_LAYER).bfloat16()
 
 
 def _layer_train() -> Workload:
@@ -248,6 +248,7 @@ CASES = {
     "layer train": Case(_layer_train, 63520),
     "layer step B1": Case(partial(_layer_step, 1), 99.5),
     "layer step B64": Case(partial(_layer_step, 64), 150.1),
+    "train flagship eager": Case(lambda: _train(Sizes())._replace(captured=False), None),
     "train 256 documents": Case(partial(_train, SIZES["flagship"], 256), None),
     "train 327680 tokens": Case(partial(_train, Sizes(T=327680)), None),
     "train 1048576 slots": Case(partial(_train, Sizes(S=2**20, D=256)), None),

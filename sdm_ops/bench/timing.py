@@ -13,23 +13,28 @@ COLD_BYTES = 200_000_000  # inputs to rotate through, so that none is still in L
 _BURST_SECONDS, _PAUSE_SECONDS = 0.03, 0.25
 
 
-def microseconds(calls: Sequence[Call]) -> float:
-    """The time of one call: the median over replays of a CUDA graph that makes them all."""
+def microseconds(calls: Sequence[Call], captured: bool = True) -> float:
+    """The time of one call: the median over rounds of them all, each one graph if `captured`."""
     calls = list(calls) * -(-3 // len(calls))
-    calls[0]()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+
+    def run() -> None:
         for call in calls:
             call()
-    graph.replay()
+
+    calls[0]()
+    if captured:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            run()
+    replay = graph.replay if captured else run
+    replay()
     torch.cuda.synchronize()
     time.sleep(_PAUSE_SECONDS)
     times: list[float] = []
     while len(times) < 3 or (len(times) < 30 and sum(times) < _BURST_SECONDS * 1e3):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(200_000)  # keeps the card busy while the replay is being queued
+        torch.cuda._sleep(200_000 * captured)  # keeps the card busy while the graph is queued
         start.record()
-        graph.replay()
+        replay()
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end))
