@@ -18,7 +18,7 @@ _WINDOW = 65536  # tokens times streams planned at once, which bounds prefill's 
 def _decode(pool: Tensor, x: Tokens, requests: Requests, y: Tensor) -> None:
     (P, H, S, D), (B, T), (offsets, commit, pad_row, rows) = pool.shape, x.v.shape[:2], requests
     assert rows is not None
-    lanes = 8 if T == 1 or (offsets is not None and commit is None) else 16
+    lanes = 8 if T == 1 else 16
     vec = vector_width(pool, lanes)
     places = None if offsets is None else locate(x, requests, P)
     deltas = None if commit is None else torch.empty_like(y, dtype=torch.float32)
