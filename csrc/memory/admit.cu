@@ -67,6 +67,7 @@ admit(Shape shape, int W, int R, int first_token, Strided<const WriteSlot, 4> k_
   }
   fold<1, 1>(&query_sum);
   raise_peak(bounds + index / shape.C * 2, largest_key);
+  __syncthreads();
   raise_peak(bounds + index / shape.C * 2 + 1, query_sum);
   if (lane == 0) tokens[index] = token;
 }

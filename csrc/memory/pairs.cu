@@ -11,14 +11,14 @@ constexpr int FEW = 6;  // up to this many earlier writes are followed by the en
 // Writes that have decayed below this are lost in the rounding of Work, even a chunk's worth of them.
 constexpr float NEGLIGIBLE = sizeof(Work) == 2 ? 0x1p-32f : 0x1p-48f;
 
-void sum_pairs(float* row, int entries, const int* slots, const Weights* weights, const Reach* reaches,
-               const Write* writes, Term* terms, const Token& token, const int* latest, const Shape& shape, i64 chunk) {
+void sum_pairs(float* row, int entries, const int* slots, const Weights* weights, const int* positions,
+               const Reach* reaches, const Write* writes, Term* terms, const Token& token, const int* latest,
+               const Shape& shape, i64 chunk) {
   const int lane = lane_index();
   for (int n = lane; n < entries; n += 32) {
-    const int slot = slots[n];
+    const int slot = slots[n], position = positions[n];
     const float weight = weights[n].weight;
-    Reach reach = reaches[n];
-    if (slot < 0) reach = {};
+    const Reach reach = slot < 0 ? Reach{} : reaches[position];
     const int count = reach.end - reach.begin, few = count <= FEW ? count : 0;
     Write own[FEW];
     UNROLL for (int m = 0; m < FEW; m++) own[m] = m < few ? writes[reach.begin + m] : Write{-1};
@@ -59,8 +59,8 @@ void sum_pairs(float* row, int entries, const int* slots, const Weights* weights
 // Rows are written up to the end of their diagonal block of 128. B is stored in `b_units[chunk]`.
 KERNEL(128)
 pairs(Shape shape, const Token* __restrict__ tokens, const int* __restrict__ slots, const Weights* __restrict__ weights,
-      const Reach* __restrict__ reaches, const Write* __restrict__ writes, const int* __restrict__ latest,
-      const float* bounds, Term* __restrict__ terms, Work* A, Work* B, float* b_units) {
+      const int* __restrict__ positions, const Reach* __restrict__ reaches, const Write* __restrict__ writes,
+      const int* __restrict__ latest, const float* bounds, Term* __restrict__ terms, Work* A, Work* B, float* b_units) {
   const int lane = lane_index();
   const unsigned block = blockIdx.x % (shape.C * 2 / WARPS);
   const bool reads = block % 2;
@@ -71,9 +71,9 @@ pairs(Shape shape, const Token* __restrict__ tokens, const int* __restrict__ slo
   __syncwarp();
 
   const Token token = tokens[index];
-  writes += chunk * shape.entries();
-  const int count = reads ? READS : WRITES;
-  sum_pairs(row, count, slots + at, weights + at, reaches + at, writes, terms + at, token, latest, shape, chunk);
+  reaches += chunk * shape.entries(), writes += chunk * shape.entries();
+  sum_pairs(row, reads ? READS : WRITES, slots + at, weights + at, positions + at, reaches, writes, terms + at, token,
+            latest, shape, chunk);
 
   const float unit = reads ? unit_for<15>(bounds[chunk * 2] * bounds[chunk * 2 + 1]) : 1.f, scale = 1.f / unit;
   if (reads && t == 0 && lane == 0) b_units[chunk] = unit;

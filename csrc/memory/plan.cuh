@@ -35,7 +35,7 @@ struct Log {
 
 // A sorted write as later entries see it. `weight` is beta * k.
 struct alignas(16) Write { int token; float weight; Log log; };
-// For an entry, the writes before it in its run.
+// For a sorted entry, the writes before it in its run.
 struct alignas(16) Reach { int begin, end; Log log; };
 // One step of row = decay * row + weight * u[token].
 struct alignas(16) Update { short token, first; int slot; float weight, decay; };
@@ -69,8 +69,13 @@ template <int BITS> float unit_for(float peak) {
   return __uint_as_float(min(max(exponent + 1 - BITS, 1), 253) << 23);
 }
 
-// Raises *peak to the largest x >= 0 of the warp. Such floats order as their bits do.
+// Raises *peak to the largest x >= 0 of the block. Such floats order as their bits do. Atomics on
+// one line of L2 take turns, so one for each warp would bound the lighter kernels.
 inline void raise_peak(float* peak, float x) {
-  const unsigned bits = __reduce_max_sync(ALL_LANES, __float_as_uint(x));
-  if (lane_index() == 0 && bits) atomicMax((unsigned*)peak, bits);
+  __shared__ unsigned of_warps[WARPS];
+  unsigned bits = __reduce_max_sync(ALL_LANES, __float_as_uint(x));
+  if (lane_index() == 0) of_warps[threadIdx.x / 32] = bits;
+  __syncthreads();
+  bits = __reduce_max_sync(ALL_LANES, of_warps[lane_index() % WARPS]);
+  if (threadIdx.x == 0 && bits) atomicMax((unsigned*)peak, bits);
 }

@@ -1,5 +1,5 @@
 // Follows each run of sorted entries, summing its log-decay and listing its writes.
-// One warp for each task. Bound by scattered reads and writes of records, all within L2.
+// One warp for each task. Bound by L2, through which it gathers the weights and writes its records.
 // Macros: those of plan.cuh.
 #include "memory/stretch.cuh"
 
@@ -19,7 +19,6 @@ trace(Shape shape, const Token* tokens, const Weights* weights, const Sorted* so
   // The chunk's warps bring what they scatter over into L2 together, in order.
   const int share = warp_index() % shape.tasks() * TASK + lane * 4;
   prefetch_to_l2(weights + share);
-  prefetch_to_l2(reaches + offset + share), prefetch_to_l2(reaches + offset + share + 2);
   if (leaving && share % E < WRITES) prefetch_to_l2(leaving + (chunk * shape.C + share / E) * WRITES + share % E);
 
   int next_write = task.begin, next_update = task.begin, run_writes = 0;
@@ -42,7 +41,7 @@ trace(Shape shape, const Token* tokens, const Weights* weights, const Sorted* so
     if (!live) continue;
 
     const float weight = token.beta * given.weight;
-    reaches[offset + here.entry] = {write - earlier, write, log};
+    reaches[offset + i] = {write - earlier, write, log};
     if (is_write) writes[offset + write] = {t, weight, log};
     if (is_update) updates[offset + update] = {short(t), earlier == 0, here.slot, weight, expf(given.log_decay)};
     if (is_update && update % 32 == 0 && earlier > 32) of_updates.of(shape, chunk).add(update / 32 - 1);

@@ -18,6 +18,7 @@ from .tiles import BLOCK, chunk_size, entry_macros, input_macros, work_dtype
 _TASK = 128  # as in plan.cuh
 _CONDENSERS = 4096  # warps, which mostly find nothing to do
 _SORT_THREADS = 512  # as in sort.cu
+_SORT_WORDS = 24 * 1024  # of shared memory: two blocks fit on Hopper, and one on every card
 
 
 class Shape(NamedTuple):
@@ -70,9 +71,9 @@ class Plan:
         self.history = min(S, C * self.E) if backward else 0
 
         slots, weights, bounds = self._admit(x, places, window.start)
-        self._sort(slots)
+        positions = self._sort(slots)
         reaches = self._trace(weights, versioned=not in_place and self.shape.N > 1)
-        self._pair(slots, weights, reaches, bounds)
+        self._pair(bounds, slots, weights, positions, reaches)
         self._invert()
 
     def kernel(self, file: str, name: str, **macros: Macro) -> Callable[..., None]:
@@ -108,15 +109,17 @@ class Plan:
         )
         return slots, weights, bounds
 
-    def _sort(self, slots: Tensor) -> None:
-        S = self.shape.S
+    def _sort(self, slots: Tensor) -> Tensor:
+        S, entries = self.shape.S, self.shape.C * self.E
         # Narrow spans keep the output of the running blocks in L2, but each reads all the entries.
         span = -(-min(S, max(4096, S // 16), 16384) // _SORT_THREADS) * _SORT_THREADS
-        self.sorted, self.cuts = self.new(self.shape.C * self.E, 2), self.new(self.tasks + 1)
+        room, positions = min(entries, _SORT_WORDS - span), self.new(entries)
+        self.sorted, self.cuts = self.new(entries, 2), self.new(self.tasks + 1)
         self.kernel("sort", "sort")(
-            Launch(self.chunks * -(-S // span), _SORT_THREADS, 4 * (span + 32)),
-            *(self.shape, span, slots, self.sorted, self.cuts),
+            Launch(self.chunks * -(-S // span), _SORT_THREADS, 4 * (span + 32 + room)),
+            *(self.shape, span, room, slots, self.sorted, positions, self.cuts),
         )
+        return positions
 
     def _trace(self, weights: Tensor, versioned: bool) -> Tensor:
         C, S = self.shape.C, self.shape.S
@@ -143,13 +146,13 @@ class Plan:
             )
         return reaches
 
-    def _pair(self, slots: Tensor, weights: Tensor, reaches: Tensor, bounds: Tensor) -> None:
+    def _pair(self, bounds: Tensor, *entries: Tensor) -> None:
         C = self.shape.C
         self.terms, self.b_units = self.new(C, self.E, 2), self.new(dtype=torch.float32)
         self.X, self.B = self.new(C, C, dtype=self.work), self.new(C, C, dtype=self.work)
         self.kernel("pairs", "pairs", Work=self.work)(
             warps(self.chunks * C * 2)._replace(shared_bytes=4 * C * 4),
-            *(self.shape, self.tokens, slots, weights, reaches, self.writes, self.latest, bounds),
+            *(self.shape, self.tokens, *entries, self.writes, self.latest, bounds),
             *(self.terms, self.X, self.B, self.b_units),
         )
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sdm_ops
-from sdm_ops.memory import step
+from sdm_ops.memory import plan, step
 
 from ..compare import LAYOUTS, assert_close, assert_same_bits, relayout
 from . import oracle
@@ -148,7 +148,7 @@ def test_any_split_into_prefill_decode_and_drafts_follows_the_token_loop(
     assert_close(pool, expected_pool, name="pool")
 
 
-def test_drafts_give_the_bits_that_decoding_them_would(kernels):
+def test_drafts_give_the_bits_that_committing_them_would(kernels):
     x = make_tokens(2, 6, 2, 12, 24, 5, 7, torch.bfloat16)
     x["k_idx"][0, 2, 1, 0] = 12  # a token that must be skipped
     x = {name: t.to(kernels.device) for name, t in x.items()}
@@ -162,3 +162,16 @@ def test_drafts_give_the_bits_that_decoding_them_would(kernels):
 def test_a_few_tokens_past_a_chunk_get_a_window_of_their_own(kernels):
     x = make_tokens(1, 1030, 1, 512, 4, 1, 1)
     check_step(kernels.device, make_bank(3, 1, 512, 4), [2, 0, 1], x, [0, 1, 1029, 1030])
+
+
+def test_more_entries_than_the_sort_can_stage(kernels, monkeypatch):
+    monkeypatch.setattr(plan, "_SORT_WORDS", 512 + 300)
+    check_step(kernels.device, make_bank(1, 1, 50, 8), [0], make_tokens(1, 200, 1, 50, 8, 4, 4))
+
+
+@pytest.mark.parametrize("commit", [0, 2, 5])
+def test_slots_that_share_their_low_bits_are_told_apart(kernels, commit):
+    x = make_tokens(1, 5, 1, 8, 8, 4, 4)
+    for name in ("k_idx", "q_idx"):
+        x[name] = x[name] // 2 * 2**16 + x[name] % 2
+    check_step(kernels.device, make_bank(1, 1, 2**18, 8), [0], x, commit=[commit])
