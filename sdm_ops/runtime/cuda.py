@@ -1,10 +1,10 @@
 """Launches the kernels in csrc/ on PyTorch's current stream."""
 
-import contextlib
 import ctypes
 import functools
+import importlib
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -139,10 +139,9 @@ def tensor_map(x: Tensor, height: int) -> bytes | None:
 def _encode_map(
     pointer: int, sizes: Sequence[int], strides: Sequence[int], height: int, device: torch.device
 ) -> bytes:
-    from cuda.bindings import driver
-
+    driver = _driver()
     types = driver.CUtensorMapDataType
-    with _current(device):
+    with _Current(device.index):
         encoded = driver.cuTensorMapEncodeTiled(
             getattr(types, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * strides[0]}"),
             *(3, pointer, *([driver.cuuint64_t(n) for n in x] for x in (sizes, strides[1:]))),
@@ -156,29 +155,30 @@ def _encode_map(
 
 
 @functools.cache
-def _context(index: int) -> Any:
-    from cuda.bindings import driver
+def _driver() -> Any:
+    """Imported on first use, since it is slow to import."""
+    return importlib.import_module("cuda.bindings.driver")
 
-    return unwrap(driver.cuDevicePrimaryCtxRetain(unwrap(driver.cuDeviceGet(index))))
 
-
-@contextlib.contextmanager
-def _current(device: torch.device) -> Iterator[None]:
+@functools.cache
+class _Current:
     """A new thread has no context, and the caller's current device may be another one."""
-    from cuda.bindings import driver
 
-    unwrap(driver.cuCtxPushCurrent(_context(device.index)))
-    try:
-        yield
-    finally:
-        driver.cuCtxPopCurrent()
+    def __init__(self, index: int) -> None:
+        driver = _driver()
+        self.context = unwrap(driver.cuDevicePrimaryCtxRetain(unwrap(driver.cuDeviceGet(index))))
+
+    def __enter__(self) -> None:
+        unwrap(_driver().cuCtxPushCurrent(self.context))
+
+    def __exit__(self, *error: object) -> None:
+        _driver().cuCtxPopCurrent()
 
 
 @functools.cache
 def _function(source: str, name: str, index: int) -> Any:
     """Loads a kernel into the current context, allowed all the shared memory that a block has."""
-    from cuda.bindings import driver
-
+    driver = _driver()
     module = unwrap(driver.cuModuleLoadData(cached_cubin(source, _card(index).arch)))
     function = unwrap(driver.cuModuleGetFunction(module, name.encode()))
     attribute = driver.CUfunction_attribute
@@ -191,9 +191,8 @@ def _function(source: str, name: str, index: int) -> Any:
 
 
 @functools.lru_cache(1024)
-def _configuration(launch: Launch, stream: int, capability: int) -> Any:
-    from cuda.bindings import driver
-
+def _configuration(launch: Launch, stream: int, index: int) -> Any:
+    driver = _driver()
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
@@ -204,15 +203,14 @@ def _configuration(launch: Launch, stream: int, capability: int) -> Any:
     cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     shape = cluster.value.clusterDim
     shape.x, shape.y, shape.z = launch.cluster, 1, 1
-    if chosen := [early] * (launch.early and capability >= 90) + [cluster] * (launch.cluster > 1):
+    is_early = launch.early and _card(index).capability >= 90
+    if chosen := [early] * is_early + [cluster] * (launch.cluster > 1):
         config.attrs, config.numAttrs = chosen, len(chosen)
     return config
 
 
 def _submit(source: str, name: str, launch: Launch, arguments: int, device: torch.device) -> None:
-    from cuda.bindings import driver
-
-    stream = torch._C._cuda_getCurrentRawStream(device.index)
-    config = _configuration(launch, stream, _card(device.index).capability)
-    with _current(device):
-        unwrap(driver.cuLaunchKernelEx(config, _function(source, name, device.index), arguments, 0))
+    index = device.index
+    config = _configuration(launch, torch._C._cuda_getCurrentRawStream(index), index)
+    with _Current(index):
+        unwrap(_driver().cuLaunchKernelEx(config, _function(source, name, index), arguments, 0))
