@@ -18,9 +18,9 @@ def manual(device):
     return torch.frombuffer(bytearray(demo.read_text(None)), dtype=torch.uint8).to(device)
 
 
-def frozen(device, dtype, fp8):
+def frozen(device, dtype, fp8, config=CPU_RECIPE.config):
     torch.manual_seed(0)
-    return Model(CPU_RECIPE.config, fp8).to(device).freeze(dtype)
+    return Model(config, fp8).to(device).freeze(dtype)
 
 
 def serve(model, lengths=LENGTHS, **options):
@@ -52,15 +52,15 @@ def test_requests_that_join_and_leave_follow_the_training_forward(plain):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiled", [False, True])
-def test_captured_steps_give_the_bits_of_eager_ones(kernels, compiled):
-    model = frozen("cuda", torch.bfloat16, fp8=torch.cuda.get_device_capability() >= (8, 9))
-    torch.use_deterministic_algorithms(not compiled, warn_only=True)
+def test_captured_steps_give_the_bits_of_eager_ones_and_follow_training(compiled):
+    # Every slot is selected, or a rounding could select another and move the logits a long way.
+    memory = dataclasses.replace(CPU_RECIPE.config.memory, num_writes=64, num_reads=64)
+    config = dataclasses.replace(CPU_RECIPE.config, memory=memory)
+    model = frozen("cuda", torch.bfloat16, torch.cuda.get_device_capability() >= (8, 9), config)
     served = serve(model, captured=True, compiled=compiled)
     for (_, got), (_, expected) in zip(served, serve(model, compiled=compiled), strict=True):
         assert torch.equal(got, expected)
-    assert_follows_training(
-        model, served, 0.2
-    )  # a near tie may select another of a token's 4 slots
+    assert_follows_training(model, served, 0.05)
 
 
 def test_one_traced_step_serves_each_kind_of_layer(plain, monkeypatch):

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -53,12 +52,15 @@ class Server:
         self.page_table = torch.arange(rows, device=self.device)[:, None] * ring + pages
         self.states = model.new_states(rows, rows * ring)
 
-        layer = torch.compile(Block.step, fullgraph=True) if compiled else Block.step
-        self.buckets: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
+        self.layer = torch.compile(Block.step, fullgraph=True) if compiled else Block.step
+        self.inputs: dict[int, Tensor] = {}  # by bucket, at the addresses that its graph reads
+        self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         for size in (2**i for i in range((rows - 1).bit_length() + 1)):
-            inputs = torch.tensor([_PADDING] * size, device=self.device)
-            decode = functools.partial(self._advance, inputs, layer)
-            self.buckets[size] = inputs, _capture(decode) if captured else decode
+            inputs = self.inputs[size] = torch.tensor([_PADDING] * size, device=self.device)
+            if captured:
+                self._advance(inputs, self.layer)  # builds the kernels; padding changes no state
+                with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                    self.graphs[size] = graph, self._advance(inputs, self.layer)
 
     @torch.no_grad()
     def _advance(self, inputs: Tensor, layer: Callable[..., Tensor]) -> Tensor:
@@ -96,9 +98,14 @@ class Server:
     def step(self, sample: Sampler = greedy) -> list[Request]:
         """Adds a token to each running request. Returns those that are finished, and have left."""
         lines = [(row, len(r.tokens) - 1, r.tokens[-1]) for row, r in self.running.items()]
-        inputs, decode = self.buckets[min(size for size in self.buckets if size >= len(lines))]
-        inputs.copy_(torch.tensor(lines + [_PADDING] * (len(inputs) - len(lines))))
-        tokens = sample(decode()[: len(lines)]).tolist()
+        size = min(size for size in self.inputs if size >= len(lines))
+        self.inputs[size].copy_(torch.tensor(lines + [_PADDING] * (size - len(lines))))
+        if self.graphs:
+            graph, logits = self.graphs[size]
+            graph.replay()
+        else:
+            logits = self._advance(self.inputs[size], self.layer)
+        tokens = sample(logits[: len(lines)]).tolist()
         for request, token in zip(self.running.values(), tokens, strict=True):
             request.tokens.append(token)
         finished = [row for row, r in self.running.items() if len(r.tokens) == r.length]
@@ -112,15 +119,3 @@ class Server:
             while waiting and self.free:
                 self.join(waiting.popleft())
             yield from self.step(sample)
-
-
-def _capture(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    call()  # builds the kernels; on padding, which changes no state
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        result = call()
-
-    def replay() -> Tensor:
-        graph.replay()
-        return result
-
-    return replay
