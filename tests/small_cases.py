@@ -25,6 +25,10 @@ def main():
     hot = {name: t.cuda() for name, t in make_tokens(1, 600, 1, 2048, 8, 4, 4, skew=30).items()}
     bank = torch.randn(1, 2048, 8, device="cuda", requires_grad=True)
     sdm_ops.memory_scan(bank, **hot)[0].sum().backward()
+    for T in (5, 400):  # drafts that meet, and then more entries than the sort can stage
+        x = {name: t.cuda() for name, t in make_tokens(1, T, 1, 4096, 8, 32, 64, skew=3).items()}
+        rows, pool = x["k_idx"].new_zeros(1), torch.randn(1, 1, 4096, 8, device="cuda")
+        sdm_ops.memory_step(pool, rows, **x, commit=rows + 2)
     torch.cuda.synchronize()
     print("done")
 

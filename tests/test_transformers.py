@@ -75,6 +75,25 @@ def test_the_kernels_give_the_logits_of_stock_transformers(kernels):
     assert_close(torch.cat(parts, 1)[mask.bool()], expected[mask.bool()])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_at_full_depth_the_logits_are_as_exact_as_those_of_stock_transformers(dtype):
+    models = pair(**SMOL, num_hidden_layers=30, vocab_size=49152)
+    stock, ours = (model.to("cuda", dtype) for model in models)
+    stock.set_attn_implementation("sdpa")
+    given = batch(device="cuda")
+    options = dict(max_new_tokens=8, output_logits=True, return_dict_in_generate=True)
+    out = ours.generate(**given, **options, past_key_values=PagedCache())
+    mask = torch.nn.functional.pad(given["attention_mask"], (0, 8), value=1)
+    whole = dict(attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0))
+    with torch.no_grad():
+        theirs = stock(out.sequences, **whole).logits[:, -9:-1]
+        expected = stock.double()(out.sequences, **whole).logits[:, -9:-1]
+    errors = [relative_error(x, expected) for x in (torch.stack(out.logits, 1), theirs)]
+    print("relative errors of ours and of stock", dtype, errors)
+    assert errors[0] <= 1.25 * errors[1]
+
+
 def test_beams_and_drafts_edit_only_the_page_table():
     stock, ours = pair()
     repeating = torch.tensor([[5, 6, 7] * 4])

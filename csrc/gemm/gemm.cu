@@ -72,7 +72,8 @@ bool multiply(Sums& sums, Shared& shared, unsigned rows, unsigned columns, Curso
     float product[WIDTH / 2], scales[DOWN][ACROSS];
     const auto read_scales = [&](bool early) {
       UNROLL for (int i = 0; i < ACROSS; i++) if (early == (i < EARLY))
-        scales[0][i] = shared.column_scales[stage][start / GRAIN + (IN_FOURS ? i / 4 * 16 + lane_index() % 4 * 4 + i % 4 : GRAIN == 1 ? own_column(0) + i : i)];
+        scales[0][i] = shared.column_scales[stage][start / GRAIN + (IN_FOURS ? i / 4 * 16 + lane_index() % 4 * 4 + i % 4
+                                                                    : GRAIN == 1 ? own_column(0) + i : i)];
     };
     const auto join_scales = [&] {
       UNROLL for (int half = DOWN - 1; half >= 0; half--) UNROLL for (int i = 0; i < ACROSS; i++)

@@ -42,7 +42,6 @@ decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Place* places, S
   __shared__ Entry write_entries[WRITES], read_entries[READS];
   __shared__ unsigned marks[MARK_WORDS];
   UNROLL for (int i = 0; i < MARK_WORDS; i += THREADS) marks[i + threadIdx.x] = 0;
-  __syncthreads();
   const unsigned slabs = (D - 1) / SLAB + 1, job = blockIdx.x / slabs, unit = job / H;
   const unsigned h = job % H;
   const int group = threadIdx.x / LANES, lane = threadIdx.x % LANES;
@@ -72,7 +71,7 @@ decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Place* places, S
   const i64 count = DRAFTS ? commit(b) : end;
   const int home = owned >= 0 && u64(count) > end ? INVALID : owned, committed = count;
 #endif
-  __syncwarp();  // keeps the compiler from sinking a load to its use
+  __syncthreads();  // the marks are clear
   Bank* const bank = pool.at(max(home, 0), h) + column;
   const auto row = [&](unsigned slot) { return bank + slot * pool.strides[2]; };
   const auto marks_of = [&](int slot) -> unsigned& { return marks[slot >> 5 & MARK_WORDS - 1]; };

@@ -60,6 +60,7 @@ def _serve(model: Model, text: bytes, captured: bool) -> None:
         requests.append(Request(prompt, len(prompt) + _SAMPLE_BYTES * i // _REQUESTS))
     new_tokens = sum(request.length - len(request.tokens) for request in requests)
     server = Server(model, _ROWS, requests[-1].length, captured)
+    list(server.serve(Request(r.tokens.copy(), len(r.tokens) + 1) for r in requests))  # compiles
     began = time.perf_counter()
     *_, longest = server.serve(requests, _sample)
     rate = new_tokens / (time.perf_counter() - began)

@@ -61,7 +61,8 @@ class Attention(nn.Module):
         y = F.scaled_dot_product_attention(q, k, v, (age >= 0) & (age < self.window))
         return self.out(y.transpose(1, 2).flatten(2))
 
-    def step(self, x: Tensor, k_cache: Tensor, v_cache: Tensor, batch: Batch) -> Tensor:
+    def step(self, x: Tensor, state: State, batch: Batch) -> Tensor:
+        k_cache, v_cache = state
         q, k, v = (t.flatten(0, 1) for t in self._project(x, batch.positions))
         append_kv(k_cache, v_cache, k, v, batch.slots)
         y, _ = paged_attention(
@@ -89,8 +90,11 @@ class Block(nn.Module):
         return self._feed_forward(x + self.mixer(self.mixer_norm(x)))
 
     def step(self, x: Tensor, state: State, batch: Batch) -> Tensor:
-        where = batch if isinstance(self.mixer, Attention) else batch.rows
-        return self._feed_forward(x + self.mixer.step(self.mixer_norm(x), *state, where))  # type: ignore[arg-type]
+        if isinstance(self.mixer, Attention):
+            y = self.mixer.step(self.mixer_norm(x), state, batch)
+        else:
+            y = self.mixer.step(self.mixer_norm(x), state[0], batch.rows)
+        return self._feed_forward(x + y)
 
 
 class Model(nn.Module):

@@ -53,6 +53,18 @@ def test_flagship_training_memory():
     assert memory_bytes(work.forward)[1] <= 1.5 * 2**30
 
 
+def test_the_working_memory_of_prefill_stops_growing():
+    def working_bytes(T):
+        sizes = bench.Sizes(T=T)
+        pool, x = bench.make_banks(sizes), bench.make_tokens(sizes)
+        peak, y = memory_bytes(lambda: sdm_ops.memory_step(pool, x.k_idx.new_zeros(1), *x))
+        return peak - y
+
+    short, long = working_bytes(32768), working_bytes(262144)
+    print("working memory of prefill, MiB", short / 2**20, long / 2**20)
+    assert long <= 1.01 * short
+
+
 @pytest.mark.parametrize("T", [1, 200])
 def test_a_pool_row_past_two_to_the_31_elements(T):
     x = bench.make_tokens(bench.Sizes(T=T))
