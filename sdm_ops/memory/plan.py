@@ -3,13 +3,12 @@
 csrc/memory/plan.cuh declares the records, which are held here as tensors of 32-bit words.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..runtime.cuda import Launch, Macro, kernel, warps
+from ..runtime.cuda import Kernel, Launch, Macro, kernel, warps
 from ..runtime.sizes import ceil_div
 from .inputs import Requests, Tokens
 from .product import Triangle, product
@@ -70,14 +69,23 @@ class Plan:
         # The versions that each chunk may add; 0 where the next one takes their place.
         self.history = min(S, C * self.E) if backward else 0
 
+        invert = kernel("memory/invert.cu", "invert_diagonal", Work=self.work)
+        self.stages = {
+            "admit": self.kernel("admit", "admit", **input_macros(x)),
+            "sort": self.kernel("sort", "sort"),
+            "trace": self.kernel("trace", "trace"),
+            "pairs": self.kernel("pairs", "pairs", Work=self.work),
+            "invert": invert.ahead(self.device),
+        }
         slots, weights, bounds = self._admit(x, places, window.start)
         positions = self._sort(slots)
         reaches = self._trace(weights, versioned=not in_place and self.shape.N > 1)
         self._pair(bounds, slots, weights, positions, reaches)
         self._invert()
 
-    def kernel(self, file: str, name: str, **macros: Macro) -> Callable[..., None]:
-        return kernel(f"memory/{file}.cu", name, **self.macros, **macros)
+    def kernel(self, file: str, name: str, **macros: Macro) -> Kernel:
+        """Kernels that are all asked for before any is called compile side by side."""
+        return kernel(f"memory/{file}.cu", name, **self.macros, **macros).ahead(self.device)
 
     def new(self, *sizes: int, dtype: torch.dtype = torch.int32) -> Tensor:
         """An uninitialised tensor of [streams, N, *sizes]."""
@@ -102,7 +110,7 @@ class Plan:
         C, (k_idx, k, _, beta, g, q_idx, q) = self.shape.C, x.with_g_per_write()
         self.tokens = self.new(C, 5)
         slots, weights, bounds = self.new(C, self.E), self.new(C, self.E, 2), self.floats(2)
-        self.kernel("admit", "admit", **input_macros(x))(
+        self.stages["admit"](
             warps(self.chunks * C),
             *(self.shape, k.shape[-1], q.shape[-1], first, k_idx, k, beta, g, q_idx, q),
             *(places, places.shape[1], self.tokens, slots, weights, bounds),
@@ -115,7 +123,7 @@ class Plan:
         span = -(-min(S, max(4096, S // 16), 16384) // _SORT_THREADS) * _SORT_THREADS
         room, positions = min(entries, _SORT_WORDS - span), self.new(entries)
         self.sorted, self.cuts = self.new(entries, 2), self.new(self.tasks + 1)
-        self.kernel("sort", "sort")(
+        self.stages["sort"](
             Launch(self.chunks * -(-S // span), _SORT_THREADS, 4 * (span + 32 + room)),
             *(self.shape, span, room, slots, self.sorted, positions, self.cuts),
         )
@@ -133,7 +141,7 @@ class Plan:
             self.marks, self.spans = self.new(C * self.E, 4), self.new(C * self.E, 4)
             self.leaving = self.new(C, self.writes_padded, 2).fill_(-1)
             self.mark_stretches = torch.zeros_like(self.update_stretches)
-        self.kernel("trace", "trace")(
+        self.stages["trace"](
             warps(self.chunks * self.tasks),
             *(self.shape, self.tokens, weights, self.sorted, self.cuts, self.writes, reaches),
             *(self.updates, self.update_counts, self.latest, self.history),
@@ -150,7 +158,7 @@ class Plan:
         C = self.shape.C
         self.terms, self.b_units = self.new(C, self.E, 2), self.new(dtype=torch.float32)
         self.X, self.B = self.new(C, C, dtype=self.work), self.new(C, C, dtype=self.work)
-        self.kernel("pairs", "pairs", Work=self.work)(
+        self.stages["pairs"](
             warps(self.chunks * C * 2)._replace(shared_bytes=4 * C * 4),
             *(self.shape, self.tokens, *entries, self.writes, self.latest, bounds),
             *(self.terms, self.X, self.B, self.b_units),
@@ -159,7 +167,7 @@ class Plan:
     def _invert(self) -> None:
         """Turns A into X = (I + A)^-1 in place, doubling the inverted diagonal blocks."""
         C = self.shape.C
-        kernel("memory/invert.cu", "invert_diagonal", Work=self.work)(
+        self.stages["invert"](
             Launch(self.chunks * C // BLOCK, BLOCK, BLOCK * BLOCK * self.work.itemsize), self.X, C
         )
         half = BLOCK

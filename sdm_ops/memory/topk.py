@@ -2,18 +2,17 @@
 
 import functools
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ..runtime.cuda import kernel, warps
+from ..runtime.cuda import Kernel, kernel, warps
 from ..runtime.sizes import power_of_two
 from .reference import rank_pairs
 
 
 @functools.cache
-def _kernel(name: str, dtype: torch.dtype, factors: tuple[int, ...], k: int) -> Callable[..., None]:
+def _kernel(name: str, dtype: torch.dtype, factors: tuple[int, ...], k: int) -> Kernel:
     kept = max(32, power_of_two(k))
     return kernel(
         "memory/topk.cu",

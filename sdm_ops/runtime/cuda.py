@@ -4,7 +4,8 @@ import ctypes
 import functools
 import importlib
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from .nvrtc import cached_cubin, unwrap
 Argument = Tensor | int | float | tuple[int, ...] | bytes | None
 Macro = torch.dtype | int | str
 
+_COMPILERS = ThreadPoolExecutor(8, "sdm_ops")  # starts its threads when first needed
 _C_TYPES: dict[Macro, str] = {
     torch.float32: "float",
     torch.float16: "f16",
@@ -102,25 +104,33 @@ def packed(*arguments: Argument) -> list[Argument]:
     return list(results)
 
 
-@functools.cache
-def kernel(path: str, name: str, **macros: Macro) -> Callable[..., None]:
-    """The kernel `name` of csrc/`path`, called with a `Launch` and then its arguments.
+class Kernel(NamedTuple):
+    """Called with a `Launch` and then its arguments. It runs on the device of its first tensor."""
 
-    It is compiled on its first call, and runs on the device of its first tensor.
-    """
+    source: str
+    name: str
+
+    def __call__(self, launch: Launch, *arguments: Argument) -> None:
+        if launch.blocks:
+            device = next(a.device for a in arguments if isinstance(a, Tensor))
+            pointers = (ctypes.c_char_p * len(arguments))(*map(_pack, arguments))
+            _submit(self.source, self.name, launch, ctypes.addressof(pointers), device)
+
+    def ahead(self, device: torch.device) -> "Kernel":
+        """Starts compiling now and not at the first call, so that several compile at once."""
+        if device.type == "cuda":
+            _compiling(self.source, device.index)
+        return self
+
+
+@functools.cache
+def kernel(path: str, name: str, **macros: Macro) -> Kernel:
+    """The kernel `name` of csrc/`path`."""
     defines = [
         f"#define {macro} {int(value) if isinstance(value, int) else _C_TYPES.get(value, value)}\n"
         for macro, value in sorted(macros.items())
     ]
-    source = f'{"".join(defines)}#include "{path}"\n'
-
-    def call(launch: Launch, *arguments: Argument) -> None:
-        if launch.blocks:
-            device = next(a.device for a in arguments if isinstance(a, Tensor))
-            pointers = (ctypes.c_char_p * len(arguments))(*map(_pack, arguments))
-            _submit(source, name, launch, ctypes.addressof(pointers), device)
-
-    return call
+    return Kernel(f'{"".join(defines)}#include "{path}"\n', name)
 
 
 def tensor_map(x: Tensor, height: int) -> bytes | None:
@@ -176,10 +186,15 @@ class _Current:
 
 
 @functools.cache
+def _compiling(source: str, index: int) -> Future[bytes]:
+    return _COMPILERS.submit(cached_cubin, source, _card(index).arch)
+
+
+@functools.cache
 def _function(source: str, name: str, index: int) -> Any:
     """Loads a kernel into the current context, allowed all the shared memory that a block has."""
     driver = _driver()
-    module = unwrap(driver.cuModuleLoadData(cached_cubin(source, _card(index).arch)))
+    module = unwrap(driver.cuModuleLoadData(_compiling(source, index).result()))
     function = unwrap(driver.cuModuleGetFunction(module, name.encode()))
     attribute = driver.CUfunction_attribute
     static = unwrap(
