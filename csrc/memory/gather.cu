@@ -53,7 +53,7 @@ gather(Shape shape, int n, const Token* __restrict__ tokens, const Term* __restr
 // For chunk n and one slab of `width` columns, from the gradient of the chunk's final bank: adds
 // each token's weighted rows to `rhs`, and each row's product with the token's u to `dots`.
 KERNEL(128)
-gather_gradient(Shape shape, int n, int width, const Term* __restrict__ leaving, Strided<const Bank, 2> d_bank,
+gather_gradient(Shape shape, int n, int width, const Term* __restrict__ terms, Strided<const Bank, 2> d_bank,
                 Strided<const Work, 2> u, const float* u_units, Strided<float, 2> rhs, float* peaks, float* dots) {
   follow_previous_kernel();
   const int lane = lane_index(), t = warp_index() % shape.C, column = lane * VEC;
@@ -67,12 +67,12 @@ gather_gradient(Shape shape, int n, int width, const Term* __restrict__ leaving,
   UNROLL for (int i = 0; i < VEC; i++) if (inside) sum[i] = rhs.at(stream, t)[column + i];
 
   Term term[WRITES / 32];
-  UNROLL for (int i = 0; i < WRITES / 32; i++) term[i] = leaving[at + i * 32 + lane];
+  UNROLL for (int i = 0; i < WRITES / 32; i++) term[i] = terms[at + i * 32 + lane];
   UNROLL for (int i = 0; i < WRITES / 32; i++) {
     const bool used = term[i].row >= 0;
     const Bank* row = used ? d_bank.at(stream, term[i].row) : nullptr;
     // The only addition to each address in the launch, so the order is that of the slabs.
-    add_rows_and_dot(sum, row, used ? term[i].weight : 0.f, column, inside, residual,
+    add_rows_and_dot(sum, row, term[i].weight, column, inside, residual,
                      [&](int entry, float dot) { atomicAdd(dots + at + i * 32 + entry, dot * unit); });
   }
   UNROLL for (int i = 0; i < VEC; i++) {

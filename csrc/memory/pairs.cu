@@ -1,7 +1,8 @@
 // Builds a chunk's matrices from the pairs of entries that share a slot:
 //   A[t, j] = sum over slots of k[t] * decay(j -> t) * beta[j] k[j], for j < t
 //   B[t, j] = the same with q[t], for j <= t
-// and the terms with which each token gathers from the chunk's starting bank.
+// and the terms with which each token gathers from the chunk's starting bank. For the backward,
+// which gives `spans`, the terms are of its writes alone, and gather from the final bank's gradient.
 // One warp sums one row in shared memory, in a fixed order. Bound by the latency of the write
 // lists; the work grows with the square of a slot's entries, until they have decayed.
 // Macros: those of plan.cuh; Work (the type of matrix operands).
@@ -11,9 +12,10 @@ constexpr int FEW = 6;  // up to this many earlier writes are followed by the en
 // Writes that have decayed below this are lost in the rounding of Work, even a chunk's worth of them.
 constexpr float NEGLIGIBLE = sizeof(Work) == 2 ? 0x1p-32f : 0x1p-48f;
 
+// `visit(n, slot, position, weight, reach)` sees each entry.
+template <class Visit>
 void sum_pairs(float* row, int entries, const int* slots, const Weights* weights, const int* positions,
-               const Reach* reaches, const Write* writes, Term* terms, const Token& token, const int* latest,
-               const Shape& shape, i64 chunk) {
+               const Reach* reaches, const Write* writes, Visit visit) {
   const int lane = lane_index();
   for (int n = lane; n < entries; n += 32) {
     const int slot = slots[n], position = positions[n];
@@ -22,8 +24,7 @@ void sum_pairs(float* row, int entries, const int* slots, const Weights* weights
     const int count = reach.end - reach.begin, few = count <= FEW ? count : 0;
     Write own[FEW];
     UNROLL for (int m = 0; m < FEW; m++) own[m] = m < few ? writes[reach.begin + m] : Write{-1};
-    const int version = slot < 0 ? -1 : version_before(latest, shape, chunk, token, slot);
-    terms[n] = {slot < 0 ? NOWHERE : version < 0 ? slot : ~version, weight * reach.log.decay()};
+    visit(n, slot, position, weight, reach);
 
     UNROLL for (int m = 0; m < FEW; m++) {
       if (!ballot(m < few)) break;
@@ -57,10 +58,11 @@ void sum_pairs(float* row, int entries, const int* slots, const Weights* weights
 }
 
 // Rows are written up to the end of their diagonal block of 128. B is stored in `b_units[chunk]`.
-KERNEL(128)
+KERNEL(128, 10)
 pairs(Shape shape, const Token* __restrict__ tokens, const int* __restrict__ slots, const Weights* __restrict__ weights,
       const int* __restrict__ positions, const Reach* __restrict__ reaches, const Write* __restrict__ writes,
-      const int* __restrict__ latest, const float* bounds, Term* __restrict__ terms, Work* A, Work* B, float* b_units) {
+      const int* __restrict__ latest, const Span* __restrict__ spans, const float* bounds, Term* __restrict__ terms,
+      Work* A, Work* B, float* b_units) {
   const int lane = lane_index();
   const unsigned block = blockIdx.x % (shape.C * 2 / WARPS);
   const bool reads = block % 2;
@@ -72,8 +74,17 @@ pairs(Shape shape, const Token* __restrict__ tokens, const int* __restrict__ slo
 
   const Token token = tokens[index];
   reaches += chunk * shape.entries(), writes += chunk * shape.entries();
-  sum_pairs(row, reads ? READS : WRITES, slots + at, weights + at, positions + at, reaches, writes, terms + at, token,
-            latest, shape, chunk);
+  const auto list_term = [&](int n, int slot, int position, float weight, const Reach& reach) {
+    if (!spans) {
+      const int version = slot < 0 ? -1 : version_before(latest, shape, chunk, token, slot);
+      terms[at + n] = {slot < 0 ? NOWHERE : version < 0 ? slot : ~version, weight * reach.log.decay()};
+    } else if (!reads) {
+      const bool leaves = slot >= 0 && token.end > shape.C;
+      const float until_end = leaves ? spans[chunk * shape.entries() + position].until_end : 0.f;
+      terms[index * WRITES + n] = {leaves ? slot : NOWHERE, token.beta * weight * until_end};
+    }
+  };
+  sum_pairs(row, reads ? READS : WRITES, slots + at, weights + at, positions + at, reaches, writes, list_term);
 
   const float unit = reads ? unit_for<15>(bounds[chunk * 2] * bounds[chunk * 2 + 1]) : 1.f, scale = 1.f / unit;
   if (reads && t == 0 && lane == 0) b_units[chunk] = unit;

@@ -6,20 +6,18 @@
 // A task's `writes` and `updates` are packed from the position of its first entry.
 // With `latest`, only a sequence that outlasts the chunk is updated, into a new version. That is
 // numbered by its slot, replacing the last one, or with `history` rows for each chunk, apart.
-// `marks`, `spans`, `leaving` and `of_marks` serve the backward, and are null without one.
+// `marks`, `spans` and `of_marks` serve the backward, and are null without one.
 KERNEL(128)
 trace(Shape shape, const Token* tokens, const Weights* weights, const Sorted* sorted, const int* cuts, Write* writes,
       Reach* reaches, Update* updates, int* update_counts, int* latest, int history, Mark* marks, Span* spans,
-      Term* leaving, Stretches of_updates, Stretches of_marks) {
+      Stretches of_updates, Stretches of_marks) {
   const int lane = lane_index();
   const i64 chunk = warp_index() / shape.tasks(), offset = chunk * shape.entries();
   const Task task(cuts, shape, chunk, warp_index() % shape.tasks());
   tokens += chunk * shape.C, weights += offset, sorted += offset;
 
-  // The chunk's warps bring what they scatter over into L2 together, in order.
-  const int share = warp_index() % shape.tasks() * TASK + lane * 4;
-  prefetch_to_l2(weights + share);
-  if (leaving && share % E < WRITES) prefetch_to_l2(leaving + (chunk * shape.C + share / E) * WRITES + share % E);
+  // The chunk's warps bring what they gather from into L2 together, in order.
+  prefetch_to_l2(weights + warp_index() % shape.tasks() * TASK + lane * 4);
 
   int next_write = task.begin, next_update = task.begin, run_writes = 0;
   double run_log = 0;
@@ -66,10 +64,6 @@ trace(Shape shape, const Token* tokens, const Weights* weights, const Sorted* so
     if (i % 32 == 0 && !mark.first && end - i > 32) of_marks.of(shape, chunk).add(i / 32);
     const float until_end = marks[offset + end - 1].log.decay_since(mark.log);
     spans[offset + i].end = end, spans[offset + i].until_end = until_end;
-    const Token token = tokens[mark.token];
-    const float weight = token.beta * mark.weight * until_end;
-    if (!mark.is_read && token.end > shape.C)
-      leaving[(chunk * shape.C + mark.token) * WRITES + sorted[i].entry % E] = {sorted[i].slot, weight};
   }
 }
 

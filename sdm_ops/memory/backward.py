@@ -71,7 +71,7 @@ class _Backward:
             packed(plan.latest, banks, versions),
         )
         final, ends, scales = (
-            packed(plan.leaving, d_banks),
+            packed(plan.terms, d_banks),
             packed(peaks, self.end_dots),
             packed(units, self.dy_units),
         )
@@ -145,7 +145,6 @@ def scan_backward(
     (B, _, H, D), S = x.v.shape, bank.shape[-2]
     banks, vec = bank.expand(B, H, S, D), vector_width(bank)
     plan = Plan(x, locate(x, Requests(cu_seqlens)), S, backward=True)
-    del plan.terms
     backward = _Backward(plan, u, u_units, dy)
 
     d_bank, units, slab = bank.new_empty(bank.shape), [], 32 * vec

@@ -136,16 +136,15 @@ class Plan:
         self.latest = self.new(S).fill_(-1) if versioned else None
         groups = C * self.E // 32
         self.update_stretches = self.new(1 + 2 * groups).zero_()
-        self.marks = self.spans = self.leaving = self.mark_stretches = None
+        self.marks = self.spans = self.mark_stretches = None
         if self.history:
             self.marks, self.spans = self.new(C * self.E, 4), self.new(C * self.E, 4)
-            self.leaving = self.new(C, self.writes_padded, 2).fill_(-1)
             self.mark_stretches = torch.zeros_like(self.update_stretches)
         self.stages["trace"](
             warps(self.chunks * self.tasks),
             *(self.shape, self.tokens, weights, self.sorted, self.cuts, self.writes, reaches),
             *(self.updates, self.update_counts, self.latest, self.history),
-            *(self.marks, self.spans, self.leaving, self.update_stretches, self.mark_stretches),
+            *(self.marks, self.spans, self.update_stretches, self.mark_stretches),
         )
         if versioned:
             self.kernel("trace", "inherit")(
@@ -156,11 +155,12 @@ class Plan:
 
     def _pair(self, bounds: Tensor, *entries: Tensor) -> None:
         C = self.shape.C
-        self.terms, self.b_units = self.new(C, self.E, 2), self.new(dtype=torch.float32)
+        self.terms = self.new(C, self.writes_padded if self.history else self.E, 2)
+        self.b_units = self.new(dtype=torch.float32)
         self.X, self.B = self.new(C, C, dtype=self.work), self.new(C, C, dtype=self.work)
         self.stages["pairs"](
             warps(self.chunks * C * 2)._replace(shared_bytes=4 * C * 4),
-            *(self.shape, self.tokens, *entries, self.writes, self.latest, bounds),
+            *(self.shape, self.tokens, *entries, self.writes, self.latest, self.spans, bounds),
             *(self.terms, self.X, self.B, self.b_units),
         )
 
