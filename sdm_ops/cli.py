@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    command = commands.add_parser("demo", help="train a small language model, then generate")
+    command = commands.add_parser("demo", help="train a small language model, then serve it")
     command.add_argument(
         "text_file", nargs="?", type=Path, help="UTF-8 text (default: the Python manual)"
     )

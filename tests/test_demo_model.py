@@ -119,3 +119,11 @@ def test_the_model_learns_as_well_with_fp8_layers(device):
     print("loss with FP8", got[-30:].mean(), "without", expected[-30:].mean())
     assert got[-1] < 0.7 * got[0]
     torch.testing.assert_close(got[-30:].mean(), expected[-30:].mean(), rtol=0.02, atol=0)
+
+
+def test_a_full_server_refuses_a_request():
+    server = Server(frozen("cpu", torch.float32, fp8=False), 1, 64)
+    server.join(Request([1], 2))
+    with pytest.raises(RuntimeError, match="free row"):
+        server.join(Request([2], 2))
+    assert [r.tokens[0] for r in server.step()] == [1]

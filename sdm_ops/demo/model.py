@@ -8,7 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import FP8Linear, MemoryConfig, SparseDeltaMemory, append_kv, fp8_quantize, paged_attention
+from sdm_ops import (
+    FP8Linear,
+    MemoryConfig,
+    SparseDeltaMemory,
+    append_kv,
+    fp8_quantize,
+    paged_attention,
+)
 
 PAGE = 16  # keys in a page of the cache
 State = tuple[Tensor, ...]  # what one layer holds for all requests

@@ -88,6 +88,8 @@ class Server:
             )
         if not 0 <= min(request.tokens) <= max(request.tokens) < self.model.config.vocabulary:
             raise ValueError(f"expected tokens from 0 to {self.model.config.vocabulary - 1}")
+        if not self.free:
+            raise RuntimeError("expected a free row: step until a request has finished")
         row, prompt = self.free.pop(), request.tokens[:-1]
         self.model.reset_row(self.states, row)
         for start in range(0, len(prompt), self.chunk):
