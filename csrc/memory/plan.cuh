@@ -71,6 +71,7 @@ template <int BITS> float unit_for(float peak) {
 
 // Raises *peak to the largest x >= 0 of the block. Such floats order as their bits do. Atomics on
 // one line of L2 take turns, so one for each warp would bound the lighter kernels.
+// All threads call it. Two calls use the same shared memory, so they need a barrier between them.
 inline void raise_peak(float* peak, float x) {
   __shared__ unsigned of_warps[WARPS];
   unsigned bits = __reduce_max_sync(ALL_LANES, __float_as_uint(x));
