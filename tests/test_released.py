@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 
 import sdm_ops
@@ -34,3 +35,47 @@ def test_a_stored_fp8_layer_loads():
     layer.load_state_dict(stored)
     weight = stored["weight"].double() * stored["weight_scale_inv"][0, torch.arange(144) // 128]
     assert_close(layer(torch.eye(144)), weight.T + stored["bias"])
+
+
+@pytest.fixture
+def pickled():
+    """Whole objects, which name the modules of their classes, and what 0.1.0 computed with them."""
+    return torch.load(RELEASED / "pickled_0.1.0.pt", weights_only=False)
+
+
+@pytest.mark.parametrize("name", ["memory", "linear", "frozen"])
+def test_a_pickled_layer_gives_its_result(pickled, name):
+    assert_close(pickled[name](pickled["x"]), pickled["results"][name])
+
+
+def test_a_pickled_config_builds_the_layer_that_was_stored(pickled):
+    layer = sdm_ops.SparseDeltaMemory(pickled["config"]).eval()
+    layer.load_state_dict(pickled["memory"].state_dict())
+    assert_close(layer(pickled["x"]), pickled["results"]["memory"])
+
+
+def test_a_pickled_memory_layer_serves(pickled):
+    layer = pickled["memory"]
+    got = layer.step(pickled["x"], layer.new_pool(2), torch.arange(2))
+    assert_close(got, pickled["results"]["memory"])
+
+
+def test_pickled_layouts_multiply(pickled):
+    values, dense, expected = pickled["values"], pickled["dense"], pickled["results"]["product"]
+    assert_close(sdm_ops.blocksparse_dsd(values, dense, pickled["layout"]), expected)
+    assert_close(pickled["matmul"](values, dense), expected)
+
+
+def test_a_pickled_cache_keeps_its_keys_and_grows(pickled):
+    cache, keys = pickled["cache"], pickled["keys"]
+    cache.update(keys[:, :, :1], keys[:, :, :1], 0)
+    assert cache.get_seq_length() == 4
+    layer = cache.layers[0]
+    assert torch.equal(layer.keys[layer.table[:, :3], 0].transpose(1, 2), keys)
+
+
+def test_an_exported_program_runs(pickled):
+    program = torch.export.load(RELEASED / "exported_0.1.0.pt2").module()
+    y = pickled["results"]["memory"]
+    for got, name in zip(program(pickled["x"]), ("linear", "frozen"), strict=True):
+        assert_close(got, pickled[name](y))
