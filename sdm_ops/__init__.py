@@ -4,27 +4,28 @@ The names in `__all__` are the public interface. The subpackages are internal.
 """
 
 from .attention.ops import append_kv, merge_attention, paged_attention, paged_attention_out
-from .blocksparse.layout import (
-    BlockLayout,
+from .blocksparse.functions import (
     blocksparse_dds,
     blocksparse_dsd,
     blocksparse_sdd,
     blocksparse_softmax,
 )
+from .blocksparse.layout import BlockLayout
 from .blocksparse.matmul import BlockSparseMatmul
 from .gemm.layer import FP8Linear
+from .gemm.linear_ops import fp8_linear
 from .gemm.ops import (
     fp8_gemm,
     fp8_gemm_grouped,
     fp8_gemm_masked,
-    fp8_linear,
     fp8_quantize,
     fp8_wgrad,
 )
-from .memory.layer import MemoryConfig, SparseDeltaMemory
+from .memory.config import MemoryConfig
+from .memory.layer import SparseDeltaMemory
 from .memory.ops import memory_scan, memory_step, product_key_topk
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BlockLayout",

@@ -1,11 +1,10 @@
 import contextlib
 import os
-from typing import NamedTuple
-from unittest import mock
+from typing import Any, NamedTuple
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, settings
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -13,27 +12,45 @@ if not HAS_GPU:
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
+# Failures shrink. Runs are seeded, so that each draws the same examples.
 settings.register_profile(
     "quick",
-    max_examples=12 if HAS_GPU else 4,  # the emulator runs g++ for most examples
+    max_examples=50,
     derandomize=True,
     database=None,
     deadline=None,
-    phases=[Phase.explicit, Phase.generate],  # shrinking would compile kernel after kernel
     suppress_health_check=list(HealthCheck),
 )
-settings.register_profile("thorough", settings.get_profile("quick"), max_examples=150)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=500)
 settings.load_profile("quick")
+
+# Most examples compile a kernel of their own, so tests of kernels draw this share of the profile's.
+KERNEL_SHARE = 0.24 if HAS_GPU else 0.1
 
 
 class Backend(NamedTuple):
     device: str
-    kernels: bool
+    executor: Any = None
+
+    @property
+    def kernels(self):
+        return self.executor is not None
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    test = pyfuncitem.obj
+    if getattr(test, "is_hypothesis_test", False):
+        uses_kernels = any(
+            isinstance(x, Backend) and x.kernels for x in pyfuncitem.funcargs.values()
+        )
+        examples = round(settings.default.max_examples * (KERNEL_SHARE if uses_kernels else 1))
+        test._hypothesis_internal_use_settings = settings(max_examples=examples)
 
 
 @contextlib.contextmanager
@@ -46,32 +63,41 @@ def _poisoned_memory():
         torch.use_deterministic_algorithms(False)
 
 
+@contextlib.contextmanager
+def kernels_for(arch=None):
+    """Runs the kernels, as planned for `arch` if that is given: on the GPU, or else emulated."""
+    from sdm_ops.runtime.backend import running_on
+    from sdm_ops.runtime.device import KNOWN_CARDS, card_of
+    from sdm_ops.runtime.launch import GpuExecutor
+
+    from .emulator import HOPPER, Emulator
+
+    card = card_of(0) if HAS_GPU else HOPPER
+    card = KNOWN_CARDS[arch]._replace(sms=card.sms) if arch else card
+    executor = GpuExecutor(0, card) if HAS_GPU else Emulator(card)
+    with running_on(lambda device: executor if device == executor.device else None):
+        yield Backend(executor.device.type, executor)
+
+
 @pytest.fixture
 def kernels():
     """The kernels: on the GPU if there is one, and otherwise emulated."""
-    from .emulator import kernels_on_cpu
-
-    with _poisoned_memory(), contextlib.nullcontext() if HAS_GPU else kernels_on_cpu():
-        yield Backend("cuda" if HAS_GPU else "cpu", kernels=True)
+    with _poisoned_memory(), kernels_for() as backend:
+        yield backend
 
 
 @pytest.fixture
-def portable(kernels):
+def portable():
     """The kernels as they run on the card with the fewest features and the least shared memory."""
-    from sdm_ops.runtime import cuda
-
-    from .emulator import SMALLEST
-
-    card = SMALLEST._replace(sms=cuda.card(torch.empty(0, device=kernels.device).device).sms)
-    with mock.patch.object(cuda, "card", lambda device: card):
-        yield kernels
+    with _poisoned_memory(), kernels_for("sm_89") as backend:
+        yield backend
 
 
 @pytest.fixture
 def plain():
     """The CPU ops."""
     with _poisoned_memory():
-        yield Backend("cpu", kernels=False)
+        yield Backend("cpu")
 
 
 @pytest.fixture(params=["plain", "kernels"])

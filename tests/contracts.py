@@ -1,23 +1,19 @@
-"""The rows of the contract suite: one for each op, and for each distinct way of calling it."""
+"""The rows of the contract suite: each op's example call, in each distinct way of calling it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from sdm_ops import BlockLayout
+from sdm_ops.tools.examples import EXAMPLES, Draw
 
-from .attention.oracle import make_batch
-from .gemm.oracle import make_operand
-from .memory.oracle import FLOATS, make_tokens
+F16, F32 = torch.float16, torch.float32
 
 
 class Contract(NamedTuple):
     op: str
     # (size, seed) -> arguments on the CPU. Shapes depend on the size alone, metadata on the seed.
     arguments: Callable[[int, int], dict[str, Any]]
-    differentiable: tuple[str, ...] = ()
-    mutated: tuple[str, ...] = ()
     # Besides a wrong dtype, rank or device, which is tried for every tensor:
     # (the name that the message gives, the arguments to replace).
     bad_arguments: tuple[tuple[str, Callable[[dict], dict]], ...] = ()
@@ -27,14 +23,30 @@ class Contract(NamedTuple):
     more_kernels: int = 0
     # Where only some of the first result is specified: a mask of that, from the arguments.
     live: Callable[[dict], torch.Tensor] | None = None
+    overwrites: bool = False  # whether the mutated tensors are results, and not state
+    any_rank: tuple[str, ...] = ()  # the tensors that take leading dimensions
+    int32_only: tuple[str, ...] = ()
+    accuracy: torch.dtype | None = None  # of the kernels, where that is not their result's
+
+    @property
+    def overload(self):
+        return getattr(torch.ops.sdm, self.op).default
+
+    @property
+    def differentiable(self):
+        return EXAMPLES[self.op].differentiable
+
+    @property
+    def mutated(self):
+        return [a.name for a in self.overload._schema.arguments if a.is_write]
+
+
+def _example(op, seed, **options):
+    return EXAMPLES[op].make(Draw("cpu", seed), **options)
 
 
 def _normal(seed, *shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-
-
-def _tokens(B, T, seed):
-    return make_tokens(B, T, 2, 50, 16, 8, 6, seed=seed, skew=1)
+    return Draw("cpu", seed).normal(F32, *shape)
 
 
 def _offsets(n, seed):
@@ -42,101 +54,103 @@ def _offsets(n, seed):
 
 
 def _topk(n, seed):
-    return dict(scores=_normal(seed, n, 3, 28), factors=[12, 16], k=9)
+    scores = _example("product_key_topk", seed, rows=3 * n, columns=14, dtype=F32)["scores"]
+    return dict(scores=scores.view(n, 3, 28).clone(), factors=[12, 16], k=9)
+
+
+_MEMORY = dict(H=2, S=50, D=16, W=8, R=6, dtype=F32)
 
 
 def _scan(n, seed):
-    return dict(bank=_normal(seed, 2, 50, 16), **_tokens(3, 5 * n, seed), return_bank=True)
+    return _example("memory_scan", seed, B=3, T=5 * n, **_MEMORY) | dict(return_bank=True)
 
 
 def _packed(n, seed):
-    tokens = _tokens(1, 5 * n, seed)
-    return dict(bank=_normal(seed, 2, 50, 16), **tokens, cu_seqlens=_offsets(n, seed))
+    return _example("memory_scan", seed, T=5 * n, **_MEMORY) | dict(cu_seqlens=_offsets(n, seed))
 
 
-def _step(requests, B, T, seed):
-    rows = torch.randperm(2 * requests + 1, generator=torch.Generator().manual_seed(seed))
-    pool = _normal(seed, len(rows), 2, 50, 16)
-    return dict(pool=pool, rows=rows[:requests].int() - seed % 2, **_tokens(B, T, seed))
-
-
-def _drafts(n, seed):
-    return _step(n, n, 4, seed) | dict(commit=(torch.arange(n, dtype=torch.int32) + seed) % 5)
-
-
-def _reset(n, seed):
-    step = _step(n, 1, 1, seed)
-    return dict(pool=step["pool"], rows=step["rows"], bank=_normal(seed + 1, 2, 50, 16))
-
-
-def _attention(n, seed, ragged=False):
-    """Every entry of the caches and the table is valid, so that any lengths may go with them."""
-    arguments, _ = make_batch([90] * n, [3] * n if ragged else None, flat=ragged, seed=seed)
-    for i, name in enumerate(("k_cache", "v_cache")):
-        arguments[name].copy_(_normal(seed + i, *arguments[name].shape))
-    arguments["seq_lens"] -= (torch.arange(n) * 7 + seed) % 50
-    if ragged:
-        arguments["cu_seqlens_q"][1:] -= seed % 3
-        arguments |= dict(sinks=_normal(seed, 4), k_scale=_normal(seed, 2), window_left=70)
+def _step(B, T, seed):
+    """With an odd seed, a request may be padding."""
+    arguments = _example("memory_step", seed, B=B, T=T, **_MEMORY)
+    arguments["rows"] -= seed % 2
     return arguments
 
 
-def _attention_out(n, seed):
-    return dict(out=torch.zeros(n, 4, 64).bfloat16(), lse=torch.zeros(n, 4), **_attention(n, seed))
+def _ragged(n, seed):
+    requests = {name: _step(3, 1, seed)[name] for name in ("pool", "rows")}
+    return _step(1, 5 * n, seed) | requests | dict(cu_seqlens=_offsets(n, seed))
 
 
-def _append(n, seed):
-    caches = {name: t for name, t in _attention(n, seed).items() if "cache" in name}
-    slots = torch.randperm(5 * n, generator=torch.Generator().manual_seed(seed))[:n].int() - 1
-    k, v = _normal(seed, 2, n, 2, 64).bfloat16()
-    return dict(**caches, k=k.clone(), v=v.clone(), slots=slots)
+def _drafts(n, seed):
+    return _step(n, 4, seed) | dict(commit=(torch.arange(n, dtype=torch.int32) + seed) % 5)
 
 
-def _operands(a, b, seed, b_rows=128):
-    tensors = *make_operand(*a, seed=seed), *make_operand(*b, block_rows=b_rows, seed=seed + 1)
-    return dict(zip(("a", "a_scale", "b", "b_scale"), tensors, strict=True))
+def _reset(n, seed):
+    arguments = _example("_memory_reset", seed, B=n, S=50, D=16, dtype=F32)
+    arguments["rows"] -= seed % 2
+    return arguments
+
+
+def _attention(n, seed, op="paged_attention", **options):
+    arguments = _example(op, seed, B=n, Hq=4, Hkv=2, D=64, length=90, **options)
+    arguments["seq_lens"] -= (torch.arange(n) * 7 + seed) % 50
+    return arguments
+
+
+def _ragged_attention(n, seed):
+    arguments = _attention(n, seed, queries=3)
+    arguments["cu_seqlens_q"][1:] -= seed % 3
+    table = arguments["page_table"]
+    starts = torch.arange(n + 1, dtype=torch.int32) * table.shape[1]
+    arguments |= dict(page_table=table.flatten().clone(), page_indptr=starts)
+    return arguments | dict(sinks=_normal(seed, 4), k_scale=_normal(seed, 2), window_left=70)
+
+
+def _append(n, seed, op="append_kv"):
+    arguments = _example(op, seed, tokens=n, Hkv=2, D=64)
+    arguments["slots"][seed % 2 :: 5] = -1
+    return arguments
 
 
 def _gemm(n, seed):
-    return _operands((n, 144), (48, 144), seed) | dict(bias=_normal(seed, 48))
+    return _example("fp8_gemm", seed, M=n, N=48, K=144) | dict(bias=_normal(seed, 48))
 
 
-def _grouped(n, seed, by_row=False):
-    if by_row:
-        groups = (torch.arange(20 * n) // 128 + seed) % 3
-        groups[-1 - seed :] = -1
-        return _operands((20 * n, 32), (3, 48, 32), seed) | dict(row_groups=groups.int())
-    return _operands((5 * n, 32), (3, 48, 32), seed) | dict(offsets=_offsets(n, seed)[1:].clone())
+def _grouped(n, seed):
+    arguments = _example("fp8_gemm_grouped", seed, G=3, M=5 * n, N=48, K=32)
+    return arguments | dict(offsets=_offsets(n, seed)[1:].clone())
+
+
+def _grouped_by_row(n, seed):
+    arguments = _example("fp8_gemm_grouped", seed, G=3, M=20 * n, N=48, K=32, row_groups=True)
+    groups = (arguments["row_groups"] + seed) % 3
+    groups[-1 - seed :] = -1
+    return arguments | dict(row_groups=groups)
 
 
 def _masked(n, seed):
-    counts = torch.tensor([n, n - 1 - seed, seed], dtype=torch.int32)
-    return _operands((3, n, 32), (3, 48, 32), seed) | dict(counts=counts)
+    arguments = _example("fp8_gemm_masked", seed, G=3, M=n, N=48, K=32, expected_rows=0)
+    return arguments | dict(counts=torch.tensor([n, n - 1 - seed, seed], dtype=torch.int32))
 
 
 def _wgrad(n, seed):
     offsets = torch.tensor([128 * (seed % 3), 272], dtype=torch.int32)
-    operands = _operands((n, 272), (48, 272), seed, b_rows=1)
-    return dict(out=_normal(seed, 2, n, 48), **operands, offsets=offsets)
+    return _example("fp8_wgrad", seed, M=n, N=48, K=272, G=2) | dict(offsets=offsets)
 
 
-def _linear(n, seed):
-    given = dict(x=_normal(seed, n, 3, 144), weight=_normal(seed + 1, 48, 144))
-    return {name: t.bfloat16() for name, t in given.items()} | dict(bias=_normal(seed, 48))
+def _linear(n, seed, op="fp8_linear"):
+    arguments = _example(op, seed, M=3 * n, N=48, K=144)
+    return arguments | dict(x=arguments["x"].view(n, 3, 144).clone(), bias=_normal(seed, 48))
 
 
-def _sparse(*names, **options):
+def _sparse(op, sides, **extra):
     """The seed turns the layout's heads, which keeps its sizes."""
     mask = torch.tensor([[[1, 0, 1], [0, 0, 0]], [[1, 1, 0], [0, 1, 1]]]).bool()
 
     def arguments(n, seed):
-        layout = BlockLayout(mask.roll(seed, 0), 16)
-        shapes = dict(a=(2, 32, 24), b=(2, 24, 48))
-        shapes = (
-            dict(a=(2, 24, 32), b=(2, 48, 24), values=(6, 16, 16)) if "values" in names else shapes
+        return (
+            _example(op, seed, **sides, block=16, dtype=F16, Z=n, mask=mask.roll(seed, 0)) | extra
         )
-        tensors = {name: _normal(seed + i, n, *shapes[name]).half() for i, name in enumerate(names)}
-        return tensors | dict(index=layout.index, sizes=layout.sizes, **options)
 
     return arguments
 
@@ -197,7 +211,7 @@ CONTRACTS = {
     "topk": Contract(
         "product_key_topk",
         _topk,
-        differentiable=("scores",),
+        any_rank=("scores",),
         bad_arguments=(
             ("scores", lambda a: dict(factors=[12, 15])),
             ("factors", lambda a: dict(factors=[28, 0])),
@@ -208,7 +222,6 @@ CONTRACTS = {
     "scan": Contract(
         "memory_scan",
         _scan,
-        differentiable=("bank", *FLOATS),
         bad_arguments=(
             *_BAD_TOKENS,
             ("bank", lambda a: dict(bank=a["bank"].bfloat16())),
@@ -220,37 +233,33 @@ CONTRACTS = {
     "packed scan": Contract(
         "memory_scan",
         _packed,
-        differentiable=("bank", *FLOATS),
         bad_arguments=(("return_bank", lambda a: dict(return_bank=True)),),
         bad_values=_BAD_OFFSETS,
     ),
     "decode": Contract(
         "memory_step",
-        lambda n, seed: _step(n, n, 1, seed),
-        mutated=("pool",),
+        lambda n, seed: _step(n, 1, seed),
         bad_arguments=_BAD_STEP,
         bad_values=(*_BAD_SLOTS, ("rows", (1,), 17, 1)),
     ),
     "ragged prefill": Contract(
         "memory_step",
-        lambda n, seed: _step(3, 1, 5 * n, seed) | dict(cu_seqlens=_offsets(n, seed)),
-        mutated=("pool",),
+        _ragged,
         bad_arguments=_BAD_STEP,
         bad_values=(*_BAD_SLOTS, *_BAD_OFFSETS, ("rows", (1,), 7, (0, slice(2, 8)))),
     ),
     "drafts": Contract(
         "memory_step",
         _drafts,
-        mutated=("pool",),
         bad_values=(("commit", (2,), 5, 2), ("commit", (2,), -1, 2)),
     ),
-    "reset": Contract("_memory_reset", _reset, mutated=("pool",), bad_arguments=_BAD_POOL),
+    "reset": Contract("_memory_reset", _reset, bad_arguments=_BAD_POOL),
     "attention": Contract(
         "paged_attention", _attention, bad_arguments=_BAD_ATTENTION, bad_values=_BAD_REQUESTS
     ),
     "ragged attention": Contract(
         "paged_attention",
-        lambda n, seed: _attention(n, seed, ragged=True),
+        _ragged_attention,
         bad_arguments=_BAD_ATTENTION,
         bad_values=(
             ("cu_seqlens_q", (2,), 1, ...),
@@ -261,25 +270,27 @@ CONTRACTS = {
     ),
     "attention out": Contract(
         "paged_attention_out",
-        _attention_out,
-        mutated=("out", "lse"),
+        lambda n, seed: _attention(n, seed, "paged_attention_out"),
+        overwrites=True,
         bad_arguments=(("out", lambda a: dict(out=a["out"][:1].expand_as(a["out"]))),),
         bad_values=_BAD_REQUESTS[:1],
     ),
     "append": Contract(
         "append_kv",
         _append,
-        mutated=("k_cache", "v_cache"),
         bad_arguments=_BAD_CACHES,
         bad_values=(("slots", (2,), 49 * 16, slice(0)),),
     ),
     "merge": Contract(
         "merge_attention",
-        lambda n, seed: dict(outs=_normal(seed, 3, n, 4, 64), lses=_normal(seed + 1, 3, n, 4)),
+        lambda n, seed: _example(
+            "merge_attention", seed, parts=3, tokens=n, Hq=4, Dv=64, dtype=F32
+        ),
     ),
     "quantize": Contract(
         "fp8_quantize",
-        lambda n, seed: dict(x=_normal(seed, n, 144)),
+        lambda n, seed: _example("fp8_quantize", seed, M=n, K=144, dtype=F32),
+        any_rank=("x",),
         bad_arguments=(
             ("block_rows", lambda a: dict(block_rows=64)),
             ("x", lambda a: dict(x=a["x"][:, :24])),
@@ -300,7 +311,7 @@ CONTRACTS = {
     ),
     "grouped by row": Contract(
         "fp8_gemm_grouped",
-        lambda n, seed: _grouped(n, seed, by_row=True),
+        _grouped_by_row,
         bad_values=(("row_groups", (5,), 1, 5), ("row_groups", (128,), 3, slice(128, 159))),
         more_kernels=6,
     ),
@@ -317,7 +328,7 @@ CONTRACTS = {
     "wgrad": Contract(
         "fp8_wgrad",
         _wgrad,
-        mutated=("out",),
+        accuracy=F16,  # FP8 tensor cores sum in fewer bits than float32 has
         bad_arguments=(*_BAD_OPERANDS, ("out", lambda a: dict(out=a["out"].mT.contiguous().mT))),
         bad_values=(("offsets", (1,), 200, 1), ("offsets", (0,), -128, ...)),
         more_kernels=6,
@@ -325,33 +336,42 @@ CONTRACTS = {
     "linear": Contract(
         "fp8_linear",
         _linear,
-        differentiable=("x", "weight", "bias"),
+        any_rank=("x",),
         bad_arguments=(("weight", lambda a: dict(weight=a["weight"][:40])),),
+        more_kernels=12,
+    ),
+    "frozen linear": Contract(
+        "_quantize_fp8_gemm",
+        lambda n, seed: _linear(n, seed, "_quantize_fp8_gemm"),
+        any_rank=("x",),
         more_kernels=12,
     ),
     "sdd": Contract(
         "blocksparse_sdd",
-        _sparse("a", "b"),
-        differentiable=("a", "b"),
+        _sparse("blocksparse_sdd", dict(M=32, N=48, K=24)),
+        int32_only=("index",),
         bad_arguments=_BAD_LAYOUTS,
         bad_values=(("index", (_FIRST_ENTRY,), 3, (slice(None), slice(2))),),
         more_kernels=3,
     ),
     "dsd": Contract(
         "blocksparse_dsd",
-        _sparse("values", "b"),
-        differentiable=("values", "b"),
+        _sparse("blocksparse_dsd", dict(M=32, N=24, K=48)),
+        int32_only=("index",),
         bad_arguments=(*_BAD_LAYOUTS, ("b", lambda a: dict(transpose=True))),
         bad_values=(("index", (_FIRST_ENTRY + 1,), 6, (slice(None), 0)),),
         more_kernels=3,
     ),
     "dds": Contract(
-        "blocksparse_dds", _sparse("a", "values"), differentiable=("a", "values"), more_kernels=3
+        "blocksparse_dds",
+        _sparse("blocksparse_dds", dict(M=24, N=48, K=32)),
+        int32_only=("index",),
+        more_kernels=3,
     ),
     "softmax": Contract(
         "blocksparse_softmax",
-        _sparse("values", scale=0.5, causal=True),
-        differentiable=("values",),
+        _sparse("blocksparse_softmax", dict(M=32, N=48), scale=0.5, causal=True),
+        int32_only=("index",),
         bad_arguments=(("scale", lambda a: dict(scale=float("inf"))),),
     ),
 }

@@ -6,6 +6,7 @@ import sdm_ops
 from sdm_ops.gemm import tiles
 
 from .attention.oracle import make_batch
+from .conftest import kernels_for
 from .contracts import CONTRACTS
 from .gemm.test_products import check_dense, forced
 from .memory.oracle import make_tokens
@@ -19,8 +20,8 @@ def main():
         print(name, flush=True)
     for shape in (dict(fp8=True), dict(heads=(128, 1), sizes=(576, 512), layout="latent")):
         sdm_ops.paged_attention(**make_batch([300, 0, 9], **shape, device="cuda")[0])
-    for shape in (tiles.Shape(16, 64, split=2), tiles.Shape(128, 256, pair=2)):
-        with forced(shape):
+    for shape in (tiles.Tile(16, 64, split_k=2), tiles.Tile(128, 256, multicast=2)):
+        with kernels_for() as backend, forced(backend, shape):
             check_dense("cuda", 130, 272, 528)
     hot = {name: t.cuda() for name, t in make_tokens(1, 600, 1, 2048, 8, 4, 4, skew=30).items()}
     bank = torch.randn(1, 2048, 8, device="cuda", requires_grad=True)

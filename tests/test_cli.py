@@ -2,13 +2,22 @@
 
 import json
 import re
+import subprocess
+import sys
+from subprocess import PIPE
 
 import pytest
 import torch
 
-from sdm_ops import bench, demo
-from sdm_ops.bench.case import Case, Workload
+import sdm_ops
 from sdm_ops.cli import main
+from sdm_ops.gemm import tiles
+from sdm_ops.runtime.device import KNOWN_CARDS
+from sdm_ops.tools import bench, demo
+from sdm_ops.tools.bench import fit_tiles
+from sdm_ops.tools.bench.case import Case, Workload
+
+from .processes import ROOT
 
 TEXT = "Grüße aus dem Speicher: the quick brown fox jumps over the lazy dog.\n" * 150
 
@@ -26,7 +35,7 @@ def test_demo_learns_a_file_and_continues_it(tmp_path, capsys):
     assert float(re.search(r"Held-out loss: ([\d.]+)", out)[1]) < 0.2
     # Sampling makes slips, so this counts the short runs of the sample that are the file's.
     sample = out[-400:]
-    assert sum(sample[i : i + 5] in TEXT for i in range(395)) > 200 and "step 120/120" in err
+    assert sum(sample[i : i + 5] in TEXT for i in range(395)) > 200 and "120/120" in err
     assert ("No GPU found" in out) != torch.cuda.is_available()
 
 
@@ -77,3 +86,54 @@ def test_bench_writes_json(tmp_path, capsys):
     # Other tests may share the card, so the times themselves prove nothing.
     assert row["correct"] and row["ceiling_share"] > 0 and row["baselines_us"]["PyTorch"] > 0
     assert "step B16" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["host", "gemm"])
+def test_a_sustained_bench_times_a_baseline_and_shows_no_recorded_peer(tmp_path, capsys, family):
+    case, path = {"host": "append_kv", "gemm": "M1 N7168 K2048"}[family], tmp_path / "out.json"
+    assert main(["bench", family, "--case", case, "--sustained", "--json", str(path)]) == 0
+    row = json.loads(path.read_text())["cases"][0]
+    assert row["speed_up"] == min(row["baselines_us"].values()) / row["us"]
+    assert row["peer_us"] is None and "recorded" not in capsys.readouterr().out
+
+
+def test_fitting_the_cost_model_finds_the_quickest_tiles():
+    """The timings are those of another model, whose split-K is five times as dear."""
+    card, present = KNOWN_CARDS["sm_90"], tiles.CostModel()
+    true = present._replace(reduce_per_area=10, store_per_split=0.5)
+    timings = {
+        work: {
+            tile: true.estimate(card, work, tile)
+            for tile in tiles.candidates(work.mode, tiles.tile_height(work), 2)
+        }
+        for work in fit_tiles.workloads()
+    }
+    fitted = fit_tiles.fit(present, card, timings)
+    assert fit_tiles.loss(fitted, card, timings) < fit_tiles.loss(present, card, timings)
+
+
+def test_info_gives_versions_and_the_cache(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("SDM_OPS_CACHE_DIR", str(tmp_path))
+    assert main(["info"]) == 0
+    out = capsys.readouterr().out
+    assert sdm_ops.__version__ in out and torch.__version__.partition("+")[0] in out
+    assert re.search(r"NVRTC +\d+\.\d+\.\d+", out) and f"{tmp_path}: 0 kernels" in out
+    assert ("gave the right result" if torch.cuda.is_available() else "plain PyTorch") in out
+
+
+def test_info_says_what_is_wrong(capsys, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SDM_OPS_CACHE_DIR", str(tmp_path / "file"))
+    assert main(["info"]) == 1
+    assert re.search(
+        "PROBLEM: .* is not writable .* set SDM_OPS_CACHE_DIR", capsys.readouterr().out
+    )
+
+
+def test_a_reader_that_leaves_early_causes_no_traceback():
+    command = [sys.executable, "-m", "sdm_ops", "inspect", "memory_scan", "--plan", "--T", "65536"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=PIPE, stderr=PIPE) as process:
+        assert process.stdout.readline().startswith(b"memory_scan on sm_90")
+        process.stdout.close()
+        assert b"Error" not in process.stderr.read()

@@ -7,13 +7,17 @@ import re
 
 import pytest
 import torch
-import triton
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import sdm_ops
-from sdm_ops.runtime import checks, cuda
+from sdm_ops.runtime.backend import reference_ops
+from sdm_ops.runtime.device import KNOWN_CARDS
+from sdm_ops.runtime.dtypes import E4M3
+from sdm_ops.runtime.op import OPS
+from sdm_ops.tools.examples import EXAMPLES
+from sdm_ops.tools.inspect.plans import plans_of
 
 from .compare import assert_close, assert_same_bits
 from .contracts import CONTRACTS
@@ -23,10 +27,6 @@ from .contracts import CONTRACTS
 def contract(request):
     torch._dynamo.reset()
     return CONTRACTS[request.param]
-
-
-def op_of(contract):
-    return getattr(torch.ops.sdm, contract.op).default
 
 
 def make(contract, device, size=8, seed=0):
@@ -42,7 +42,9 @@ def tensors_of(arguments):
 
 def effects(contract, arguments, function=None):
     """All that a call gives: its outputs, the mutated tensors and the gradients."""
-    outputs = [t for t in tree_leaves((function or op_of(contract))(**arguments)) if t is not None]
+    outputs = [
+        t for t in tree_leaves((function or contract.overload)(**arguments)) if t is not None
+    ]
     if contract.live:
         outputs[0] = outputs[0].where(contract.live(arguments), 0)
     live = [t for t in outputs if t.requires_grad and t.numel()]
@@ -62,12 +64,13 @@ class Caller(torch.nn.Module):
 
     def __init__(self, contract, arguments):
         super().__init__()
-        self.function = getattr(sdm_ops, contract.op, None) or op_of(contract)
+        self.function = getattr(sdm_ops, contract.op, None) or contract.overload
+        self.takes_layout = "layout" in inspect.signature(self.function).parameters
         self.constants = {n: a for n, a in arguments.items() if not torch.is_tensor(a)}
 
     def forward(self, tensors):
         given = {**tensors, **self.constants}
-        if "sizes" in given:
+        if self.takes_layout:
             given["layout"] = sdm_ops.BlockLayout._of([given.pop("index")], given.pop("sizes"))
         return self.function(**given)
 
@@ -90,9 +93,11 @@ def test_every_registered_op_has_a_row(device):
             effects(contract, make(contract, device))
         layer, x = sdm_ops.SparseDeltaMemory(sdm_ops.MemoryConfig(8, 1, 64)), torch.ones(1, 1, 8)
         layer.step(x, layer.new_pool(1), torch.tensor([0]))
+        reached.add("sdm::_no_gradient")  # test_a_gradient_is_right_or_refused reaches it
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("sdm::")}
     assert registered == reached
     assert {n[5:] for n in registered if not n.startswith("sdm::_")} <= set(sdm_ops.__all__)
+    assert {name for name in sdm_ops.__all__ if name.islower()} <= EXAMPLES.keys()
 
 
 def test_function_and_op_agree(contract, device):
@@ -100,14 +105,14 @@ def test_function_and_op_agree(contract, device):
     if function is None:
         pytest.skip("a helper op has no function")
     empty = inspect.Parameter.empty
-    schema = op_of(contract)._schema.arguments
+    schema = contract.overload._schema.arguments
     declared = [(a.name, a.default_value if a.has_default_value() else empty) for a in schema]
     given = [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
     if ("layout", empty) in given:
         at = given.index(("layout", empty))
         given[at : at + 1] = [("index", empty), ("sizes", empty)]
-    types = {15: torch.bfloat16}  # a schema gives a dtype as a number
-    assert given == [(name, types[d] if name == "out_dtype" else d) for name, d in declared]
+    numbers = {torch.bfloat16: 15}  # as a schema gives a dtype
+    assert [(name, numbers.get(default, default)) for name, default in given] == declared
     arguments = make(contract, device)
     got = effects(contract, arguments, through(Caller(contract, arguments)))
     assert_as_eager(got, contract, device)
@@ -117,28 +122,30 @@ def test_opcheck(contract, device):
     arguments = make(contract, device)
     tests = ["test_autograd_registration", "test_faketensor"]
     # PyTorch's schema test cannot compute with FP8, and the other compares unspecified rows.
-    tests += ["test_schema"] * ("a_scale" not in arguments)
+    tests += ["test_schema"] * all(t.dtype != E4M3 for t in tensors_of(arguments).values())
     tests += ["test_aot_dispatch_dynamic"] * (not contract.live)
-    results = torch.library.opcheck(op_of(contract), (), arguments, test_utils=tests)
+    results = torch.library.opcheck(contract.overload, (), arguments, test_utils=tests)
     assert set(results.values()) == {"SUCCESS"}
 
 
 def test_fake_outputs_match_the_kernels(contract, kernels):
     arguments = make(contract, kernels.device)
-    results = torch.library.opcheck(op_of(contract), (), arguments, test_utils="test_faketensor")
+    results = torch.library.opcheck(contract.overload, (), arguments, test_utils="test_faketensor")
     assert set(results.values()) == {"SUCCESS"}
 
 
 def test_compiles_once_for_all_sizes_and_copies_no_state(contract, device, monkeypatch):
     compiled = torch.compile(Caller(contract, make(contract, device)), fullgraph=True, dynamic=True)
-    seen, original = set(), checks.Checker.writable
+    seen = set()
+    if contract.mutated:
+        op = OPS[contract.op]
 
-    def spy(self, name, tensor):
-        if type(tensor) is torch.Tensor:
-            seen.add(tensor.data_ptr())
-        original(self, name, tensor)
+        def spy(call, *arguments, body=op.body):
+            seen.update(x.data_ptr() for x in arguments if type(x) is torch.Tensor)
+            return body(call, *arguments)
 
-    monkeypatch.setattr(checks.Checker, "writable", spy)
+        monkeypatch.setattr(op, "body", spy)
+        monkeypatch.setenv("SDM_OPS_CHECK", "1")  # so that the body sees the tensors on a GPU too
     for size in (11, 7, 60):
         arguments = make(contract, device, size)
         seen.clear()
@@ -188,7 +195,7 @@ def test_export_saves_and_loads(contract, device, strict):
 def test_int64_indices_give_the_same_bits(contract, device):
     arguments = make(contract, device)
     for name, t in tensors_of(arguments).items():
-        if t.dtype == torch.int32 and name != "index":  # which is a BlockLayout's own
+        if t.dtype == torch.int32 and name not in contract.int32_only:
             arguments[name] = t.long()
     assert_as_eager(effects(contract, arguments), contract, device)
 
@@ -211,26 +218,73 @@ def test_bits_repeat(contract, backend):
         assert all(torch.equal(a.float(), b.float()) for a, b in zip(run, runs[0], strict=True))
 
 
-def test_new_sizes_build_no_kernels(contract, kernels, monkeypatch):
-    sources, built = set(), []
-    submit = cuda._submit if kernels.device == "cuda" else lambda *_: None
-    monkeypatch.setattr(cuda, "_submit", lambda *a: (sources.add(a[0]), submit(*a)))
-    monkeypatch.setattr(
-        triton.knobs.runtime, "jit_post_compile_hook", lambda **kw: built.append(kw)
+def test_new_sizes_build_no_kernels(contract):
+    def kernels(sizes):
+        def calls():
+            for size in sizes:
+                effects(contract._replace(live=None), make(contract, "meta", size))
+
+        plans = plans_of(calls, KNOWN_CARDS["sm_90"])
+        return {launch.kernel for _, plan in plans for launch in plan.launches()}
+
+    warm = kernels([8, 160])
+    assert warm and len(kernels(range(5, 155, 7)) - warm) <= contract.more_kernels
+
+
+def test_a_plan_is_a_value_that_holds_no_tensor(contract):
+    arguments, card = make(contract, "meta"), KNOWN_CARDS["sm_90"]
+    first, second = (plans_of(lambda: contract.overload(**arguments), card) for _ in range(2))
+    assert first == second
+    ((_, plan),) = first
+    assert all(launch.kernel.name in str(plan) for launch in plan.launches())
+    assert not any(torch.is_tensor(leaf) for leaf in tree_leaves(plan))
+
+
+def test_profilers_modes_and_subclasses_see_the_op(contract, backend):
+    seen = []
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op.name())
+            return op(*args, **kwargs or {})
+
+    class Subclass(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            seen.append(op.name())
+            with torch._C._DisableTorchDispatch():
+                return op(*args, **kwargs or {})
+
+    arguments = make(contract, backend.device)
+    subclassed = tree_map_only(
+        torch.Tensor, lambda t: torch.Tensor._make_subclass(Subclass, t), arguments
     )
-    sizes = range(5, 155, 3) if kernels.device == "cuda" else (5, 16, 17, 31)
-    for size in (8, 160) if kernels.device == "cuda" else (8, 30):
-        effects(contract, make(contract, kernels.device, size))
-    warm = len(sources) + len(built)
-    for size in sizes:
-        effects(contract, make(contract, kernels.device, size))
-    assert 0 < len(sources) + len(built) <= warm + contract.more_kernels
+    with torch.no_grad():
+        contract.overload(**arguments)  # which leaves a plan to be found
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            contract.overload(**arguments)
+        with Mode():
+            contract.overload(**arguments)
+        contract.overload(**subclassed)
+    assert f"sdm::{contract.op}" in [event.name for event in profile.events()]
+    assert [contract.op in name for name in seen if name.startswith("sdm::")] == [True, True]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_only_mutated_tensors_get_a_new_version(contract, backend, mode):
+    arguments = make(contract, backend.device)
+    for _ in range(2):
+        before = {name: t._version for name, t in tensors_of(arguments).items()}
+        with mode():
+            contract.overload(**arguments)
+        changed = [name for name, version in before.items() if arguments[name]._version > version]
+        assert changed == contract.mutated
 
 
 def bad_calls(contract, arguments):
     """Yields the name that the error should give, and the call."""
     for name, t in tensors_of(arguments).items():
-        for bad in (t.to(torch.int16), t.sum() if name in ("scores", "x") else t[(None,) * 3]):
+        for bad in (t.to(torch.int16), t.sum() if name in contract.any_rank else t[(None,) * 3]):
             yield name, arguments | {name: bad}
         if len(tensors_of(arguments)) > 1 and t.is_cuda:
             yield "", arguments | {name: t.cpu()}
@@ -244,11 +298,11 @@ def test_bad_arguments_are_refused_before_any_write(contract, device):
         with pytest.raises(
             (ValueError, TypeError), match=rf"^\w+: expected {name}\b.*, got "
         ) as eager:
-            op_of(contract)(**call)
+            contract.overload(**call)
         mode = FakeTensorMode(static_shapes=True)
         fakes = tree_map_only(torch.Tensor, lambda t, mode=mode: mode.from_tensor(t.detach()), call)
         with mode, pytest.raises(eager.type, match=re.escape(str(eager.value))):
-            op_of(contract)(**fakes)
+            contract.overload(**fakes)
     for name in contract.mutated:
         assert_same_bits(arguments[name], make(contract, device)[name])
 
@@ -266,7 +320,7 @@ def test_bad_index_values_raise_on_cpu_and_when_checking(contract, backend, monk
     assert_as_eager(effects(contract, make(contract, backend.device)), contract, backend.device)
     for arguments, message, _ in with_bad_values(contract, backend.device):
         with pytest.raises(ValueError, match=message):
-            op_of(contract)(**arguments)
+            contract.overload(**arguments)
         for name in contract.mutated:
             assert_same_bits(arguments[name], make(contract, backend.device)[name])
 
@@ -278,9 +332,8 @@ def test_bad_index_values_give_nan_rows_in_the_kernels(contract, kernels):
         expected = torch.zeros_like(got[0], dtype=torch.bool)
         expected[affected] = True
         assert torch.equal(got[0].isnan(), expected)
-        for name, usual in zip(contract.mutated[::-1], good[::-1], strict=False):
-            if name in ("out", "lse"):  # results, not state
-                continue
+        state = [] if contract.overwrites else contract.mutated
+        for name, usual in zip(state[::-1], good[::-1], strict=False):
             # Nothing is written that the good call leaves alone, and nothing at all if all is bad.
             before, after = make(contract, kernels.device)[name], arguments[name]
             allowed = (usual != before) & ~expected.all()
@@ -289,14 +342,13 @@ def test_bad_index_values_give_nan_rows_in_the_kernels(contract, kernels):
 
 def test_kernels_agree_with_the_cpu_op(contract, kernels):
     got = effects(contract, make(contract, kernels.device, 30, seed=1))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checks, "uses_kernels", lambda tensor: False)
+    with reference_ops():
         expected = effects(contract, make(contract, "cpu", 30, seed=1))
     for a, b in zip(got, expected, strict=True):
-        if a.dtype == checks.E4M3 or not a.is_floating_point():
+        if a.dtype == E4M3 or not a.is_floating_point():
             assert_same_bits(a, b)
-        else:  # FP8 tensor cores sum in fewer bits than float32 has
-            assert_close(a, b, torch.float16 if contract.op == "fp8_wgrad" else a.dtype)
+        else:
+            assert_close(a, b, contract.accuracy)
 
 
 def load(arguments, values):
@@ -365,4 +417,4 @@ def test_float64_has_no_kernel(contract):
     arguments = make(contract, "cuda")
     arguments |= {n: t.double() for n, t in tensors_of(arguments).items() if t.is_floating_point()}
     with pytest.raises(TypeError, match=r"on cuda to be .*, got torch\.float64"):
-        op_of(contract)(**arguments)
+        contract.overload(**arguments)

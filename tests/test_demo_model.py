@@ -5,10 +5,11 @@ import dataclasses
 import pytest
 import torch
 
-from sdm_ops import demo
-from sdm_ops.demo.model import Model
-from sdm_ops.demo.server import Request, Server, greedy
-from sdm_ops.demo.train import CPU_RECIPE, GPU_RECIPE, train
+from sdm_ops.runtime.backend import reference_ops
+from sdm_ops.tools import demo
+from sdm_ops.tools.demo.model import Model
+from sdm_ops.tools.demo.server import Request, Server, greedy
+from sdm_ops.tools.demo.train import CPU_RECIPE, GPU_RECIPE, train
 
 # Prompts and lengths: one token, several chunks, and far enough to go round a ring of pages.
 LENGTHS = [(1, 4), (45, 52), (9, 50), (8, 9), (20, 31), (3, 12)]
@@ -99,14 +100,14 @@ def losses(recipe, device, fp8=False):
     return torch.stack(list(train(model, manual(device), recipe, compiled=False)))
 
 
-def test_loss_curve_agrees_with_the_reference_ops(kernels, monkeypatch):
+def test_loss_curve_agrees_with_the_reference_ops(kernels):
     on_gpu = kernels.device == "cuda"
     recipe = GPU_RECIPE._replace(length=160, steps=30)
     recipe = recipe if on_gpu else CPU_RECIPE._replace(batch=1, steps=6)
     got = losses(recipe, kernels.device)
-    monkeypatch.setattr("sdm_ops.runtime.checks.uses_kernels", lambda tensor: False)
     assert got[-1] < got[0]
-    expected = losses(recipe, kernels.device)
+    with reference_ops():
+        expected = losses(recipe, kernels.device)
     torch.testing.assert_close(got, expected, rtol=0.02 if on_gpu else 1e-4, atol=0)
 
 

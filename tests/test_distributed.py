@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from .test_runtime import ROOT
+from .processes import ROOT
 
 
 def test_two_ranks_give_what_one_process_gives(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """The examples in the docs run, and check their own results. The chart is the bench's."""
 
+import doctest
 import json
 import re
 from pathlib import Path
@@ -7,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from sdm_ops import bench
-from sdm_ops.bench.chart import draw
+import sdm_ops
+from sdm_ops.tools import bench
+from sdm_ops.tools.bench.chart import draw
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -30,3 +32,21 @@ def test_the_chart_shows_every_recorded_case_that_has_a_peer():
         if peer_us := bench.FAMILIES[family].CASES[name].peer_us:
             gain = peer_us / recorded[family, name]["us"]
             assert re.search(rf">{name}</text>\n<rect .*\n<text .*>{gain:.2f}<", chart)
+
+
+@pytest.mark.parametrize("name", sdm_ops.__all__)
+def test_a_public_name_has_a_docstring_with_an_example_that_runs(name):
+    public, runner = getattr(sdm_ops, name), doctest.DocTestRunner()
+    assert "Args:" in public.__doc__ and "Example:" in public.__doc__
+    members = vars(public).values() if isinstance(public, type) else ()
+    methods = [x for x in members if callable(x) or isinstance(x, classmethod)]
+    assert all(x.__doc__ for x in methods if not x.__name__.startswith("_"))
+    for text in (x.__doc__ or "" for x in (public, *methods)):
+        names = vars(sdm_ops) | {"torch": torch}
+        runner.run(doctest.DocTestParser().get_doctest(text, names, name, None, 0))
+    assert runner.tries and not runner.failures
+
+
+def test_the_index_lists_every_public_name():
+    index = (DOCS / "ops.md").read_text()
+    assert [name for name in sdm_ops.__all__ if f"`{name}`" not in index] == []

@@ -4,49 +4,43 @@ import json
 import re
 
 import pytest
-import triton
 from hypothesis import settings
 
-import sdm_ops
-from sdm_ops import inspection
-from sdm_ops.runtime import nvrtc
+from sdm_ops.runtime.device import KNOWN_CARDS
+from sdm_ops.runtime.sources import SOURCES
 
+from .processes import python
 from .test_cli import main, refusal
-from .test_runtime import python
 
 # The matrix instruction that Triton's products and the FP8 products should take.
-INSTRUCTIONS = {"sm_90": "wgmma", "sm_100": "tcgen05"}
+INSTRUCTIONS = {"sm_90": "wgmma", "sm_100": "tcgen05", "sm_103": "tcgen05"}
 
 
-@pytest.mark.parametrize("arch", inspection.CARDS)
+@pytest.mark.parametrize("arch", KNOWN_CARDS)
 def test_every_kernel_builds_and_fits(arch):
     # Hopper has paths of its own, and no card has less shared memory than sm_89.
     all_sizes = arch in ("sm_89", "sm_90") or settings.default == settings.get_profile("thorough")
     records = python("-m", "tests.compile_all", arch, *[] if all_sizes else ["--quick"])
     kernels = [json.loads(line) for line in records.splitlines()]
-    sources = "".join(path.read_text() for path in nvrtc.CSRC.rglob("*.cu"))
-    absent = {"sm_80": {"gemm", "quantize", "quantize_both"}, "sm_90": set()}.get(arch, {"gemm"})
+    sources = "".join(SOURCES.values())
+    absent = set() if arch == "sm_90" else {"fp8_gemm"}
+    absent |= set() if KNOWN_CARDS[arch].has_fp8 else {"quantize", "quantize_with_transpose"}
     names = set(re.findall(r"\nKERNEL\(.*\)\n(\w+)", sources))
     assert {k["name"] for k in kernels if k["language"] == "CUDA"} == names - absent
-    limit = inspection.CARDS[arch].shared_bytes
+    limit = KNOWN_CARDS[arch].shared_bytes
     assert [k for k in kernels if k["shared_bytes"] > limit or k["warnings"]] == []
     assert all(0 < k["registers"] * k["threads"] <= 65536 for k in kernels)
 
     instruction = [INSTRUCTIONS.get(arch, "mma.sync")]
-    assert instruction in [k["matrix"] for k in kernels if k["name"] == "_product"]
-    if arch != "sm_80":
+    assert instruction in [k["matrix"] for k in kernels if k["name"] == "triangular_matmul"]
+    if KNOWN_CARDS[arch].has_fp8:
         _, many_rows = (k for k in kernels if k["op"] == "fp8_gemm")
         assert many_rows["matrix"] == instruction
 
 
-def test_every_op_can_be_inspected():
-    assert set(inspection.CALLS) == {name for name in sdm_ops.__all__ if name.islower()}
-
-
 @pytest.fixture
-def inspect(capsys, monkeypatch):
+def inspect(capsys):
     """In this process, which suits only the CUDA kernels if Triton's are being interpreted."""
-    monkeypatch.setattr(triton.knobs.runtime, "interpret", False)
 
     def run(*arguments, status=0):
         assert main(["inspect", *map(str, arguments)]) == status
@@ -67,16 +61,22 @@ def test_it_shows_how_the_probabilities_reach_the_second_product(inspect):
     assert "loaded by LDSM" in second
 
 
+def test_it_prints_a_plan_without_compiling(inspect):
+    shown = inspect("fp8_linear", "--plan", "--M", 64)
+    assert re.search(r"quantize<<<\d+, 256>>>\(x=%0:bfloat16\[1, 64, 4096\].* fp8_gemm<<<", shown)
+    assert "_fp8_linear_backward" in shown and "registers" not in shown
+
+
 def test_it_shows_the_layouts_of_a_triton_kernel():
     shown = " ".join(python("-m", "sdm_ops", "inspect", "fp8_gemm", "--arch", "sm_100").split())
-    assert "BM=128" in shown and "product tcgen05" in shown
+    assert "BLOCK_M=128" in shown and "product tcgen05" in shown
     assert "A shared memory, 128x128xf8E4M3FN, nvmma_shared<" in shown
     assert "result tensor memory, 128x128xf32" in shown
 
 
 def test_a_kernel_that_does_not_fit_fails_the_command(inspect, monkeypatch):
-    small = inspection.CARDS["sm_90"]._replace(shared_bytes=64)
-    monkeypatch.setitem(inspection.CARDS, "sm_90", small)
+    small = KNOWN_CARDS["sm_90"]._replace(shared_bytes=64)
+    monkeypatch.setitem(KNOWN_CARDS, "sm_90", small)
     assert "of 64 bytes: TOO MUCH" in inspect("memory_step", status=1)
 
 
@@ -92,6 +92,7 @@ def test_a_kernel_that_does_not_fit_fails_the_command(inspect, monkeypatch):
         ("paged_attention --D 1024", "up to 576"),
         ("paged_attention --dtype float32", "expected q"),
         ("blocksparse_sdd --M 1048576 --N 1048576", "4,194,304 whole blocks"),
+        ("memory_step --B 1048576 --T 65536", "at most 20,000 launches"),
         ("blocksparse_sdd --M 100", "whole blocks of 64"),
     ],
 )

@@ -1,11 +1,13 @@
 """What programs call and users store keeps working. Add to tests/released, and never edit it."""
 
+import importlib
 from pathlib import Path
 
 import pytest
 import torch
 
 import sdm_ops
+from sdm_ops.tools.demo import server
 
 from .compare import assert_close
 
@@ -14,7 +16,10 @@ STORED = torch.load(RELEASED / "stored_0.1.0.pt", weights_only=True)
 
 
 def test_every_op_is_recorded_and_still_takes_its_released_arguments():
-    schemas = list(map(torch._C.parse_schema, (RELEASED / "schemas.txt").read_text().splitlines()))
+    lines = [
+        line for path in RELEASED.glob("schemas*.txt") for line in path.read_text().splitlines()
+    ]
+    schemas = list(map(torch._C.parse_schema, lines))
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("sdm::")}
     assert {schema.name for schema in schemas} == registered
     for released in schemas:
@@ -79,3 +84,9 @@ def test_an_exported_program_runs(pickled):
     y = pickled["results"]["memory"]
     for got, name in zip(program(pickled["x"]), ("linear", "frozen"), strict=True):
         assert_close(got, pickled[name](y))
+
+
+def test_released_modules_still_import():
+    for name in ("cli", "distributed", "transformers", "demo.model", "demo.server"):
+        importlib.import_module(f"sdm_ops.{name}")
+    assert importlib.import_module("sdm_ops.demo.server").Server is server.Server

@@ -1,74 +1,132 @@
-// Softmax along the stored part of each line, and its gradient. A warp owns one line, so that a full
-// row of blocks is spread over many. Its second pass reads from the cache. Bound by GPU memory.
-// Macros: Value; BLOCK.
-#include "common.cuh"
+// Softmax along the stored part of each row, and its gradient.
+// A warp owns one row, so that a full row of blocks is spread over many. Its second pass reads from
+// the cache. Bound by GPU memory.
+//
+// Macros: Value (the type); BLOCK.
+#include "common/online_softmax.cuh"
+#include "common/tensor.cuh"
+#include "common/warp.cuh"
 
 constexpr int VEC = 16 / sizeof(Value);
-struct Sizes { int Z, block_rows, rows, blocks, causal; };  // block_rows: of all heads
-struct Place { int head, row, column; };
 
-struct Line {
-  int z, line, begin, end;
+// `block_rows` counts those of all the heads.
+struct SoftmaxProblem {
+  int block_rows, blocks, causal;
+};
 
-  Line(const int* starts, const Sizes& sizes) {
-    const unsigned row = warp_index() / BLOCK % sizes.block_rows;
-    z = warp_index() / BLOCK / sizes.block_rows, line = warp_index() % BLOCK;
-    begin = max(starts[row], 0), end = min(starts[row + 1], sizes.blocks);
+// Where a stored block lies.
+struct BlockPlace {
+  int head, row, column;
+};
+
+// This warp's row, within a run of stored blocks.
+struct SparseRow {
+  int z;
+  int row;
+  int first_block;
+  int end_block;
+
+  SparseRow(const int* row_starts, const SoftmaxProblem& problem) {
+    const unsigned block_row = global_warp_id() / BLOCK % problem.block_rows;
+    z = global_warp_id() / BLOCK / problem.block_rows;
+    row = global_warp_id() % BLOCK;
+    first_block = max(row_starts[block_row], 0);
+    end_block = min(row_starts[block_row + 1], problem.blocks);
   }
-  // Calls visit(block, first column, how many of the next VEC columns are seen).
-  template <class Visit> void for_each_piece(const Place* places, const Sizes& sizes, Visit visit) const {
-    const int column = lane_index() * VEC % BLOCK;
-    for (int block = begin + lane_index() * VEC / BLOCK; block < end; block += 32 * VEC / BLOCK)
-      visit(block, column, sizes.causal ? (places[block].row - places[block].column) * BLOCK + line - column + 1 : VEC);
+
+  template <class T>
+  T* in(const Strided<T, 3>& x, int block, int column) const {
+    return x.at(z, block, row) + column;
+  }
+
+  // Calls visit(block, column, visible) for this lane's vectors, whose first `visible` count.
+  template <class Visit>
+  void for_each_vector(const BlockPlace* places, bool causal, Visit visit) const {
+    const int column = lane_id() * VEC % BLOCK;
+    for (int block = first_block + lane_id() * VEC / BLOCK; block < end_block;
+         block += 32 * VEC / BLOCK) {
+      const int visible =
+          causal ? (places[block].row - places[block].column) * BLOCK + row - column + 1 : VEC;
+      visit(block, column, visible);
+    }
   }
 };
 
-KERNEL(128)
-softmax(Strided<Value, 3> y, Strided<const Value, 3> x, const int* starts, const Place* places, Sizes sizes,
-    float scale) {
-  const Line own(starts, sizes);
-  float peak = -3.4e38f, total = 0.f;
-  const auto read = [&](float* scores, int block, int column, int seen) {
-    Vec<Value, VEC> given;
-    given.load(x.at(own.z, block, own.line) + column);
-    UNROLL for (int c = 0; c < VEC; c++) scores[c] = c < seen ? __fmul_rn(given[c], scale) : minus_infinity();
-  };
-  const auto raise_peak = [&](float other) { total *= fast_exp(peak - fmaxf(peak, other)), peak = fmaxf(peak, other); };
-  own.for_each_piece(places, sizes, [&](int block, int column, int seen) {
-    float scores[VEC], highest = peak;
-    read(scores, block, column, seen);
-    UNROLL for (float score : scores) highest = fmaxf(highest, score);
-    raise_peak(highest);
-    UNROLL for (float score : scores) total += fast_exp(score - peak);
-  });
-  UNROLL for (int step = 1; step < 32; step *= 2) raise_peak(from_xor(peak, step)), total += from_xor(total, step);
-  const float inverse = total == 0.f ? 0.f : 1.f / total;
-  own.for_each_piece(places, sizes, [&](int block, int column, int seen) {
-    float scores[VEC];
-    read(scores, block, column, seen);
-    UNROLL for (int c = 0; c < VEC; c++) scores[c] = c < seen ? fast_exp(scores[c] - peak) * inverse : 0.f;
-    Vec<Value, VEC>::store(y.at(own.z, block, own.line) + column, scores);
-  });
+inline void load_scores(float (&scores)[VEC], const Value* from, int visible, float scale) {
+  Vec<Value, VEC> given;
+  given.load(from);
+  UNROLL
+  for (int c = 0; c < VEC; c++) {
+    scores[c] = c < visible ? __fmul_rn(given[c], scale) : minus_infinity();
+  }
 }
 
 KERNEL(128)
-softmax_backward(Strided<Value, 3> dx, Strided<const Value, 3> y, Strided<const Value, 3> dy, const int* starts,
-                 const Place* places, Sizes sizes, float scale) {
-  const Line own(starts, sizes);
-  Vec<Value, VEC> p, dp;
-  const auto read = [&](int block, int column) {
-    p.load(y.at(own.z, block, own.line) + column), dp.load(dy.at(own.z, block, own.line) + column);
-  };
-  float mean = 0.f;
-  own.for_each_piece(places, sizes, [&](int block, int column, int seen) {
-    read(block, column);
-    UNROLL for (int c = 0; c < VEC; c++) if (c < seen) mean += p[c] * dp[c];
+blocksparse_softmax(Strided<Value, 3> y, Strided<const Value, 3> x, const int* row_starts,
+                    const BlockPlace* places, SoftmaxProblem problem, float scale) {
+  const SparseRow row(row_starts, problem);
+  OnlineSoftmax<Exponential::FAST> softmax;
+  row.for_each_vector(places, problem.causal, [&](int block, int column, int visible) {
+    float scores[VEC];
+    load_scores(scores, row.in(x, block, column), visible, scale);
+    float highest = softmax.maximum;
+    UNROLL
+    for (float score : scores) {
+      highest = fmaxf(highest, score);
+    }
+    softmax.raise_maximum(highest);
+    UNROLL
+    for (float score : scores) {
+      softmax.add(score);
+    }
   });
-  fold<1, 1>(&mean);
-  own.for_each_piece(places, sizes, [&](int block, int column, int seen) {
+  UNROLL
+  for (int step = 1; step < 32; step *= 2) {
+    softmax.raise_maximum(shfl_xor(softmax.maximum, step));
+    softmax.sum += shfl_xor(softmax.sum, step);
+  }
+
+  const float reciprocal = softmax.sum == 0.f ? 0.f : 1.f / softmax.sum;
+  row.for_each_vector(places, problem.causal, [&](int block, int column, int visible) {
+    float scores[VEC];
+    load_scores(scores, row.in(x, block, column), visible, scale);
+    UNROLL
+    for (int c = 0; c < VEC; c++) {
+      scores[c] = c < visible ? softmax.weight(scores[c]) * reciprocal : 0.f;
+    }
+    Vec<Value, VEC>::store(row.in(y, block, column), scores);
+  });
+}
+
+// dx = scale * y * (dy - sum(y * dy))
+KERNEL(128)
+blocksparse_softmax_backward(Strided<Value, 3> dx, Strided<const Value, 3> y,
+                             Strided<const Value, 3> dy, const int* row_starts,
+                             const BlockPlace* places, SoftmaxProblem problem, float scale) {
+  const SparseRow row(row_starts, problem);
+  Vec<Value, VEC> p;
+  Vec<Value, VEC> dp;
+  float mean = 0.f;
+  row.for_each_vector(places, problem.causal, [&](int block, int column, int visible) {
+    p.load(row.in(y, block, column));
+    dp.load(row.in(dy, block, column));
+    UNROLL
+    for (int c = 0; c < VEC; c++) {
+      if (c < visible) {
+        mean += p[c] * dp[c];
+      }
+    }
+  });
+  mean = warp_sum(mean);
+
+  row.for_each_vector(places, problem.causal, [&](int block, int column, int visible) {
+    p.load(row.in(y, block, column));
+    dp.load(row.in(dy, block, column));
     float result[VEC];
-    read(block, column);
-    UNROLL for (int c = 0; c < VEC; c++) result[c] = c < seen ? scale * p[c] * (dp[c] - mean) : 0.f;
-    Vec<Value, VEC>::store(dx.at(own.z, block, own.line) + column, result);
+    UNROLL
+    for (int c = 0; c < VEC; c++) {
+      result[c] = c < visible ? scale * p[c] * (dp[c] - mean) : 0.f;
+    }
+    Vec<Value, VEC>::store(row.in(dx, block, column), result);
   });
 }

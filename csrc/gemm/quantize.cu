@@ -1,82 +1,193 @@
-// Quantises to e4m3 with a scale for each BLOCK_ROWS x 128 values. A block owns 128 x 128 of them
-// and a thread 8 x 8, which it reads along whichever side is contiguous. Bound by GPU memory.
-// Macros: Value; BLOCK_ROWS; TRANSPOSED (neighbouring rows are neighbours in memory).
-#include <ptx_async.cuh>
+// Quantises to e4m3, with a scale for each BLOCK_ROWS x 128 values.
+// A block owns 128 x 128 values and a thread 8 x 8, which it reads along whichever side is
+// contiguous. Bound by GPU memory.
+//
+// Macros: Value (the type given); BLOCK_ROWS (1 or 128); COLUMN_MAJOR (how the input lies).
+#include "common/e4m3.cuh"
+#include "common/tensor.cuh"
+#include "common/warp.cuh"
 
-#include "e4m3.cuh"
+constexpr int THREADS = 256;
+constexpr int TILE = 128;
+constexpr bool SCALE_PER_ROW = BLOCK_ROWS == 1;
 
-// The rows of `data` are padded with zeros to `width`.
-struct Result { Strided<e4m3, 2> data; Strided<float, 3> scales; int rows, columns, width; };
+// The rows of `data` are padded with zeros to `padded_columns`.
+struct Quantized {
+  Strided<e4m3, 2> data;
+  Strided<float, 3> scales;
+  int rows, columns, padded_columns;
+};
 
-template <bool DOWN>
-void quantize_tile(const Strided<const Value, 3>& x, const Result& result, unsigned batch, int top, int left,
-    bool pow2) {
-  const auto& [data, scales, rows, columns, width] = result;
-  const int row = top * 128 + threadIdx.x / 16 * 8, column = left * 128 + threadIdx.x % 16 * 8;
-  constexpr int VEC = 16 / sizeof(Value);
-  Vec<Value, VEC> lines[8][8 / VEC];
-  UNROLL for (int i = 0; i < 8; i++) UNROLL for (int j = 0; j < 8; j += VEC) {
-    const int r = row + (DOWN ? j : i), c = column + (DOWN ? i : j);
-    // Down the rows, a warp takes only 32 bytes of each line, and the other warps the rest.
-    if constexpr (DOWN) load_widely<16>(lines[i][j / VEC].words, x.at(batch, r, c), r < rows && c < columns);
-    else lines[i][j / VEC].load_once(x.at(batch, r, c), r < rows && c < columns);
-  }
-  const auto value = [&](int r, int c) { return DOWN ? lines[c][r / VEC][r % VEC] : lines[r][c / VEC][c % VEC]; };
+// How a scale follows from the largest magnitude, amax.
+struct ScaleRule {
+  float min_amax;
+  bool pow2;
 
-  float peaks[8] = {};
-  UNROLL for (int r = 0; r < 8; r++) UNROLL for (int c = 0; c < 8; c++)
-    peaks[BLOCK_ROWS == 1 ? r : 0] = max_keeping_nan(peaks[BLOCK_ROWS == 1 ? r : 0], fabsf(value(r, c)));
-  UNROLL for (int r = 0; r < (BLOCK_ROWS == 1 ? 8 : 1); r++)
-    UNROLL for (int step = 1; step < (BLOCK_ROWS == 1 ? 16 : 32); step *= 2)
-    peaks[r] = max_keeping_nan(peaks[r], from_xor(peaks[r], step));
-  if constexpr (BLOCK_ROWS > 1) {
-    __shared__ float of_warps[8];
-    if (lane_index() == 0) of_warps[threadIdx.x / 32] = peaks[0];
-    __syncthreads();
-    UNROLL for (int w = 0; w < 8; w++) peaks[0] = max_keeping_nan(peaks[0], of_warps[w]);
-  }
-
-  // Lane r of each 8 works out the scale of row r.
-  float peak = peaks[0];
-  if constexpr (BLOCK_ROWS == 1) UNROLL for (int r = 1; r < 8; r++) peak = threadIdx.x % 8 == r ? peaks[r] : peak;
-  float own = is_finite(peak) ? fmaxf(peak, 1e-4f) / 448.f : not_a_number();
-  if (pow2 && own == own) own = __uint_as_float((__float_as_uint(own) + 0x7fffff) & 0x7f800000);
-  const float own_inverse = 1.f / own;
-  const int own_row = row + threadIdx.x % 8;
-  if (threadIdx.x % 16 < 8 && own_row < rows && own_row % BLOCK_ROWS == 0)
-    scales(batch, own_row / BLOCK_ROWS, left) = own;
-
-  UNROLL for (int r = 0; r < 8; r++) {
-    const int lane = lane_index() / 8 * 8 + r;
-    const float scale = BLOCK_ROWS == 1 ? from_lane(own, lane) : own,
-        inverse = BLOCK_ROWS == 1 ? from_lane(own_inverse, lane) : own_inverse;
-    float scaled[8];
-    UNROLL for (int c = 0; c < 8; c++) {  // one correction rounds the quotient as a division would
-      const float guess = value(r, c) * inverse;
-      scaled[c] = fmaf(-inverse, fmaf(guess, scale, -value(r, c)), guess);
+  float scale_for(float amax) const {
+    const float scale = is_finite(amax) ? fmaxf(amax, min_amax) / E4M3_MAX : not_a_number();
+    if (pow2 && scale == scale) {
+      return __uint_as_float((__float_as_uint(scale) + FLOAT_MANTISSA_BITS) & FLOAT_EXPONENT_BITS);
     }
-    if (row + r < rows && column < width) store_e4m3<8>(data.at(batch, row + r) + column, scaled);
+    return scale;
+  }
+};
+
+// A thread's 8 x 8 values. A line is a row, or with BY_COLUMNS a column.
+template <bool BY_COLUMNS>
+struct Patch {
+  static constexpr int VEC = 16 / sizeof(Value);
+  Vec<Value, VEC> lines[8][8 / VEC];
+
+  void load(const Strided<const Value, 3>& x, unsigned batch, int top, int left, int rows,
+            int columns) {
+    UNROLL
+    for (int i = 0; i < 8; i++) {
+      UNROLL
+      for (int j = 0; j < 8; j += VEC) {
+        const int row = top + (BY_COLUMNS ? j : i);
+        const int column = left + (BY_COLUMNS ? i : j);
+        const bool inside = row < rows && column < columns;
+        // By columns, a warp takes only 32 bytes of each line, and the other warps the rest.
+        if constexpr (BY_COLUMNS) {
+          load_with_l2_prefetch<16>(lines[i][j / VEC].words, x.at(batch, row, column), inside);
+        } else {
+          lines[i][j / VEC].load_streaming(x.at(batch, row, column), inside);
+        }
+      }
+    }
+  }
+
+  float operator()(int r, int c) const {
+    return BY_COLUMNS ? lines[c][r / VEC][r % VEC] : lines[r][c / VEC][c % VEC];
+  }
+};
+
+// Lane r of each 8 gets the amax of the patch's row r, over the 16 patches of a tile's row.
+template <class Values>
+float row_amax(const Values& patch) {
+  float amax[8] = {};
+  UNROLL
+  for (int r = 0; r < 8; r++) {
+    UNROLL
+    for (int c = 0; c < 8; c++) {
+      amax[r] = max_keeping_nan(amax[r], fabsf(patch(r, c)));
+    }
+  }
+  UNROLL
+  for (int r = 0; r < 8; r++) {
+    UNROLL
+    for (int step = 1; step < 16; step *= 2) {
+      amax[r] = max_keeping_nan(amax[r], shfl_xor(amax[r], step));
+    }
+  }
+  float own = amax[0];
+  UNROLL
+  for (int r = 1; r < 8; r++) {
+    own = threadIdx.x % 8 == r ? amax[r] : own;
+  }
+  return own;
+}
+
+template <class Values>
+float tile_amax(const Values& patch) {
+  __shared__ float of_warp[THREADS / 32];
+  float amax = 0.f;
+  UNROLL
+  for (int r = 0; r < 8; r++) {
+    UNROLL
+    for (int c = 0; c < 8; c++) {
+      amax = max_keeping_nan(amax, fabsf(patch(r, c)));
+    }
+  }
+  UNROLL
+  for (int step = 1; step < 32; step *= 2) {
+    amax = max_keeping_nan(amax, shfl_xor(amax, step));
+  }
+  if (lane_id() == 0) {
+    of_warp[threadIdx.x / 32] = amax;
+  }
+  __syncthreads();
+  UNROLL
+  for (int warp = 0; warp < THREADS / 32; warp++) {
+    amax = max_keeping_nan(amax, of_warp[warp]);
+  }
+  return amax;
+}
+
+// One correction makes a product with the reciprocal round as the division would.
+inline float divide(float x, float divisor, float reciprocal) {
+  const float estimate = x * reciprocal;
+  return fmaf(-reciprocal, fmaf(estimate, divisor, -x), estimate);
+}
+
+template <bool BY_COLUMNS>
+void quantize_tile(const Strided<const Value, 3>& x, const Quantized& out, unsigned batch,
+                   int tile_row, int tile_column, ScaleRule rule) {
+  const int top = tile_row * TILE + threadIdx.x / 16 * 8;
+  const int left = tile_column * TILE + threadIdx.x % 16 * 8;
+  Patch<BY_COLUMNS> patch;
+  patch.load(x, batch, top, left, out.rows, out.columns);
+
+  float amax;
+  if constexpr (SCALE_PER_ROW) {
+    amax = row_amax(patch);
+  } else {
+    amax = tile_amax(patch);
+  }
+  const float own_scale = rule.scale_for(amax);
+  const float own_reciprocal = 1.f / own_scale;
+  const int own_row = top + threadIdx.x % 8;
+  if (threadIdx.x % 16 < 8 && own_row < out.rows && own_row % BLOCK_ROWS == 0) {
+    out.scales(batch, own_row / BLOCK_ROWS, tile_column) = own_scale;
+  }
+
+  UNROLL
+  for (int r = 0; r < 8; r++) {
+    const int owner = lane_id() / 8 * 8 + r;
+    const float scale = SCALE_PER_ROW ? shfl(own_scale, owner) : own_scale;
+    const float reciprocal = SCALE_PER_ROW ? shfl(own_reciprocal, owner) : own_reciprocal;
+    float scaled[8];
+    UNROLL
+    for (int c = 0; c < 8; c++) {
+      scaled[c] = divide(patch(r, c), scale, reciprocal);
+    }
+    if (top + r < out.rows && left < out.padded_columns) {
+      store_e4m3<8>(out.data.at(batch, top + r) + left, scaled);
+    }
   }
 }
 
-KERNEL(256)
-quantize(Strided<const Value, 3> x, Strided<e4m3, 2> data, Strided<float, 3> scales, int rows, int columns, int width,
-    int pow2) {
-  const unsigned across = (columns - 1) / 128 + 1, down = (rows - 1) / 128 + 1, batch = blockIdx.x / (across * down);
+KERNEL(THREADS)
+quantize(Strided<const Value, 3> x, Strided<e4m3, 2> data, Strided<float, 3> scales, int rows,
+         int columns, int padded_columns, float min_amax, int pow2) {
+  const unsigned across = ceil_div(columns, TILE);
+  const unsigned down = ceil_div(rows, TILE);
+  const unsigned batch = blockIdx.x / (across * down);
   // Blocks that run together read neighbouring memory.
-  const int left = TRANSPOSED ? blockIdx.x / down % across : blockIdx.x % across,
-      top = TRANSPOSED ? blockIdx.x % down : blockIdx.x / across % down;
-  let_next_kernel_start(), wait_for_previous_kernel();
-  quantize_tile<TRANSPOSED>(x, {data, scales, rows, columns, width}, batch, top, left, pow2);
+  const int tile_column = COLUMN_MAJOR ? blockIdx.x / down % across : blockIdx.x % across;
+  const int tile_row = COLUMN_MAJOR ? blockIdx.x % down : blockIdx.x / across % down;
+  pdl_launch_dependents();
+  pdl_wait();
+  quantize_tile<COLUMN_MAJOR>(x, {data, scales, rows, columns, padded_columns}, batch, tile_row,
+                              tile_column, {min_amax, bool(pow2)});
 }
 
 // A row-major matrix and its transpose, by neighbouring blocks, so that it leaves GPU memory once.
-KERNEL(256)
-quantize_both(Strided<const Value, 3> x, Strided<e4m3, 2> data, Strided<float, 3> scales, Strided<e4m3, 2> turned,
-              Strided<float, 3> turned_scales, int rows, int columns, int turned_width) {
-  const unsigned across = (columns - 1) / 128 + 1, top = blockIdx.x / 2 / across, left = blockIdx.x / 2 % across;
-  let_next_kernel_start(), wait_for_previous_kernel();
-  if (blockIdx.x % 2) quantize_tile<true>({x.data, {0, 1, x.strides[1]}},
-      {turned, turned_scales, columns, rows, turned_width}, 0, left, top, false);
-  else quantize_tile<false>(x, {data, scales, rows, columns, columns}, 0, top, left, false);
+KERNEL(THREADS)
+quantize_with_transpose(Strided<const Value, 3> x, Strided<e4m3, 2> data, Strided<float, 3> scales,
+                        Strided<e4m3, 2> transposed_data, Strided<float, 3> transposed_scales,
+                        int rows, int columns, int padded_rows, float min_amax) {
+  const unsigned across = ceil_div(columns, TILE);
+  const unsigned tile_row = blockIdx.x / 2 / across;
+  const unsigned tile_column = blockIdx.x / 2 % across;
+  const ScaleRule rule = {min_amax, false};
+  pdl_launch_dependents();
+  pdl_wait();
+  if (blockIdx.x % 2) {
+    const Strided<const Value, 3> transposed = {x.data, {0, 1, x.strides[1]}};
+    const Quantized out = {transposed_data, transposed_scales, columns, rows, padded_rows};
+    quantize_tile<true>(transposed, out, 0, tile_column, tile_row, rule);
+  } else {
+    quantize_tile<false>(x, {data, scales, rows, columns, columns}, 0, tile_row, tile_column, rule);
+  }
 }

@@ -1,155 +1,363 @@
-// The recurrence itself, token by token, for requests of a few tokens.
-// A block owns LANES * VEC columns of one head of one request; each group of LANES lanes owns some
-// of the token's rows. All rows are fetched at once, but for those that the token both writes and
-// reads. Bound by two trips to GPU memory at small batches, and by its bandwidth at large.
-// A draft token writes only its delta. Later tokens redo its writes on the rows that they fetch.
-// Macros: WRITES, READS; Bank, Value; VEC, LANES; Row and the input types of admit.cu; LOCATED;
-// ONE_TOKEN (T is 1); DRAFTS and Count (there is a `commit`).
-#include "memory/place.cuh"
+// The gated delta rule itself, token by token, for requests of a few tokens.
+//
+// A block owns a slab of LANES * VEC columns of one head of one request. Each group of LANES lanes
+// owns some of the token's rows. All rows are fetched at once, but for those that the token both
+// writes and reads. A draft token (speculative decoding) stores only its delta, and later tokens
+// replay its writes on the rows that they fetch.
+// Bound by two trips to GPU memory at small batches, and by its bandwidth at large.
+//
+// Macros: WRITES, READS (W and R, padded to 32s); Bank, Row, Count and the input types of
+// prepare/pack_entries.cu; VEC, LANES; RAGGED (there are `sequences`); ONE_TOKEN (T is 1); DRAFTS
+// (there is a `commit`).
+#include "memory/sequence.cuh"
 
-constexpr int THREADS = 256, GROUPS = THREADS / LANES, SLAB = LANES * VEC;
-constexpr int OWN_WRITES = WRITES / GROUPS, OWN_READS = READS / GROUPS;
-constexpr unsigned SKIPPED = ~0u;  // the delta of a draft with a bad slot: no arithmetic gives this NaN
-constexpr int MARK_WORDS = 2048;   // bits for the slots written so far; slots may share one
-using Piece = Vec<Bank, VEC>;
+constexpr int THREADS = 256;
+constexpr int GROUPS = THREADS / LANES;
+constexpr int SLAB = LANES * VEC;
+constexpr int OWN_WRITES = WRITES / GROUPS;
+constexpr int OWN_READS = READS / GROUPS;
 
-// One of a token's writes or reads. An unused place has no slot and no weight.
-// `seen` is set if the slot may have been written before in this launch.
-struct alignas(16) Entry { int slot; float weight, decay; unsigned seen; };
+// The fewer rows a thread holds in registers, the more blocks share an SM.
+constexpr int BLOCKS_PER_SM = WRITES + READS > 128 ? 1 : LANES == 8 ? 4 : 2;
 
-// Leaves each warp's sum of x for every column of the slab.
-void share(float (*partial)[SLAB], float* x) {
-  fold<VEC, LANES>(x);
-  const int first = threadIdx.x % LANES * VEC + fold_start<VEC, LANES>();
-  if (VEC * LANES >= 32 || lane_index() / LANES % at_least(32 / SLAB, 1) == 0) {
-    UNROLL for (int i = 0; i < FOLDED<VEC, LANES>; i++) partial[threadIdx.x / 32][first + i] = x[i];
+// The delta of a draft with a bad slot. No arithmetic gives this NaN.
+constexpr unsigned SKIPPED_DELTA = ~0u;
+
+using RowVector = Vec<Bank, VEC>;
+
+// One of a token's writes or reads. An unused place has a slot of -1 and no weight.
+struct alignas(16) Entry {
+  int slot;
+  float weight;
+  float decay;
+  unsigned maybe_written;  // by an earlier token of this launch
+};
+
+// A Bloom filter, with one hash, of the slots that this launch has written.
+struct WrittenSlots {
+  static constexpr int WORDS = 2048;
+  unsigned words[WORDS];
+
+  void clear() {
+    UNROLL
+    for (int i = 0; i < WORDS; i += THREADS) {
+      words[i + threadIdx.x] = 0;
+    }
   }
-}
+  unsigned& word_of(int slot) { return words[slot >> 5 & (WORDS - 1)]; }
+  bool may_contain(int slot) { return word_of(slot) >> (slot & 31) & 1; }
 
-float total(float (*partial)[SLAB], int column) {
-  float sum = 0.f;
-  UNROLL for (int warp = 0; warp < THREADS / 32; warp++) sum += partial[warp][column];
-  return sum;
-}
+  // Returns what `may_contain` would have.
+  unsigned insert(int slot) {
+    return atomicOr(&word_of(slot), 1u << (slot & 31)) >> (slot & 31) & 1;
+  }
+};
 
-// With LOCATED there are blocks for every token, and those of a request's first token do its work.
-KERNEL(THREADS, WRITES + READS > 128 ? 1 : LANES == 8 ? 4 : 2)
-decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Place* places, Strided<const WriteSlot, 4> k_idx,
-       Strided<const Key, 4> k, Strided<const Value, 4> v, Strided<const Beta, 3> beta, Strided<const Gate, 4> g,
-       Strided<const ReadSlot, 4> q_idx, Strided<const Query, 4> q, Strided<Value, 3> y, int T, int H, int S, int D,
-       int W, int R, i64 pool_rows, i64 pad_row, Strided<const Count, 1> commit, Strided<float, 3> deltas) {
-  __shared__ __align__(16) float partial[THREADS / 32][SLAB], delta[SLAB];
-  __shared__ Entry write_entries[WRITES], read_entries[READS];
-  __shared__ unsigned marks[MARK_WORDS];
-  UNROLL for (int i = 0; i < MARK_WORDS; i += THREADS) marks[i + threadIdx.x] = 0;
-  const unsigned slabs = (D - 1) / SLAB + 1, job = blockIdx.x / slabs, unit = job / H;
-  const unsigned h = job % H;
-  const int group = threadIdx.x / LANES, lane = threadIdx.x % LANES;
-  const int column = blockIdx.x % slabs * SLAB + lane * VEC, own = blockIdx.x % slabs * SLAB + threadIdx.x;
-  const bool inside = column < D, owner = threadIdx.x < SLAB && own < D;
-  const unsigned b = LOCATED ? unit / T : unit;
-  const int begin = LOCATED ? unit % T : 0;
+// Sums a value for each column of the slab over all the groups, with a barrier between the halves.
+struct alignas(16) ColumnSums {
+  float of_warp[THREADS / 32][SLAB];
 
-  // The first threads each bring one of a token's writes, and the last ones one of its reads. The
-  // others repeat an entry, and nothing is converted yet, so that no load waits for another.
-  const int w = threadIdx.x, r = THREADS - 1 - threadIdx.x;
-  struct Given { WriteSlot write_slot; ReadSlot read_slot; Key key; Query query; Gate gate; Beta rate; Value value; };
-  const auto bring = [&](unsigned t) -> Given {
-    const unsigned n = min(w, W - 1), m = min(r, R - 1), c = min(own, D - 1);
-    return {k_idx(b, t, h, n), q_idx(b, t, h, m), k(b, t, h, n), q(b, t, h, m),
-            g(b, t, h, n), beta(b, t, h), v(b, t, h, c)};
-  };
-  follow_previous_kernel();
-  Given next = bring(begin);
-#if LOCATED
-  const Place place = places[unit];
-  const int end = place.home < 0 ? begin + 1 : min(place.end, T), home = place.home;
-  const int committed = place.committed;
-  if (home >= 0 && begin != place.begin) return;
-#else
-  const int end = ONE_TOKEN ? 1 : T, owned = home_of(rows(b), pool_rows, pad_row);
-  const i64 count = DRAFTS ? commit(b) : end;
-  const int home = owned >= 0 && u64(count) > end ? INVALID : owned, committed = count;
-#endif
-  __syncthreads();  // the marks are clear
-  Bank* const bank = pool.at(max(home, 0), h) + column;
-  const auto row = [&](unsigned slot) { return bank + slot * pool.strides[2]; };
-  const auto marks_of = [&](int slot) -> unsigned& { return marks[slot >> 5 & MARK_WORDS - 1]; };
+  void contribute(float (&x)[VEC]) {
+    using Reduce = ReduceScatter<VEC, LANES>;
+    Reduce::run(x);
+    const int first = threadIdx.x % LANES * VEC + Reduce::first();
+    if (SLAB >= 32 || lane_id() / LANES % const_max(32 / SLAB, 1) == 0) {
+      UNROLL
+      for (int i = 0; i < Reduce::KEPT; i++) {
+        of_warp[threadIdx.x / 32][first + i] = x[i];
+      }
+    }
+  }
 
-  // Applies to `piece` what the draft tokens before `stop` wrote to `slot`, rounding as the pool would.
-  const auto redo = [&](Piece& piece, int slot, bool wanted, int stop) {
-    if (ballot(wanted)) NO_UNROLL for (int t = committed; t < stop; t++) {
-      int n = -1;
-      UNROLL for (int j = 0; j < WRITES; j += LANES) if (k_idx(b, t, h, min(j + lane, W - 1)) == slot) n = j + lane;
-      UNROLL for (int step = 1; step < LANES; step *= 2) n = max(n, from_xor(n, step));
-      if (n < 0 || !wanted || !inside) continue;
-      n = min(n, W - 1);
-      const float key = to_float(k(b, t, h, n)), decay = expf(to_float(g(b, t, h, n)));
-      const float* delta = deltas.at(b, t, h) + column;
-      if (__float_as_uint(delta[0]) == SKIPPED) continue;
+  float total(int column) const {
+    float sum = 0.f;
+    UNROLL
+    for (int warp = 0; warp < THREADS / 32; warp++) {
+      sum += of_warp[warp][column];
+    }
+    return sum;
+  }
+};
+
+struct SharedStorage {
+  ColumnSums sums;
+  alignas(16) float delta[SLAB];
+  Entry writes[WRITES];
+  Entry reads[READS];
+  WrittenSlots written;
+};
+
+// A thread's share of one token, as it was given. Converting it would wait for the loads.
+struct Fetched {
+  WriteSlot write_slot;
+  ReadSlot read_slot;
+  Key key;
+  Query query;
+  Gate gate;
+  Beta beta;
+  Value value;
+};
+
+// The tokens of one head of one row of the batch.
+struct Inputs {
+  const Strided<const WriteSlot, 4>& k_idx;
+  const Strided<const Key, 4>& k;
+  const Strided<const Value, 4>& v;
+  const Strided<const Beta, 3>& beta;
+  const Strided<const Gate, 4>& g;
+  const Strided<const ReadSlot, 4>& q_idx;
+  const Strided<const Query, 4>& q;
+  unsigned b, h;
+  int S, D, W, R;
+
+  // The first threads each fetch one of a token's writes, and the last ones one of its reads.
+  static int own_write() { return threadIdx.x; }
+  static int own_read() { return THREADS - 1 - threadIdx.x; }
+
+  // The other threads repeat an entry, so that no load waits for a branch.
+  Fetched fetch(unsigned t, int value_column) const {
+    const unsigned w = min(own_write(), W - 1);
+    const unsigned r = min(own_read(), R - 1);
+    const unsigned c = min(value_column, D - 1);
+    return {k_idx(b, t, h, w), q_idx(b, t, h, r), k(b, t, h, w), q(b, t, h, r),
+            g(b, t, h, w),     beta(b, t, h),     v(b, t, h, c)};
+  }
+};
+
+struct Decoder {
+  SharedStorage& shared;
+  const Inputs& in;
+  const Strided<float, 3>& draft_deltas;
+  Bank* bank;  // at this thread's first column
+  i64 pitch;
+  int column;
+  bool inside;  // whether that column exists
+  int committed_end;
+
+  // The rows of this thread's group. A read is stale if this launch may have written its slot.
+  RowVector write_rows[OWN_WRITES];
+  RowVector read_rows[OWN_READS];
+  bool stale[OWN_READS];
+
+  static int lane() { return threadIdx.x % LANES; }
+  Bank* row(unsigned slot) const { return bank + slot * pitch; }
+  const Entry& write(int i) const { return shared.writes[threadIdx.x / LANES * OWN_WRITES + i]; }
+  const Entry& read(int i) const { return shared.reads[threadIdx.x / LANES * OWN_READS + i]; }
+
+  void share_entries(const Fetched& token, bool bad_read) {
+    const int w = in.own_write();
+    const int r = in.own_read();
+    Entry own_write = {-1};
+    Entry own_read = {-1};
+    if (w < in.W) {
+      own_write = {int(token.write_slot), to_float(token.key), expf(to_float(token.gate))};
+      own_write.maybe_written = shared.written.insert(own_write.slot);
+    }
+    if (r < in.R && !bad_read) {
+      own_read = {int(token.read_slot), to_float(token.query)};
+    }
+    if (w < WRITES) {
+      shared.writes[w] = own_write;
+    }
+    if (r < READS) {
+      shared.reads[r] = own_read;
+    }
+  }
+
+  void load_rows(bool is_draft) {
+    UNROLL
+    for (int i = 0; i < OWN_WRITES; i++) {
+      write_rows[i] = {};
+      write_rows[i].load_streaming(row(write(i).slot), inside && write(i).slot >= 0);
+    }
+    UNROLL
+    for (int i = 0; i < OWN_READS; i++) {
+      const int slot = read(i).slot;
+      stale[i] = slot >= 0 && shared.written.may_contain(slot);
+      read_rows[i] = {};
+      read_rows[i].load_streaming(row(slot), inside && slot >= 0 && (is_draft || !stale[i]));
+    }
+  }
+
+  // Which of token t's writes goes to `slot`, or -1.
+  int find_write(int t, int slot) const {
+    int found = -1;
+    UNROLL
+    for (int j = 0; j < WRITES; j += LANES) {
+      if (in.k_idx(in.b, t, in.h, min(j + lane(), in.W - 1)) == slot) {
+        found = j + lane();
+      }
+    }
+    UNROLL
+    for (int step = 1; step < LANES; step *= 2) {
+      found = max(found, shfl_xor(found, step));
+    }
+    return min(found, in.W - 1);
+  }
+
+  // Applies what the drafts before token `end` wrote to `slot`, rounding as the pool would.
+  void replay_drafts(RowVector& values, int slot, bool needed, int end) const {
+    if (!ballot(needed)) {
+      return;
+    }
+    NO_UNROLL
+    for (int t = committed_end; t < end; t++) {
+      const int w = find_write(t, slot);
+      if (w < 0 || !needed || !inside) {
+        continue;
+      }
+      const float key = to_float(in.k(in.b, t, in.h, w));
+      const float decay = expf(to_float(in.g(in.b, t, in.h, w)));
+      const float* delta = draft_deltas.at(in.b, t, in.h) + column;
+      if (__float_as_uint(delta[0]) == SKIPPED_DELTA) {
+        continue;
+      }
       float x[VEC];
-      UNROLL for (int c = 0; c < VEC; c++) x[c] = fmaf(key, delta[c], decay * piece[c]);
-      piece.set(x);
+      UNROLL
+      for (int c = 0; c < VEC; c++) {
+        x[c] = fmaf(key, delta[c], decay * values[c]);
+      }
+      values.set(x);
     }
-  };
+  }
 
-  NO_UNROLL for (int t = begin; t < end; t++) {
-    const bool is_draft = DRAFTS && t >= committed && home >= 0;
-    const bool bad_write = u64(next.write_slot) >= S, bad_read = u64(next.read_slot) >= S;
-    const float rate = to_float(next.rate), value = to_float(next.value);
-    Entry write = {-1}, read = {-1};
-    if (w < W) {
-      write = {int(next.write_slot), to_float(next.key), expf(to_float(next.gate))};
-      write.seen = atomicOr(&marks_of(write.slot), 1u << (write.slot & 31)) >> (write.slot & 31) & 1;
+  // What the keys retrieve from their decayed rows.
+  void retrieve(int t, bool is_draft) {
+    float sum[VEC] = {};
+    UNROLL
+    for (int i = 0; i < OWN_WRITES; i++) {
+      if (is_draft) {
+        replay_drafts(write_rows[i], write(i).slot, write(i).maybe_written, t);
+      }
+      UNROLL
+      for (int c = 0; c < VEC; c++) {
+        sum[c] += write(i).weight * write(i).decay * write_rows[i][c];
+      }
     }
-    if (r < R && !bad_read) read = {int(next.read_slot), to_float(next.query)};
-    if (w < WRITES) write_entries[w] = write;
-    if (r < READS) read_entries[r] = read;
-    if (!ONE_TOKEN && t + 1 < end) next = bring(t + 1);
-    if (__syncthreads_or(bad_write) || home < 0) {
-      if (owner) y.at(b, t, h)[own] = from_float<Value>(filler(home < 0 ? home : INVALID));
-      if (owner && is_draft) deltas.at(b, t, h)[own] = __uint_as_float(SKIPPED);
+    shared.sums.contribute(sum);
+  }
+
+  void write_and_reload() {
+    UNROLL
+    for (int i = 0; i < OWN_WRITES; i++) {
+      float x[VEC];
+      UNROLL
+      for (int c = 0; c < VEC; c++) {
+        x[c] = fmaf(write(i).weight, shared.delta[lane() * VEC + c],
+                    write(i).decay * write_rows[i][c]);
+      }
+      if (inside && write(i).slot >= 0) {
+        RowVector::store(row(write(i).slot), x);
+      }
+    }
+    __syncthreads();
+    UNROLL
+    for (int i = 0; i < OWN_READS; i++) {
+      read_rows[i].load_streaming(row(read(i).slot), inside && stale[i]);
+    }
+  }
+
+  void read_out(int t, bool is_draft) {
+    float sum[VEC] = {};
+    UNROLL
+    for (int i = 0; i < OWN_READS; i++) {
+      if (is_draft) {
+        replay_drafts(read_rows[i], read(i).slot, stale[i], t + 1);
+      }
+      UNROLL
+      for (int c = 0; c < VEC; c++) {
+        sum[c] += read(i).weight * read_rows[i][c];
+      }
+    }
+    shared.sums.contribute(sum);
+  }
+};
+
+// With RAGGED there are blocks for every token, and those of a request's first token do its work.
+KERNEL(THREADS, BLOCKS_PER_SM)
+memory_decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Sequence* sequences,
+              Strided<const WriteSlot, 4> k_idx, Strided<const Key, 4> k, Strided<const Value, 4> v,
+              Strided<const Beta, 3> beta, Strided<const Gate, 4> g,
+              Strided<const ReadSlot, 4> q_idx, Strided<const Query, 4> q, Strided<Value, 3> y,
+              int T, int H, int S, int D, int W, int R, i64 pool_rows, i64 pad_row,
+              Strided<const Count, 1> commit, Strided<float, 3> draft_deltas) {
+  __shared__ SharedStorage shared;
+  shared.written.clear();
+  const unsigned slabs = ceil_div(D, SLAB);
+  const unsigned h = blockIdx.x / slabs % H;
+  const unsigned job = blockIdx.x / slabs / H;  // a request, or with RAGGED a token
+  const unsigned b = RAGGED ? job / T : job;
+  const int begin = RAGGED ? job % T : 0;
+
+  // A thread holds VEC columns of rows. Each of the first SLAB also owns one column of v and y.
+  const int first_column = blockIdx.x % slabs * SLAB;
+  const int column = first_column + Decoder::lane() * VEC;
+  const int own_column = first_column + threadIdx.x;
+  const bool owns_column = threadIdx.x < SLAB && own_column < D;
+
+  const Inputs in = {k_idx, k, v, beta, g, q_idx, q, b, h, S, D, W, R};
+  pdl_wait_then_launch();
+  Fetched next = in.fetch(begin, own_column);
+#if RAGGED
+  const Sequence sequence = sequences[job];
+  const int bank = sequence.bank;
+  const int end = bank < 0 ? begin + 1 : min(sequence.end, T);
+  const int committed_end = sequence.committed_end;
+  if (bank >= 0 && begin != sequence.begin) {
+    return;
+  }
+#else
+  const int end = ONE_TOKEN ? 1 : T;
+  const int named_bank = bank_of_row(rows(b), pool_rows, pad_row);
+  const i64 committed = DRAFTS ? commit(b) : end;
+  const int bank = named_bank >= 0 && u64(committed) > end ? INVALID : named_bank;
+  const int committed_end = committed;
+#endif
+  __syncthreads();  // the filter is clear
+  Decoder decoder = {shared,          in,     draft_deltas, pool.at(max(bank, 0), h) + column,
+                     pool.strides[2], column, column < D,   committed_end};
+
+  NO_UNROLL
+  for (int t = begin; t < end; t++) {
+    const bool is_draft = DRAFTS && t >= committed_end && bank >= 0;
+    const bool bad_write = !in_range(next.write_slot, S);
+    const bool bad_read = !in_range(next.read_slot, S);
+    const float rate = to_float(next.beta);
+    const float value = to_float(next.value);
+    decoder.share_entries(next, bad_read);
+    if (!ONE_TOKEN && t + 1 < end) {
+      next = in.fetch(t + 1, own_column);
+    }
+    if (__syncthreads_or(bad_write) || bank < 0) {
+      if (owns_column) {
+        y.at(b, t, h)[own_column] =
+            from_float<Value>(output_without_bank(bank < 0 ? bank : INVALID));
+      }
+      if (owns_column && is_draft) {
+        draft_deltas.at(b, t, h)[own_column] = __uint_as_float(SKIPPED_DELTA);
+      }
       continue;
     }
 
-    const Entry *writes = write_entries + group * OWN_WRITES, *reads = read_entries + group * OWN_READS;
-    Piece write_rows[OWN_WRITES], read_rows[OWN_READS];
-    bool stale[OWN_READS];
-    UNROLL for (int i = 0; i < OWN_WRITES; i++)
-      write_rows[i].load_once(row(writes[i].slot), inside && writes[i].slot >= 0);
-    UNROLL for (int i = 0; i < OWN_READS; i++) {
-      const int slot = reads[i].slot;
-      stale[i] = slot >= 0 && marks_of(slot) >> (slot & 31) & 1;
-      read_rows[i].load_once(row(slot), inside && slot >= 0 && (is_draft || !stale[i]));
-    }
-
-    float sum[VEC] = {};
-    UNROLL for (int i = 0; i < OWN_WRITES; i++) {
-      if (is_draft) redo(write_rows[i], writes[i].slot, writes[i].seen, t);
-      UNROLL for (int c = 0; c < VEC; c++) sum[c] += writes[i].weight * writes[i].decay * write_rows[i][c];
-    }
-    share(partial, sum);
+    decoder.load_rows(is_draft);
+    decoder.retrieve(t, is_draft);
     const bool any_bad_read = __syncthreads_or(bad_read);
-    if (threadIdx.x < SLAB) delta[threadIdx.x] = rate * (value - total(partial, threadIdx.x));
-    if (owner && is_draft) deltas.at(b, t, h)[own] = delta[threadIdx.x];
-    __syncthreads();
-    if (!is_draft) {
-      UNROLL for (int i = 0; i < OWN_WRITES; i++) {
-        UNROLL for (int c = 0; c < VEC; c++)
-          sum[c] = fmaf(writes[i].weight, delta[lane * VEC + c], writes[i].decay * write_rows[i][c]);
-        if (inside && writes[i].slot >= 0) Piece::store(row(writes[i].slot), sum);
-      }
-      __syncthreads();
-      UNROLL for (int i = 0; i < OWN_READS; i++) read_rows[i].load_once(row(reads[i].slot), inside && stale[i]);
+    if (threadIdx.x < SLAB) {
+      shared.delta[threadIdx.x] = rate * (value - shared.sums.total(threadIdx.x));
     }
+    if (owns_column && is_draft) {
+      draft_deltas.at(b, t, h)[own_column] = shared.delta[threadIdx.x];
+    }
+    __syncthreads();
 
-    UNROLL for (int c = 0; c < VEC; c++) sum[c] = 0.f;
-    UNROLL for (int i = 0; i < OWN_READS; i++) {
-      if (is_draft) redo(read_rows[i], reads[i].slot, stale[i], t + 1);
-      UNROLL for (int c = 0; c < VEC; c++) sum[c] += reads[i].weight * read_rows[i][c];
+    if (!is_draft) {
+      decoder.write_and_reload();
     }
-    share(partial, sum);
+    decoder.read_out(t, is_draft);
     __syncthreads();
-    if (owner) y.at(b, t, h)[own] = from_float<Value>(any_bad_read ? not_a_number() : total(partial, threadIdx.x));
+    if (owns_column) {
+      y.at(b, t, h)[own_column] =
+          from_float<Value>(any_bad_read ? not_a_number() : shared.sums.total(threadIdx.x));
+    }
   }
 }

@@ -1,224 +1,266 @@
-// Exact product-key top-k, one warp for each row, sorting in registers. Bound by instruction issue.
-// Macros: Score; K; FACTORS (a list); Key (unsigned if a score and a slot fit in 32 bits, else u64);
-// KEPT (a power of two, at least K and 32); TILE (columns sorted at once, a power of two from KEPT);
-// PAIRS (the rank pairs i * 256 + j that can win, those that win ties first).
-#include "memory/place.cuh"
+// Exact product-key top-k. Each factor's best K columns are ranked, and the factors are folded in
+// from the left, keeping the best K sums.
+// A warp owns one row, and sorts in registers. Bound by instruction issue.
+//
+// Macros: Score (the type); K; FACTORS (a list of sizes); SortKey (unsigned if a score and a slot
+// fit in 32 bits, else u64); PADDED_K (a power of two, at least K and 32); TILE (the columns sorted
+// at once, a power of two from PADDED_K); RANK_PAIRS (each i * 256 + j that can win, those that win
+// ties first).
+#include "memory/bitonic.cuh"
+#include "memory/sequence.cuh"
 
 __device__ const int factors[] = {FACTORS};
-__device__ const unsigned short rank_pairs[] = {PAIRS};
-constexpr int FACTOR_COUNT = sizeof(factors) / sizeof(int), PAIR_COUNT = sizeof(rank_pairs) / 2;
-constexpr int HALF = sizeof(Key) * 4;  // a key is an ordered score above an index, or the reverse
-constexpr Key LOW = (Key(1) << HALF) - 1;
+__device__ const unsigned short rank_pairs[] = {RANK_PAIRS};
+constexpr int FACTOR_COUNT = sizeof(factors) / sizeof(factors[0]);
+constexpr int PAIR_COUNT = sizeof(rank_pairs) / sizeof(rank_pairs[0]);
+constexpr int PER_LANE = PADDED_K / 32;
+
+// A sort key is an ordered score above an index, or the reverse.
+constexpr int HALF_BITS = sizeof(SortKey) * 4;
+constexpr SortKey LOW_HALF = (SortKey(1) << HALF_BITS) - 1;
+constexpr unsigned SCORE_SIGN = 1u << (sizeof(Score) * 8 - 1);
+
+struct alignas(8) Ranked {
+  float value;
+  int index;
+};
 
 // Unsigned integers in the order of the floats, with NaN as -inf. Zero is below them all.
 inline unsigned to_ordered(float x) {
-  const unsigned bits = x == x ? __float_as_uint(x) : 0xff800000u;
+  const unsigned bits = x == x ? __float_as_uint(x) : MINUS_INFINITY_BITS;
   return bits ^ (int(bits) >> 31 | 0x80000000u);
 }
+
 inline float from_ordered(unsigned x) { return __uint_as_float(x ^ (int(~x) >> 31 | 0x80000000u)); }
 
-inline unsigned to_half_key(Score x) {
+// The same in a Score's own width.
+inline unsigned score_to_ordered(Score x) {
   unsigned bits = 0;
   memcpy(&bits, &x, sizeof x);
-  if (to_float(x) != to_float(x)) bits = pack(Score{}, __uint_as_float(0xff800000u), 0.f);
-  constexpr unsigned SIGN = 1u << (sizeof(Score) * 8 - 1);
-  return bits ^ (bits & SIGN ? SIGN * 2 - 1 : SIGN);
+  if (to_float(x) != to_float(x)) {
+    bits = pack<Score>(minus_infinity(), 0.f);
+  }
+  return bits ^ (bits & SCORE_SIGN ? SCORE_SIGN * 2 - 1 : SCORE_SIGN);
 }
-inline Score from_half_key(unsigned key) {
-  constexpr unsigned SIGN = 1u << (sizeof(Score) * 8 - 1);
-  key ^= key & SIGN ? SIGN : SIGN * 2 - 1;
+
+inline Score score_from_ordered(unsigned bits) {
+  bits ^= bits & SCORE_SIGN ? SCORE_SIGN : SCORE_SIGN * 2 - 1;
   Score x;
-  memcpy(&x, &key, sizeof x);
+  memcpy(&x, &bits, sizeof x);
   return x;
 }
 
-// One step of a bitonic network over the warp's 32 * N keys, where x[r] is key lane * N + r.
-// Key i meets key i ^ MASK, and the larger goes first.
-template <int MASK, class T, int N> void exchange(T (&x)[N]) {
-  T other[N];
-  UNROLL for (int r = 0; r < N; r++) other[r] = MASK < N ? x[r ^ MASK % N] : from_xor(x[r ^ MASK % N], MASK / N);
-  constexpr int TOP = MASK & ~(MASK >> 1);
-  UNROLL for (int r = 0; r < N; r++)
-    x[r] = (TOP < N ? r & TOP : lane_index() & TOP / N) ? min(x[r], other[r]) : max(x[r], other[r]);
-}
-
-// Orders each bitonic run of 2 * STEP keys.
-template <int STEP, class T, int N> void settle(T (&x)[N]) {
-  if constexpr (STEP > 0) exchange<STEP>(x), settle<STEP / 2>(x);
-}
-
-// Orders each run of KEPT keys.
-template <int SIZE = 2, class T, int N> void sort_descending(T (&x)[N]) {
-  if constexpr (SIZE <= KEPT) exchange<SIZE - 1>(x), settle<SIZE / 4>(x), sort_descending<SIZE * 2>(x);
-}
-
-// Merges the ordered runs in pairs, keeping the better half of each pair, until one is left. Going
-// through shared memory spreads what is kept over all the lanes.
-template <int N> void keep_best(Key (&best)[KEPT / 32], const Key (&x)[N]) {
-  if constexpr (N == KEPT / 32) {
-    UNROLL for (int r = 0; r < N; r++) best[r] = x[r];
-  } else {
-    __shared__ __align__(16) Key exchanged[WARPS][32 * N];
-    Key *all = exchanged[threadIdx.x / 32], kept[N / 2];
-    __syncwarp();
-    UNROLL for (int r = 0; r < N; r++) all[lane_index() * N + r] = x[r];
-    __syncwarp();
-    const unsigned own = lane_index() * N / 2, first = own / KEPT * 2 * KEPT + own % KEPT,
-        mirror = first ^ (2 * KEPT - N / 2);
-    UNROLL for (int r = 0; r < N / 2; r++) kept[r] = max(all[first + r], all[mirror + N / 2 - 1 - r]);
-    settle<KEPT / 2>(kept), keep_best(best, kept);
-  }
-}
-
-struct alignas(8) Ranked { float value; int index; };
-
 // Ranks a factor's best K columns.
 void rank_factor(Ranked* ranked, const Score* scores, i64 stride, int columns) {
-  constexpr int N = KEPT / 32, EACH = TILE / 32;
-  const int lane = lane_index();
-  Key best[N];
-  for (int base = 0; base < columns; base += TILE) {
-    Score given[EACH];
-    Key tile[EACH], top[N];
-    UNROLL for (int r = 0; r < EACH; r++) given[r] = scores[min(base + r * 32 + lane, columns - 1) * stride];
-    UNROLL for (int r = 0; r < EACH; r++) {
-      const int column = base + r * 32 + lane;
-      tile[r] = column < columns ? Key(to_half_key(given[r])) << HALF | column : 0;
+  const int lane = lane_id();
+  SortKey best[PER_LANE];
+  for (int first = 0; first < columns; first += TILE) {
+    Score given[TILE / 32];
+    SortKey keys[TILE / 32];
+    UNROLL
+    for (int r = 0; r < TILE / 32; r++) {
+      given[r] = scores[min(first + r * 32 + lane, columns - 1) * stride];
     }
-    sort_descending(tile), keep_best(top, tile);
-    if (base == 0) {
-      UNROLL for (int r = 0; r < N; r++) best[r] = top[r];
+    UNROLL
+    for (int r = 0; r < TILE / 32; r++) {
+      const int column = first + r * 32 + lane;
+      keys[r] = column < columns ? SortKey(score_to_ordered(given[r])) << HALF_BITS | column : 0;
+    }
+    SortKey tile_best[PER_LANE];
+    bitonic_sort<PADDED_K>(keys);
+    keep_largest(tile_best, keys);
+    if (first == 0) {
+      UNROLL
+      for (int r = 0; r < PER_LANE; r++) {
+        best[r] = tile_best[r];
+      }
     } else {
-      UNROLL for (int r = 0; r < N; r++) best[r] = max(best[r], from_xor(top[N - 1 - r], 31));
-      settle<KEPT / 2>(best);
+      UNROLL
+      for (int r = 0; r < PER_LANE; r++) {
+        best[r] = max(best[r], shfl_xor(tile_best[PER_LANE - 1 - r], 31));
+      }
+      bitonic_merge<PADDED_K / 2>(best);
     }
   }
-  UNROLL for (int r = 0; r < N; r++)
-    if (lane * N + r < K) ranked[lane * N + r] = {to_float(from_half_key(best[r] >> HALF)), int(best[r] & LOW)};
+  UNROLL
+  for (int r = 0; r < PER_LANE; r++) {
+    if (lane * PER_LANE + r < K) {
+      ranked[lane * PER_LANE + r] = {to_float(score_from_ordered(best[r] >> HALF_BITS)),
+                                     int(best[r] & LOW_HALF)};
+    }
+  }
   __syncwarp();
+}
+
+// `above` of the sums exceed `threshold`, and ties with it make up the rest of those to keep.
+struct Cut {
+  unsigned threshold;
+  int above;
+};
+
+// A radix select, one bit at a time. Bits in which all the sums agree, which are most for 16-bit
+// scores, need no trial. A sum of 0 is absent.
+template <int N>
+Cut radix_select(const unsigned (&sums)[N], int keep) {
+  unsigned in_all = ~0u;
+  unsigned in_any = 0;
+  UNROLL
+  for (int r = 0; r < N; r++) {
+    in_all &= sums[r] ? sums[r] : ~0u;
+    in_any |= sums[r];
+  }
+  Cut cut = {__reduce_and_sync(ALL_LANES, in_all), 0};
+  unsigned undecided = __reduce_or_sync(ALL_LANES, in_any) ^ cut.threshold;
+  while (undecided && cut.above < keep) {
+    const unsigned bit = 1u << (31 - __clz(undecided));
+    int count = 0;
+    UNROLL
+    for (int r = 0; r < N; r++) {
+      count += sums[r] >= (cut.threshold | bit);
+    }
+    count = __reduce_add_sync(ALL_LANES, count);
+    if (count > keep) {
+      cut.threshold |= bit;
+    } else {
+      cut.above = count;
+    }
+    if (count == keep) {
+      cut.threshold = (cut.threshold | bit) - 1;
+    }
+    undecided ^= bit;
+  }
+  return cut;
 }
 
 // Lists the `keep` rank pairs with the best sums, in their order in rank_pairs.
-void choose_pairs(unsigned short* chosen, const Ranked* left, int lefts, const Ranked* right, int rights, int keep) {
-  constexpr int N = (PAIR_COUNT - 1) / 32 + 1;
-  const int lane = lane_index();
+void choose_pairs(unsigned short* chosen, const Ranked* left, int left_count, const Ranked* right,
+                  int right_count, int keep) {
+  constexpr int N = ceil_div(PAIR_COUNT, 32);
+  const int lane = lane_id();
   unsigned sums[N];
-  UNROLL for (int r = 0; r < N; r++) {
-    const int at = r * 32 + lane, pair = rank_pairs[min(at, PAIR_COUNT - 1)], i = pair / 256, j = pair % 256;
-    sums[r] = at < PAIR_COUNT && i < lefts && j < rights ? to_ordered(left[i].value + right[j].value) : 0;
+  UNROLL
+  for (int r = 0; r < N; r++) {
+    const int at = r * 32 + lane;
+    const int pair = rank_pairs[min(at, PAIR_COUNT - 1)];
+    const int i = pair / 256;
+    const int j = pair % 256;
+    sums[r] = at < PAIR_COUNT && i < left_count && j < right_count
+                  ? to_ordered(left[i].value + right[j].value)
+                  : 0;
   }
-  // Bit by bit, find the lowest sum that is kept, or a cut with exactly `keep` sums above it.
-  // Bits in which all the sums agree, which are most for 16-bit scores, need no trial.
-  unsigned in_all = ~0u, in_any = 0;
-  UNROLL for (int r = 0; r < N; r++) in_all &= sums[r] ? sums[r] : ~0u, in_any |= sums[r];
-  unsigned cut = __reduce_and_sync(ALL_LANES, in_all);
-  int above = 0;
-  for (unsigned open = __reduce_or_sync(ALL_LANES, in_any) ^ cut, bit; open && above < keep; open ^= bit) {
-    bit = 1u << (31 - __clz(open));
-    int count = 0;
-    UNROLL for (int r = 0; r < N; r++) count += sums[r] >= (cut | bit);
-    count = __reduce_add_sync(ALL_LANES, count);
-    if (count > keep) cut |= bit; else above = count;
-    if (count == keep) cut = (cut | bit) - 1;
-  }
-  int ties = keep - above, listed = 0;
-  UNROLL for (int r = 0; r < N; r++) {
-    const unsigned tied = ballot(sums[r] == cut);
-    const bool kept = sums[r] > cut || (sums[r] == cut && __popc(tied & lanes_below()) < ties);
+  const Cut cut = radix_select(sums, keep);
+  int ties_left = keep - cut.above;
+  int listed = 0;
+  UNROLL
+  for (int r = 0; r < N; r++) {
+    const unsigned tied = ballot(sums[r] == cut.threshold);
+    const bool kept = sums[r] > cut.threshold ||
+                      (sums[r] == cut.threshold && __popc(tied & lanes_below()) < ties_left);
     const unsigned keepers = ballot(kept);
-    if (kept) chosen[listed + __popc(keepers & lanes_below())] = rank_pairs[r * 32 + lane];
-    ties -= __popc(tied), listed += __popc(keepers);
+    if (kept) {
+      chosen[listed + __popc(keepers & lanes_below())] = rank_pairs[r * 32 + lane];
+    }
+    ties_left -= __popc(tied);
+    listed += __popc(keepers);
   }
   __syncwarp();
 }
 
-KERNEL(128)
-topk(Strided<const Score, 3> scores, i64 rows, unsigned inner, Score* values, int* slots) {
-  constexpr int N = KEPT / 32;
-  __shared__ Ranked shared_ranks[WARPS][2][KEPT];
-  __shared__ unsigned short shared_chosen[WARPS][KEPT];
-  const i64 row = warp_index();
-  follow_previous_kernel();
-  if (row >= rows) return;
-  const int lane = lane_index();
-  Ranked *left = shared_ranks[threadIdx.x / 32][0], *right = shared_ranks[threadIdx.x / 32][1];
-  unsigned short* chosen = shared_chosen[threadIdx.x / 32];
-
-  int lefts = 0;
-  _Pragma("unroll 1") for (int f = 0, offset = 0; f < FACTOR_COUNT; offset += factors[f++]) {
-    const int columns = factors[f], rights = min(columns, K), keep = f ? min(lefts * rights, K) : rights;
-    rank_factor(f ? right : left, scores.at(warp_index() / inner, warp_index() % inner, offset), scores.strides[2],
-        columns);
-    if (f > 0) {
-      choose_pairs(chosen, left, lefts, right, rights, keep);
-      int order[N];
-      UNROLL for (int r = 0; r < N; r++) order[r] = lane * N + r;
-      if (FACTOR_COUNT > 2 && f + 1 < FACTOR_COUNT) {  // the next fold needs these ranked
-        u64 keys[N] = {};
-        UNROLL for (int r = 0; r < N; r++) if (order[r] < keep) {
-          const int pair = chosen[order[r]];
-          keys[r] = u64(to_ordered(left[pair / 256].value + right[pair % 256].value)) << 32 | unsigned(~order[r]);
-        }
-        sort_descending(keys);
-        UNROLL for (int r = 0; r < N; r++) order[r] = ~unsigned(keys[r]);
+// Replaces `left` by the sums of the chosen pairs, ranked if another factor is to follow.
+inline void fold_pairs(Ranked* left, const Ranked* right, const unsigned short* chosen, int keep,
+                       int right_columns, bool rank) {
+  const int first = lane_id() * PER_LANE;
+  int order[PER_LANE];
+  UNROLL
+  for (int r = 0; r < PER_LANE; r++) {
+    order[r] = first + r;
+  }
+  if (FACTOR_COUNT > 2 && rank) {
+    u64 keys[PER_LANE] = {};
+    UNROLL
+    for (int r = 0; r < PER_LANE; r++) {
+      if (order[r] < keep) {
+        const int pair = chosen[order[r]];
+        keys[r] = u64(to_ordered(left[pair / 256].value + right[pair % 256].value)) << 32 |
+                  unsigned(~order[r]);
       }
-      Ranked folded[N] = {};
-      UNROLL for (int r = 0; r < N; r++) if (lane * N + r < keep) {
-        const Ranked a = left[chosen[order[r]] / 256], b = right[chosen[order[r]] % 256];
-        const Score sum = from_float<Score>(from_ordered(to_ordered(a.value + b.value)));
-        folded[r] = {to_float(sum), a.index * columns + b.index};
-      }
-      __syncwarp();
-      UNROLL for (int r = 0; r < N; r++) left[lane * N + r] = folded[r];
-      __syncwarp();
     }
-    lefts = keep;
+    bitonic_sort<PADDED_K>(keys);
+    UNROLL
+    for (int r = 0; r < PER_LANE; r++) {
+      order[r] = ~unsigned(keys[r]);
+    }
   }
+  Ranked folded[PER_LANE] = {};
+  UNROLL
+  for (int r = 0; r < PER_LANE; r++) {
+    if (first + r < keep) {
+      const Ranked a = left[chosen[order[r]] / 256];
+      const Ranked b = right[chosen[order[r]] % 256];
+      const Score sum = from_float<Score>(from_ordered(to_ordered(a.value + b.value)));
+      folded[r] = {to_float(sum), a.index * right_columns + b.index};
+    }
+  }
+  __syncwarp();
+  UNROLL
+  for (int r = 0; r < PER_LANE; r++) {
+    left[first + r] = folded[r];
+  }
+  __syncwarp();
+}
 
-  Key keys[N] = {};
-  UNROLL for (int r = 0; r < N; r++) if (r * 32 + lane < K) {
-    const Ranked winner = left[r * 32 + lane];
-    keys[r] = ~Key(winner.index) << HALF | to_half_key(from_float<Score>(winner.value));
+inline void store_by_slot(Score* values, int* slots, const Ranked* winners) {
+  const int lane = lane_id();
+  SortKey keys[PER_LANE] = {};
+  UNROLL
+  for (int r = 0; r < PER_LANE; r++) {
+    if (r * 32 + lane < K) {
+      const Ranked winner = winners[r * 32 + lane];
+      keys[r] =
+          ~SortKey(winner.index) << HALF_BITS | score_to_ordered(from_float<Score>(winner.value));
+    }
   }
-  sort_descending(keys);
-  UNROLL for (int r = 0; r < N; r++) if (lane * N + r < K) {
-    values[row * K + lane * N + r] = from_half_key(keys[r] & LOW);
-    slots[row * K + lane * N + r] = ~keys[r] >> HALF;
+  bitonic_sort<PADDED_K>(keys);
+  UNROLL
+  for (int r = 0; r < PER_LANE; r++) {
+    if (lane * PER_LANE + r < K) {
+      values[lane * PER_LANE + r] = score_from_ordered(keys[r] & LOW_HALF);
+      slots[lane * PER_LANE + r] = ~keys[r] >> HALF_BITS;
+    }
   }
 }
 
-// Adds each value's gradient to its column of every factor, into zeros. One warp for each row.
+// `scores` is [rows / inner_rows, inner_rows, columns].
 KERNEL(128)
-topk_backward(Strided<const Score, 2> d_values, const int* slots, i64 rows, Strided<Score, 1> d_scores) {
-  constexpr int N = (K - 1) / 32 + 1;
-  __shared__ Ranked shared_terms[WARPS][K];
-  const i64 row = warp_index();
-  if (row >= rows) return;
-  const int lane = lane_index();
-  Ranked* terms = shared_terms[threadIdx.x / 32];
-  unsigned rest[N];
-  UNROLL for (int r = 0; r < N; r++) {
-    const int n = min(r * 32 + lane, K - 1);
-    rest[r] = slots[row * K + n];
-    if (n == r * 32 + lane) terms[n].value = to_float(d_values(row, n));
+product_key_topk(Strided<const Score, 3> scores, i64 rows, unsigned inner_rows, Score* values,
+                 int* slots) {
+  __shared__ Ranked ranks_of_warp[WARPS_PER_BLOCK][2][PADDED_K];
+  __shared__ unsigned short chosen_of_warp[WARPS_PER_BLOCK][PADDED_K];
+  const i64 row = global_warp_id();
+  pdl_wait_then_launch();
+  if (row >= rows) {
+    return;
   }
-  int offset = 0;
-  for (int f = 0; f < FACTOR_COUNT; f++) offset += factors[f];
-  for (int f = FACTOR_COUNT - 1; f >= 0; f--) {
-    int column[N];
-    float sum[N] = {};
-    offset -= factors[f];
-    UNROLL for (int r = 0; r < N; r++) {
-      column[r] = rest[r] % factors[f], rest[r] /= factors[f];
-      if (r * 32 + lane < K) terms[r * 32 + lane].index = column[r];
+  Ranked* left = ranks_of_warp[threadIdx.x / 32][0];
+  Ranked* right = ranks_of_warp[threadIdx.x / 32][1];
+  unsigned short* chosen = chosen_of_warp[threadIdx.x / 32];
+
+  int left_count = 0;
+  int first_column = 0;
+  NO_UNROLL
+  for (int f = 0; f < FACTOR_COUNT; f++) {
+    const int columns = factors[f];
+    const int right_count = min(columns, K);
+    const int keep = f ? min(left_count * right_count, K) : right_count;
+    const Score* factor =
+        scores.at(global_warp_id() / inner_rows, global_warp_id() % inner_rows, first_column);
+    rank_factor(f ? right : left, factor, scores.strides[2], columns);
+    if (f > 0) {
+      choose_pairs(chosen, left, left_count, right, right_count, keep);
+      fold_pairs(left, right, chosen, keep, columns, f + 1 < FACTOR_COUNT);
     }
-    __syncwarp();
-    // Lanes that share a column store the same sum.
-    _Pragma("unroll 8") for (int n = 0; n < K; n++) {
-      const Ranked term = terms[n];
-      UNROLL for (int r = 0; r < N; r++) if (term.index == column[r]) sum[r] += term.value;
-    }
-    UNROLL for (int r = 0; r < N; r++) d_scores.at(row)[offset + column[r]] = from_float<Score>(sum[r]);
-    __syncwarp();
+    left_count = keep;
+    first_column += columns;
   }
+  store_by_slot(values + row * K, slots + row * K, left);
 }

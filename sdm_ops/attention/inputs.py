@@ -1,190 +1,221 @@
 """The arguments of the attention ops, and what makes them valid."""
 
 import math
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..runtime import checks
-from ..runtime.checks import E4M3, FLOATS, HALVES, INDICES, Checker
+from ..runtime.checks import Checker, is_known
+from ..runtime.dtypes import E4M3, FLOATS, HALVES, INDICES
+from ..runtime.sizes import ceil_div
+from ..runtime.spec import TensorLike
+from ..runtime.value_checks import check_entries, check_offsets, covered
 
-MAX_KEY_SIZE, MAX_VALUE_SIZE = 576, 512
+MAX_KEY_SIZE = 576
+MAX_VALUE_SIZE = 512
+MAX_KV_HEADS = 2**16
 MAX_COUNT = 2**30  # keys of a request, pages, entries in a row of the page table, tokens
+MAX_ROWS = 2**28  # tokens times query heads
 
 
-class Call(NamedTuple):
+class Attention(NamedTuple, Generic[TensorLike]):
     """The arguments of `paged_attention`."""
 
-    q: Tensor
-    k_cache: Tensor
-    v_cache: Tensor
-    page_table: Tensor
-    seq_lens: Tensor
-    page_indptr: Tensor | None
-    cu_seqlens_q: Tensor | None
+    q: TensorLike
+    k_cache: TensorLike
+    v_cache: TensorLike
+    page_table: TensorLike
+    seq_lens: TensorLike
+    page_indptr: TensorLike | None
+    cu_seqlens_q: TensorLike | None
     max_seqlen_q: int
     scale: float | None
     causal: bool
     window_left: int
     softcap: float
-    sinks: Tensor | None
-    k_scale: Tensor | None
-    v_scale: Tensor | None
+    sinks: TensorLike | None
+    k_scale: TensorLike | None
+    v_scale: TensorLike | None
     batch_invariant: bool
 
     def score_scale(self) -> float:
         return self.q.shape[-1] ** -0.5 if self.scale is None else self.scale
 
-    def query_offsets(self) -> Tensor:
-        if self.cu_seqlens_q is None:
-            return torch.arange(len(self.q) + 1, device=self.q.device)
-        return self.cu_seqlens_q.long()
 
-    def flat_table(self) -> tuple[Tensor, Tensor]:
-        """The page table as one row, and where each request starts in it."""
-        if self.page_indptr is not None:
-            return self.page_table, self.page_indptr.long()
-        B, width = self.page_table.shape
-        return self.page_table.flatten(), torch.arange(B + 1, device=self.q.device) * width
+class Append(NamedTuple, Generic[TensorLike]):
+    """The arguments of `append_kv`, besides the caches."""
 
-    def first_keys(self) -> Tensor:
-        """The first key that any query of each request sees."""
-        first = self.seq_lens.long() - self.query_offsets().diff() - self.window_left
-        return first.clamp(min=0) * (self.window_left >= 0)
+    k: TensorLike
+    v: TensorLike
+    slots: TensorLike
+    k_scale: TensorLike | None
+    v_scale: TensorLike | None
 
 
-def is_latent(k_cache: Tensor, v_cache: Tensor) -> bool:
-    """Whether `v_cache` is `k_cache[..., :Dv]`."""
+def query_offsets(x: Attention[Tensor]) -> Tensor:
+    if x.cu_seqlens_q is None:
+        return torch.arange(len(x.q) + 1, device=x.q.device)
+    return x.cu_seqlens_q.long()
+
+
+def flat_table(x: Attention[Tensor]) -> tuple[Tensor, Tensor]:
+    """The page table as one row, and where each request starts in it."""
+    if x.page_indptr is not None:
+        return x.page_table, x.page_indptr.long()
+    B, width = x.page_table.shape
+    return x.page_table.flatten(), torch.arange(B + 1, device=x.q.device) * width
+
+
+def first_keys(x: Attention[Tensor]) -> Tensor:
+    """The first key that any query of each request sees."""
+    first = x.seq_lens.long() - query_offsets(x).diff() - x.window_left
+    return first.clamp(min=0) * (x.window_left >= 0)
+
+
+def is_latent(k_cache: TensorLike, v_cache: TensorLike) -> bool:
+    """Whether `v_cache` is `k_cache[..., :Dv]`, as in MLA."""
+    if k_cache.data_ptr() != v_cache.data_ptr() or v_cache.shape[-1] > k_cache.shape[-1]:
+        return False
     strides = zip(k_cache.shape, k_cache.stride(), v_cache.stride(), strict=True)
-    same_rows = all(size == 1 or a == b for size, a, b in strides)
-    narrower = v_cache.shape[-1] <= k_cache.shape[-1]
-    return k_cache.data_ptr() == v_cache.data_ptr() and same_rows and narrower
+    return all(size == 1 or of_k == of_v for size, of_k, of_v in strides)
 
 
-def _value_types(x: Tensor) -> tuple[torch.dtype, ...]:
-    return HALVES if checks.uses_kernels(x) else FLOATS
+def _value_types(check: Checker) -> tuple[torch.dtype, ...]:
+    return HALVES if check.uses_kernels else FLOATS
+
+
+def _check_head_size(check: Checker, name: str, cache: Tensor, most: int) -> None:
+    size = cache.shape[-1]
+    if is_known((size % 8 != 0) | (size < 8) | (size > most)):
+        raise check.error(name, f"with a head size that is a multiple of 8, up to {most}", size)
+    check.aligned(name, cache, 8)
+
+
+def _check_cache_sizes(check: Checker) -> None:
+    check.within("pages", check.sizes["pages"], 0, MAX_COUNT)
+    check.within("page_size", check.sizes["page_size"], 1, MAX_COUNT)
+    check.within("Hkv", check.sizes["Hkv"], 1, MAX_KV_HEADS)
 
 
 def _check_caches(check: Checker, k_cache: Tensor, v_cache: Tensor, dtype: torch.dtype) -> None:
-    check.tensor("k_cache", k_cache, ["pages", "page_size", "Hkv", "D"], [dtype, E4M3])
-    check.tensor("v_cache", v_cache, ["pages", "page_size", "Hkv", "Dv"], [k_cache.dtype])
-    check.within("pages", check.sizes["pages"], 0, MAX_COUNT)
-    check.within("page_size", check.sizes["page_size"], 1, MAX_COUNT)
-    check.within("Hkv", check.sizes["Hkv"], 1, 2**16)
-    for name, cache, most in (
-        ("k_cache", k_cache, MAX_KEY_SIZE),
-        ("v_cache", v_cache, MAX_VALUE_SIZE),
-    ):
-        if cache.shape[-1] % 8 or not 8 <= cache.shape[-1] <= most:
-            expected = f"with a head size that is a multiple of 8, up to {most}"
-            raise ValueError(check.error(name, expected, cache.shape[-1]))
-        check.aligned(name, cache, 8)
+    check.tensor("k_cache", k_cache, ("pages", "page_size", "Hkv", "D"), (dtype, E4M3))
+    check.tensor("v_cache", v_cache, ("pages", "page_size", "Hkv", "Dv"), (k_cache.dtype,))
+    _check_cache_sizes(check)
+    _check_head_size(check, "k_cache", k_cache, MAX_KEY_SIZE)
+    _check_head_size(check, "v_cache", v_cache, MAX_VALUE_SIZE)
 
 
-def _check_scales(check: Checker, k_scale: Tensor | None, v_scale: Tensor | None, dim: str) -> None:
-    for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
-        if scale is not None:
-            check.tensor(name, scale, None, [torch.float32])
-            due = (check.sizes[dim], check.sizes["Hkv"])
-            pairs = zip(reversed(scale.shape), reversed(due), strict=False)
-            if scale.dim() > 2 or any(got != size and got != 1 for got, size in pairs):
-                expected = f"to broadcast to [{dim}={due[0]}, Hkv={due[1]}]"
-                raise ValueError(check.error(name, expected, list(scale.shape)))
+def _check_scale(check: Checker, name: str, scale: Tensor | None, dim: str) -> None:
+    if scale is None:
+        return
+    check.tensor(name, scale, None, (torch.float32,))
+    full = (check.sizes[dim], check.sizes["Hkv"])
+    pairs = zip(reversed(scale.shape), reversed(full), strict=False)
+    if scale.dim() > 2 or any(is_known((got != size) & (got != 1)) for got, size in pairs):
+        expected = f"to broadcast to [{dim}={full[0]}, Hkv={full[1]}]"
+        raise check.error(name, expected, list(scale.shape))
 
 
-def check_attention(op: str, x: Call) -> Checker:
-    check = Checker(op, x.q.device)
-    check.tensor("q", x.q, ["tokens", "Hq", "D"], _value_types(x.q))
-    _check_caches(check, x.k_cache, x.v_cache, x.q.dtype)
+def _check_requests(check: Checker, x: Attention[Tensor]) -> None:
     sizes = check.sizes
-    if sizes["Hq"] % sizes["Hkv"] or sizes["Hq"] == 0:
-        expected = f"with a positive multiple of Hkv={sizes['Hkv']} heads"
-        raise ValueError(check.error("q", expected, sizes["Hq"]))
-    check.within("tokens times Hq", sizes["tokens"] * sizes["Hq"], 0, MAX_COUNT // 4)
     if x.cu_seqlens_q is None:
         sizes["B"] = sizes["tokens"]
     check.tensor("seq_lens", x.seq_lens, "B", INDICES)
     check.within("B", sizes["B"], 0, MAX_COUNT)
     sizes["B + 1"] = sizes["B"] + 1
-    dims = ["B", "max_pages"] if x.page_indptr is None else ["entries"]
-    check.tensor("page_table", x.page_table, dims, INDICES)
+    table_dims = ("B", "max_pages") if x.page_indptr is None else ("entries",)
+    check.tensor("page_table", x.page_table, table_dims, INDICES)
     check.within("the last size of page_table", x.page_table.shape[-1], 0, MAX_COUNT)
-    for name, offsets in (("page_indptr", x.page_indptr), ("cu_seqlens_q", x.cu_seqlens_q)):
-        if offsets is not None:
-            check.tensor(name, offsets, ["B + 1"], INDICES)
-    if x.sinks is not None:
-        check.tensor("sinks", x.sinks, ["Hq"], FLOATS)
-    _check_scales(check, x.k_scale, x.v_scale, "B")
-    check.within("max_seqlen_q", x.max_seqlen_q, 0, MAX_COUNT)
-    if x.window_left < -1 or (x.window_left >= 0 and not x.causal):
-        expected = "to be -1, or at least 0 with causal=True"
-        raise ValueError(check.error("window_left", expected, x.window_left))
-    if not 0 <= x.softcap < math.inf:
-        raise ValueError(check.error("softcap", "to be finite and at least 0", x.softcap))
-    if x.scale is not None and not -math.inf < x.scale < math.inf:
-        raise ValueError(check.error("scale", "to be finite", x.scale))
-    return check
-
-
-def check_attention_out(out: Tensor, lse: Tensor, x: Call) -> None:
-    check = check_attention("paged_attention_out", x)
-    check.tensor("out", out, ["tokens", "Hq", "Dv"], [x.q.dtype])
-    check.tensor("lse", lse, ["tokens", "Hq"], [torch.float32])
-    check.writable("out", out)
-    check.writable("lse", lse[..., None])
-
-
-def check_attention_values(op: str, x: Call) -> None:
-    """Raises for a bad index value that a query would use. This reads the tensors."""
-    check, (pages, page_size) = Checker(op, x.q.device), x.k_cache.shape[:2]
-    offsets, (table, starts), lengths = x.query_offsets(), x.flat_table(), x.seq_lens.long()
+    if x.page_indptr is not None:
+        check.tensor("page_indptr", x.page_indptr, ("B + 1",), INDICES)
     if x.cu_seqlens_q is not None:
-        check.offsets("cu_seqlens_q", offsets, "tokens", len(x.q))
-        many = offsets.diff(prepend=offsets[:1]) > x.max_seqlen_q
-        check.entries("cu_seqlens_q", offsets, many, f"to rise by max_seqlen_q={x.max_seqlen_q}")
+        check.tensor("cu_seqlens_q", x.cu_seqlens_q, ("B + 1",), INDICES)
+
+
+def _check_options(check: Checker, x: Attention[Tensor]) -> None:
+    if x.sinks is not None:
+        check.tensor("sinks", x.sinks, ("Hq",), FLOATS)
+    _check_scale(check, "k_scale", x.k_scale, "B")
+    _check_scale(check, "v_scale", x.v_scale, "B")
+    check.within("max_seqlen_q", x.max_seqlen_q, 0, MAX_COUNT)
+    if is_known(x.window_left < -1) or (not x.causal and is_known(x.window_left >= 0)):
+        raise check.error("window_left", "to be -1, or at least 0 with causal=True", x.window_left)
+    if not 0 <= x.softcap < math.inf:
+        raise check.error("softcap", "to be finite and at least 0", x.softcap)
+    if x.scale is not None and not -math.inf < x.scale < math.inf:
+        raise check.error("scale", "to be finite", x.scale)
+
+
+def check_attention(check: Checker, x: Attention[Tensor]) -> None:
+    check.tensor("q", x.q, ("tokens", "Hq", "D"), _value_types(check))
+    _check_caches(check, x.k_cache, x.v_cache, x.q.dtype)
+    Hq, Hkv = check.sizes["Hq"], check.sizes["Hkv"]
+    if is_known((Hq % Hkv != 0) | (Hq == 0)):
+        raise check.error("q", f"with a positive multiple of Hkv={Hkv} heads", Hq)
+    check.within("tokens times Hq", check.sizes["tokens"] * Hq, 0, MAX_ROWS)
+    _check_requests(check, x)
+    _check_options(check, x)
+
+
+def check_results(check: Checker, out: Tensor, lse: Tensor, dtype: torch.dtype) -> None:
+    check.tensor("out", out, ("tokens", "Hq", "Dv"), (dtype,))
+    check.tensor("lse", lse, ("tokens", "Hq"), (torch.float32,))
+    check.writable("out", out)
+    check.writable("lse", lse, by_rows=False)
+
+
+def check_attention_values(op: str, x: Attention[Tensor]) -> None:
+    """Raises for a bad index value that a query would use."""
+    pages, page_size = x.k_cache.shape[:2]
+    offsets = query_offsets(x)
+    if x.cu_seqlens_q is not None:
+        check_offsets(op, "cu_seqlens_q", offsets, "tokens", len(x.q))
+        bad = offsets.diff(prepend=offsets[:1]) > x.max_seqlen_q
+        check_entries(op, "cu_seqlens_q", offsets, bad, f"to rise by max_seqlen_q={x.max_seqlen_q}")
+
+    table, starts = flat_table(x)
+    lengths = x.seq_lens.long()
     live = (offsets.diff() > 0) & (lengths != 0)
     bad = torch.zeros_like(starts, dtype=torch.bool)
     bad[:-1] |= live & (starts[:-1] < 0)
     bad[1:] |= live & ((starts.diff() < 0) | (starts[1:] > len(table)))
-    check.entries("page_indptr", starts, bad, f"to rise from 0 to at most {len(table)}")
-    bad = live & ((lengths < 0) | (lengths > (starts.diff() * page_size).clamp(max=MAX_COUNT)))
-    check.entries("seq_lens", lengths, bad, "from 0 to what the request's pages hold")
+    check_entries(op, "page_indptr", starts, bad, f"to rise from 0 to at most {len(table)}")
 
-    first, end = (starts[:-1] + n for n in (x.first_keys() // page_size, -(-lengths // page_size)))
-    read = checks.covered(first[live], end[live], len(table))
-    bad = (read & ((table < 0) | (table >= pages))).view(x.page_table.shape)
-    check.entries("page_table", x.page_table, bad, f"from 0 to {pages - 1}")
+    room = (starts.diff() * page_size).clamp(max=MAX_COUNT)
+    bad = live & ((lengths < 0) | (lengths > room))
+    check_entries(op, "seq_lens", lengths, bad, "from 0 to what the request's pages hold")
+
+    first = starts[:-1] + first_keys(x) // page_size
+    end = starts[:-1] + ceil_div(lengths, page_size)
+    bad = covered(first[live], end[live], len(table)) & ((table < 0) | (table >= pages))
+    bad = bad.view(x.page_table.shape)
+    check_entries(op, "page_table", x.page_table, bad, f"from 0 to {pages - 1}")
 
 
-def check_append(
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k: Tensor,
-    v: Tensor,
-    slots: Tensor,
-    k_scale: Tensor | None,
-    v_scale: Tensor | None,
-) -> None:
-    check = Checker("append_kv", k.device)
-    check.tensor("k", k, ["tokens", "Hkv", "D"], _value_types(k))
-    _check_caches(check, k_cache, v_cache, k.dtype)
-    check.tensor("v", v, ["tokens", "Hkv", "Dv"], [k.dtype])
-    check.tensor("slots", slots, ["tokens"], INDICES)
+def _check_new_tokens(check: Checker, x: Append[Tensor], value_dim: str) -> None:
+    check.tensor("v", x.v, ("tokens", "Hkv", value_dim), (x.k.dtype,))
+    check.tensor("slots", x.slots, ("tokens",), INDICES)
     check.within("tokens times Hkv", check.sizes["tokens"] * check.sizes["Hkv"], 0, MAX_COUNT)
-    _check_scales(check, k_scale, v_scale, "tokens")
+    _check_scale(check, "k_scale", x.k_scale, "tokens")
+    _check_scale(check, "v_scale", x.v_scale, "tokens")
+
+
+def check_append(check: Checker, k_cache: Tensor, v_cache: Tensor, x: Append[Tensor]) -> None:
+    check.tensor("k", x.k, ("tokens", "Hkv", "D"), _value_types(check))
+    _check_caches(check, k_cache, v_cache, x.k.dtype)
+    _check_new_tokens(check, x, "Dv")
     check.writable("k_cache", k_cache)
     check.writable("v_cache", v_cache)
 
 
-def check_slots(slots: Tensor, capacity: int) -> None:
-    check = Checker("append_kv", slots.device)
-    check.entries("slots", slots, slots >= capacity, f"below {capacity}")
+def check_slots(op: str, cache: Tensor, slots: Tensor) -> None:
+    capacity = cache.shape[0] * cache.shape[1]
+    check_entries(op, "slots", slots, slots >= capacity, f"below {capacity}")
 
 
-def check_merge(outs: Tensor, lses: Tensor) -> None:
-    check = Checker("merge_attention", outs.device)
-    check.tensor("outs", outs, ["parts", "tokens", "Hq", "Dv"], FLOATS)
-    check.tensor("lses", lses, ["parts", "tokens", "Hq"], [torch.float32])
+def check_merge(check: Checker, outs: Tensor, lses: Tensor) -> None:
+    check.tensor("outs", outs, ("parts", "tokens", "Hq", "Dv"), FLOATS)
+    check.tensor("lses", lses, ("parts", "tokens", "Hq"), (torch.float32,))
     check.within("Dv", check.sizes["Dv"], 1, MAX_VALUE_SIZE)
-    check.within("tokens times Hq", check.sizes["tokens"] * check.sizes["Hq"], 0, MAX_COUNT // 4)
+    check.within("tokens times Hq", check.sizes["tokens"] * check.sizes["Hq"], 0, MAX_ROWS)

@@ -1,32 +1,22 @@
 """The attention ops. docs/attention.md is their reference."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from ..runtime import checks
-from ..runtime.library import op
-from . import inputs, launch, reference
-from .inputs import Call
+from ..runtime.call import Call
+from ..runtime.op import op
+from . import inputs, reference
+from .cache import plan_append
+from .decode import plan_attention
+from .inputs import Append, Attention
+from .merge import plan_merge
+
+_CACHES = ("k_cache", "v_cache")
 
 
-def _attend(name: str, out: Tensor, lse: Tensor, x: Call) -> None:
-    if checks.checks_values(out):
-        inputs.check_attention_values(name, x)
-    if out.numel():
-        (launch if checks.uses_kernels(out) else reference).attention(out, lse, x)
-
-
-def _attention_outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
-    x = Call(*arguments)
-    inputs.check_attention("paged_attention", x)
-    rows = x.q.shape[:2]
-    return x.q.new_empty(*rows, x.v_cache.shape[-1]), x.q.new_empty(rows, dtype=torch.float32)
-
-
-@op(_attention_outputs)
+@op(may_alias=_CACHES)
 def paged_attention(
+    call: Call,
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
@@ -44,20 +34,59 @@ def paged_attention(
     v_scale: Tensor | None = None,
     batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Attention of `q [tokens, Hq, D]` over a paged cache. Returns `(out, lse)`; no gradient.
+    """Softmax attention over a paged KV cache, with GQA or MLA. It has no gradient.
 
-    The caches are `[pages, page_size, Hkv, D or Dv]`. `page_table` is `[B, max_pages]`, or flat
-    with `page_indptr`. `seq_lens` counts each request's keys, its queries' own included. Each
-    request has one query token, or up to `max_seqlen_q` by `cu_seqlens_q`.
+    Args:
+        q: `[tokens, Hq, D]`, bfloat16 or float16. `Hq` is a multiple of `Hkv`.
+        k_cache: `[pages, page_size, Hkv, D]`, in `q`'s dtype or e4m3. `D` is a multiple of 8, up
+            to 576. Its last stride is 1, and its rows start at multiples of 8 elements.
+        v_cache: The same with `Dv`, up to 512. For MLA, pass `k_cache[..., :Dv]`.
+        page_table: `[B, max_pages]`, or flat with `page_indptr`. Indices are int32 or int64.
+        seq_lens: `[B]`: each request's keys, its queries' own included. 0 is padding.
+        page_indptr: `[B + 1]`: where each request starts in a flat table.
+        cu_seqlens_q: `[B + 1]`, for ragged queries. Without it each request has one token.
+        max_seqlen_q: The most query tokens of a request. It picks the kernel, so keep it tight.
+        scale: Multiplies the scores. The default is `D ** -0.5`.
+        causal: Query `i` of `n` is at position `length - n + i`, and sees keys up to there.
+        window_left: If at least 0, a query sees only this many keys before its own.
+        softcap: If positive, a scaled score `s` becomes `softcap * tanh(s / softcap)`.
+        sinks: `[Hq]`: one more logit, with no value, in each denominator.
+        k_scale: float32 that broadcasts to `[B, Hkv]`, and multiplies `k_cache`.
+        v_scale: The same for `v_cache`.
+        batch_invariant: Makes a token's bits depend on its own request alone.
+
+    Returns:
+        `out [tokens, Hq, Dv]`, and the float32 log-sum-exp `lse [tokens, Hq]`. A row that sees no
+        key gives zeros and `-inf`.
+
+    Raises:
+        ValueError: For a wrong shape, stride or device, and on the CPU for a bad index value. On a
+            GPU a bad index value makes its rows NaN.
+        TypeError: For a wrong dtype.
+
+    Example:
+        >>> cache = torch.ones(4, 16, 2, 64, dtype=torch.bfloat16)
+        >>> q = torch.ones(1, 8, 64, dtype=torch.bfloat16)
+        >>> out, lse = paged_attention(q, cache, cache, torch.tensor([[3, 0]]), torch.tensor([20]))
+        >>> out.shape
+        torch.Size([1, 8, 64])
     """
-    x = Call(**locals())
-    out, lse = _attention_outputs(*x)
-    _attend("paged_attention", out, lse, x)
+    x = Attention(
+        q, k_cache, v_cache, page_table, seq_lens, page_indptr, cu_seqlens_q, max_seqlen_q, scale,
+        causal, window_left, softcap, sinks, k_scale, v_scale, batch_invariant,
+    )  # fmt: skip
+    inputs.check_attention(call.check, x)
+    call.check_values(inputs.check_attention_values, x)
+    tokens, heads, _ = q.shape
+    out = call.empty((tokens, heads, v_cache.shape[-1]), q.dtype)
+    lse = call.empty((tokens, heads), torch.float32)
+    call.fill(reference.attention, plan_attention, out, lse, x)
     return out, lse
 
 
-@op(lambda out, lse, *x: inputs.check_attention_out(out, lse, Call(*x)), mutates=["out", "lse"])
+@op(mutates=["out", "lse"], may_alias=_CACHES)
 def paged_attention_out(
+    call: Call,
     out: Tensor,
     lse: Tensor,
     q: Tensor,
@@ -77,14 +106,33 @@ def paged_attention_out(
     v_scale: Tensor | None = None,
     batch_invariant: bool = False,
 ) -> None:
-    """`paged_attention`, writing into `out [tokens, Hq, Dv]` and `lse [tokens, Hq]`."""
-    x = Call._make(map(locals().get, Call._fields))
-    inputs.check_attention_out(out, lse, x)
-    _attend("paged_attention_out", out, lse, x)
+    """`paged_attention`, into the caller's buffers. It takes and raises all that that op does.
+
+    Args:
+        out: `[tokens, Hq, Dv]`, in `q`'s dtype, with a last stride of 1. It may be `q` itself.
+        lse: `[tokens, Hq]`, float32.
+
+    Example:
+        >>> cache = torch.ones(4, 16, 2, 64, dtype=torch.bfloat16)
+        >>> q = torch.ones(1, 8, 64, dtype=torch.bfloat16)
+        >>> out, lse = torch.empty_like(q), torch.empty(1, 8)
+        >>> paged_attention_out(out, lse, q, cache, cache, torch.tensor([[3]]), torch.tensor([9]))
+        >>> out.unique().tolist()
+        [1.0]
+    """
+    x = Attention(
+        q, k_cache, v_cache, page_table, seq_lens, page_indptr, cu_seqlens_q, max_seqlen_q, scale,
+        causal, window_left, softcap, sinks, k_scale, v_scale, batch_invariant,
+    )  # fmt: skip
+    inputs.check_attention(call.check, x)
+    inputs.check_results(call.check, out, lse, q.dtype)
+    call.check_values(inputs.check_attention_values, x)
+    call.fill(reference.attention, plan_attention, out, lse, x)
 
 
-@op(inputs.check_append, mutates=["k_cache", "v_cache"])
+@op(mutates=_CACHES, may_alias=_CACHES)
 def append_kv(
+    call: Call,
     k_cache: Tensor,
     v_cache: Tensor,
     k: Tensor,
@@ -93,28 +141,59 @@ def append_kv(
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
 ) -> None:
-    """Stores `k / k_scale` and `v / v_scale` at `slots = page * page_size + offset`.
+    """Stores new keys and values in a paged cache, in place. It has no gradient.
 
-    `k` and `v` are `[tokens, Hkv, D or Dv]`. Negative slots are skipped.
+    Args:
+        k_cache: `[pages, page_size, Hkv, D]`, as for `paged_attention`.
+        v_cache: `[pages, page_size, Hkv, Dv]`. If it is `k_cache[..., :Dv]`, only `k` is stored.
+        k: `[tokens, Hkv, D]`, bfloat16 or float16. An e4m3 cache clamps it to ±448.
+        v: `[tokens, Hkv, Dv]`.
+        slots: `[tokens]`: `page * page_size + offset` for each token. A negative one is skipped.
+        k_scale: float32 that broadcasts to `[tokens, Hkv]`. The cache gets `k / k_scale`.
+        v_scale: The same for `v`.
+
+    Raises:
+        ValueError: For a wrong shape, stride or device, and on the CPU for a slot past the cache.
+            A GPU skips such a slot.
+        TypeError: For a wrong dtype.
+
+    Example:
+        >>> k_cache, v_cache = torch.zeros(4, 16, 2, 64), torch.zeros(4, 16, 2, 64)
+        >>> k = v = torch.ones(1, 2, 64)
+        >>> append_kv(k_cache, v_cache, k, v, torch.tensor([3 * 16 + 5]))
+        >>> k_cache[3, 5, 0, 0].item()
+        1.0
     """
-    arguments = (k_cache, v_cache, k, v, slots, k_scale, v_scale)
-    inputs.check_append(*arguments)
-    if checks.checks_values(k_cache):
-        inputs.check_slots(slots, k_cache.shape[0] * k_cache.shape[1])
-    (launch if checks.uses_kernels(k_cache) else reference).append(*arguments)
+    x = Append(k, v, slots, k_scale, v_scale)
+    inputs.check_append(call.check, k_cache, v_cache, x)
+    call.check_values(inputs.check_slots, k_cache, slots)
+    call.fill(reference.append, plan_append, k_cache, v_cache, x)
 
 
-def _merge_outputs(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
-    inputs.check_merge(outs, lses)
-    return outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])
+@op()
+def merge_attention(call: Call, outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    """Merges attention over disjoint sets of keys into attention over them all.
 
+    It serves shared prefixes and context parallelism, and has no gradient.
 
-@op(_merge_outputs)
-def merge_attention(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
-    """Merges attention over disjoint sets of keys into `(out, lse)` over all of them.
+    Args:
+        outs: `[parts, tokens, Hq, Dv]`, bfloat16, float16 or float32, with `Dv` up to 512.
+        lses: `[parts, tokens, Hq]`, float32. A part with `-inf` is left out, whatever it holds.
 
-    `outs` is `[parts, tokens, Hq, Dv]` and `lses` is `[parts, tokens, Hq]`.
+    Returns:
+        `out [tokens, Hq, Dv]` and `lse [tokens, Hq]`.
+
+    Raises:
+        ValueError: For a wrong shape or device.
+        TypeError: For a wrong dtype.
+
+    Example:
+        >>> outs = torch.tensor([1.0, 3.0]).view(2, 1, 1, 1)
+        >>> merge_attention(outs, torch.zeros(2, 1, 1))[0].item()
+        2.0
     """
-    out, lse = _merge_outputs(outs, lses)
-    (launch if checks.uses_kernels(outs) else reference).merge(out, lse, outs, lses)
+    inputs.check_merge(call.check, outs, lses)
+    out = call.empty(outs.shape[1:], outs.dtype)
+    lse = call.empty(lses.shape[1:], lses.dtype)
+    call.fill(reference.merge, plan_merge, out, lse, outs, lses)
     return out, lse

@@ -3,74 +3,82 @@
 import torch
 from torch import Tensor
 
-from ..runtime.checks import E4M3
-from .inputs import Call, is_latent
+from ..runtime.dtypes import E4M3
+from .inputs import Append, Attention, first_keys, flat_table, is_latent, query_offsets
 
-_SCORES = 2**24  # held at once
+_SCORES_AT_ONCE = 2**24
 
 
-def _weigh(scores: Tensor, dim: int) -> Tensor:
-    """A softmax that gives zeros where nothing is seen."""
+def _softmax(scores: Tensor, dim: int) -> Tensor:
+    """Gives zeros where nothing is seen."""
     return scores.softmax(dim).where(scores != -torch.inf, 0)
 
 
-def attention(out: Tensor, lse: Tensor, x: Call) -> None:
-    (_, page_size, Hkv, _), work = x.k_cache.shape, torch.promote_types(x.q.dtype, torch.float32)
-    table, starts = x.flat_table()
-    offsets, device = x.query_offsets().tolist(), x.q.device
+def _attend(
+    x: Attention[Tensor], q: Tensor, k: Tensor, v: Tensor, distances: Tensor, sinks: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`distances [tokens, keys]` is how far each key lies before each query."""
+    Hkv = k.shape[1]
+    scores = torch.einsum("thgd,khd->thgk", q.unflatten(1, (Hkv, -1)), k) * x.score_scale()
+    if x.softcap:
+        scores = x.softcap * (scores / x.softcap).tanh()
+    if x.causal:
+        hidden = (distances < 0) | ((distances > x.window_left) & (x.window_left >= 0))
+        scores = scores.masked_fill(hidden[:, None, None], -torch.inf)
+    sink_scores = sinks.to(q.dtype).view(Hkv, -1, 1).expand(len(q), -1, -1, -1)
+    scores = torch.cat([scores, sink_scores], -1)
+    out = torch.einsum("thgk,khd->thgd", _softmax(scores, -1)[..., :-1], v)
+    return out.flatten(1, 2), scores.logsumexp(-1).flatten(1)
+
+
+def attention(out: Tensor, lse: Tensor, x: Attention[Tensor]) -> None:
+    _, page_size, Hkv, _ = x.k_cache.shape
+    wide, device = torch.promote_types(x.q.dtype, torch.float32), x.q.device
     sinks = lse.new_full(x.q.shape[1:2], -torch.inf) if x.sinks is None else x.sinks
     out.zero_()
     lse.copy_(sinks.expand_as(lse))
-    spans = zip(x.first_keys().tolist(), x.seq_lens.tolist(), starts.tolist(), strict=False)
-    for b, (first, length, start) in enumerate(spans):
+
+    table, table_starts = flat_table(x)
+    offsets = query_offsets(x).tolist()
+    requests = zip(first_keys(x).tolist(), x.seq_lens.tolist(), table_starts.tolist(), strict=False)
+    for b, (first_key, length, table_start) in enumerate(requests):
         begin, end = offsets[b : b + 2]
         if begin == end or length == 0:
             continue
-        keys = torch.arange(first, length, device=device)
-        where = table[start + keys // page_size].long(), keys % page_size
-        k, v = (cache[where].to(work) for cache in (x.k_cache, x.v_cache))
+        keys = torch.arange(first_key, length, device=device)
+        places = table[table_start + keys // page_size].long(), keys % page_size
+        k, v = x.k_cache[places].to(wide), x.v_cache[places].to(wide)
         for rows, scale in ((k, x.k_scale), (v, x.v_scale)):
             if scale is not None:
                 rows *= scale.expand(len(x.seq_lens), Hkv)[b, :, None]
 
-        step = max(1, _SCORES // (len(keys) * x.q.shape[1]))
-        for tokens in torch.arange(begin, end, device=device).split(step):
-            q = x.q[tokens].to(work).unflatten(1, (Hkv, -1))
-            scores = torch.einsum("thgd,khd->thgk", q, k) * x.score_scale()
-            if x.softcap:
-                scores = x.softcap * (scores / x.softcap).tanh()
-            if x.causal:
-                back = (tokens + length - end)[:, None, None, None] - keys
-                hidden = (back < 0) | ((back > x.window_left) & (x.window_left >= 0))
-                scores = scores.masked_fill(hidden, -torch.inf)
-            sink = sinks.to(work).view(Hkv, -1, 1).expand(len(tokens), -1, -1, -1)
-            scores = torch.cat([scores, sink], -1)
-            result = torch.einsum("thgk,khd->thgd", _weigh(scores, -1)[..., :-1], v)
-            out[tokens] = result.flatten(1, 2).to(out.dtype)
-            lse[tokens] = scores.logsumexp(-1).flatten(1).to(lse.dtype)
+        tokens_at_once = max(1, _SCORES_AT_ONCE // (len(keys) * x.q.shape[1]))
+        for tokens in torch.arange(begin, end, device=device).split(tokens_at_once):
+            distances = (tokens + length - end)[:, None] - keys
+            results = _attend(x, x.q[tokens].to(wide), k, v, distances, sinks)
+            out[tokens] = results[0].to(out.dtype)
+            lse[tokens] = results[1].to(lse.dtype)
 
 
-def append(
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k: Tensor,
-    v: Tensor,
-    slots: Tensor,
-    k_scale: Tensor | None,
-    v_scale: Tensor | None,
-) -> None:
-    live, page_size = slots >= 0, k_cache.shape[1]
-    where = slots[live].long() // page_size, slots[live].long() % page_size
-    stores = [(k_cache, k, k_scale), (v_cache, v, v_scale)]
-    for cache, rows, scale in stores[: 1 if is_latent(k_cache, v_cache) else 2]:
-        rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
-        rows = rows if scale is None else rows / scale[..., None]
-        rows = rows.clamp(-448, 448) if cache.dtype == E4M3 else rows
-        cache[where] = rows[live].to(cache.dtype)
+def _store(cache: Tensor, rows: Tensor, scale: Tensor | None, slots: Tensor) -> None:
+    rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    if scale is not None:
+        rows = rows / scale[..., None]
+    if cache.dtype == E4M3:
+        rows = rows.clamp(-448, 448)
+    live, page_size = slots >= 0, cache.shape[1]
+    slots = slots[live].long()
+    cache[slots // page_size, slots % page_size] = rows[live].to(cache.dtype)
+
+
+def append(k_cache: Tensor, v_cache: Tensor, x: Append[Tensor]) -> None:
+    _store(k_cache, x.k, x.k_scale, x.slots)
+    if not is_latent(k_cache, v_cache):
+        _store(v_cache, x.v, x.v_scale, x.slots)
 
 
 def merge(out: Tensor, lse: Tensor, outs: Tensor, lses: Tensor) -> None:
     lses = lses.to(torch.promote_types(outs.dtype, torch.float32))
-    weights = _weigh(lses, 0)[..., None]
+    weights = _softmax(lses, 0)[..., None]
     out.copy_((weights * outs).where(weights != 0, 0).sum(0))
     lse.copy_(lses.logsumexp(0))

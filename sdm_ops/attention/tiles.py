@@ -1,59 +1,85 @@
-"""How the attention kernel divides its work: a pure function of the shapes and the card."""
+"""How the decode kernel divides its work: pure functions of the shapes and the card."""
 
 import functools
 from typing import NamedTuple
 
-from ..runtime.cuda import Card
-from ..runtime.sizes import ceil_div, power_of_two
+from ..runtime.device import Card
+from ..runtime.sizes import ceil_div, next_power_of_two, round_up
 
-_PANEL = 64 * 128  # bytes
-_IN_FLIGHT = 96 * 1024  # bytes for an SM. More only makes the requests wait on each other.
+MAX_BLOCK_ROWS = 128
+_MIN_ROWS = 8  # the tensor cores' narrow side
+_TILE_BYTES = 64 * 128  # a SwizzledTile of 64 keys
+
+# Of loads, for an SM. More only makes them wait on each other.
+_BYTES_IN_FLIGHT = 96 * 1024
+
+# A thread's registers for accumulators. With one consumer two blocks should fit on an SM. mma.sync
+# also takes its operands through registers.
+_SOLE_CONSUMER_REGISTERS = 80
+_WGMMA_REGISTERS = 160
+_MMA_SYNC_REGISTERS = 96
+
+# Bounds on the small members of SharedStorage, which the kernel asserts.
+_BYTES_FOR_EACH_ROW = 168
+_BARRIER_BYTES = 256
 
 
-class Tiles(NamedTuple):
-    """The macros of attend.cu."""
+class DecodeConfig(NamedTuple):
+    """Macros of csrc/attention/decode.cu."""
 
     ROWS: int
-    GROUPS: int
+    CONSUMERS: int
     WGMMA: bool
     STAGES: int
-    BLOCKS: int
-    SHARED_BYTES: int
+    BLOCKS_PER_SM: int
+    SHARED_BUDGET: int
     K_BLOCKS: int
     V_BLOCKS: int
-    LATENT: bool
+    MLA: bool
+
+
+def _accumulator_registers(rows: int, v_blocks: int) -> int:
+    """Of all of a block's consumers: for the output, the scores and the softmax."""
+    return rows * (v_blocks + 2) // 2
 
 
 @functools.cache
-def choose(
-    card: Card, wanted: int, D: int, Dv: int, itemsize: int, latent: bool, few: bool
-) -> Tiles:
-    """Takes as many of a KV head's `wanted` query rows in one pass over its keys as will fit.
+def choose_config(
+    card: Card, wanted_rows: int, D: int, Dv: int, itemsize: int, mla: bool, few_requests: bool
+) -> DecodeConfig:
+    """Takes as many of a KV head's `wanted_rows` in one pass over its keys as will fit.
 
-    With `few` requests each is cut into many parts, so it pays to have fewer blocks.
+    With `few_requests` each is split into many parts, so it pays to have fewer blocks.
     """
     k_blocks, v_blocks = ceil_div(D, 64), ceil_div(Dv, 64)
-    stage = ceil_div(max(k_blocks, v_blocks) * itemsize, 2) * _PANEL
-    tile_stages = 1 if latent else 2
-    rows = min(128, max(8, power_of_two(wanted)))
+    wgmma = card.is_hopper and itemsize == 2
+    stage_bytes = ceil_div(max(k_blocks, v_blocks) * itemsize, 2) * _TILE_BYTES
+    stages_per_tile = 1 if mla else 2
+    rows = max(_MIN_ROWS, next_power_of_two(wanted_rows))
     while True:
-        wgmma = card.is_hopper and itemsize == 2
-        # For the sums, the scores and the softmax.
-        groups = 1 if rows * (v_blocks + 2) // 2 <= 80 else 2
-        registers = rows * (ceil_div(v_blocks, groups) * groups + 2) // 2
-        fixed = ceil_div(rows * (128 * k_blocks + 168) + 256, 1024) * 1024  # as in struct Shared
-        two_fit = fixed + 2 * tile_stages * stage <= card.shared_for_each(2)
-        blocks = 2 if groups == 1 and two_fit and not (wgmma and few) else 1
-        useful = max(tile_stages + 1, _IN_FLIGHT // blocks // stage)
-        stages = min(useful, (card.shared_for_each(blocks) - fixed) // stage)
-        if registers <= groups * (160 if wgmma else 96) and stages >= (2 if rows > 16 else 1):
-            shared = fixed + stages * stage
-            sizes = (k_blocks, v_blocks, latent)
-            return Tiles(rows // groups, groups, wgmma, stages, blocks, shared, *sizes)
+        consumers = 1 if _accumulator_registers(rows, v_blocks) <= _SOLE_CONSUMER_REGISTERS else 2
+        registers = _accumulator_registers(rows, round_up(v_blocks, consumers))
+        registers_fit = registers <= consumers * (
+            _WGMMA_REGISTERS if wgmma else _MMA_SYNC_REGISTERS
+        )
+
+        other_bytes = round_up(rows * (128 * k_blocks + _BYTES_FOR_EACH_ROW) + _BARRIER_BYTES, 1024)
+        two_fit = other_bytes + 2 * stages_per_tile * stage_bytes <= card.shared_bytes_each(2)
+        blocks = 2 if consumers == 1 and two_fit and not (wgmma and few_requests) else 1
+        budget = card.shared_bytes_each(blocks)
+        useful_stages = max(stages_per_tile + 1, _BYTES_IN_FLIGHT // blocks // stage_bytes)
+        stages = min(useful_stages, (budget - other_bytes) // stage_bytes)
+
+        if registers_fit and stages >= (2 if rows > 16 else 1):
+            return DecodeConfig(
+                rows // consumers, consumers, wgmma, stages, blocks, budget, k_blocks, v_blocks, mla
+            )
         rows //= 2
 
 
-def teams(most: int, requests: int) -> int:
-    """Gives up a few teams if requests of like length then need fewer cuts, which cost a merge."""
-    near = range(most, most - most // 16 - 1, -1)
-    return next((n for n in near if max(n, requests) % max(1, min(n, requests)) == 0), most)
+def choose_workers(most: int, requests: int) -> int:
+    """Gives up a few workers if requests of like length then need fewer splits, each a merge."""
+    for workers in range(most, most - most // 16 - 1, -1):
+        if max(workers, requests) % max(1, min(workers, requests)) == 0:
+            return workers
+    return most

@@ -1,10 +1,9 @@
 """The form in which a layout reaches the ops: one int32 tensor, and the integers that cut it up.
 
 Exported programs store both, so a change of this form needs a new `FORMAT` and a way from the old.
-csrc/blocksparse/tile.cuh explains strips and entries.
+csrc/blocksparse/layout.cuh explains strips, entries and tasks.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,60 +13,69 @@ from torch import Tensor
 from ..runtime.sizes import ceil_div
 
 FORMAT = 1
-STRIP, SAMPLE = 128, 256  # lines in a strip, and in the entries of one of sdd's tasks
-_LEAST_PART = 512  # values of K below which a strip is not worth cutting
+STRIP = 128  # rows
+SDD_TASK_COLUMNS = 256  # in the entries of one of sdd's tasks
+_TASK_FIELDS = 5
+
+# A strip is split if it is this many times the average, but not into parts of less K than this.
+_SPLIT_OVER_AVERAGE = 3
+_LEAST_SPLIT_K = 512
 
 
 class Sizes(NamedTuple):
+    """`BlockLayout.sizes`. From `blocks` on, each is the length of a table, or a count of slots."""
+
     format: int
     block: int
     H: int
-    rows: int
+    rows: int  # of blocks
     columns: int
     blocks: int
-    samples: int
+    sdd_tasks: int
     row_entries: int
     row_tasks: int
-    row_joins: int
+    row_splits: int
     column_entries: int
     column_tasks: int
-    column_joins: int
+    column_splits: int
     row_slots: int
     column_slots: int
 
-    def shapes(self) -> list[tuple[int, int]]:
-        """Of the tables of `Index`."""
-        entry = 1 + STRIP // self.block
-        counts = (self.blocks, self.H * self.rows + 1, *self[6:13])
-        return list(zip(counts, (3, 1, 5, entry, 5, 5, entry, 5, 5), strict=True))
+    def table_shapes(self) -> dict[str, tuple[int, int]]:
+        """In the order in which the tables lie in the index."""
+        entry_fields = 1 + STRIP // self.block
+        return {
+            "places": (self.blocks, 3),
+            "row_starts": (self.H * self.rows + 1, 1),
+            "sdd_tasks": (self.sdd_tasks, _TASK_FIELDS),
+            "row_entries": (self.row_entries, entry_fields),
+            "row_tasks": (self.row_tasks, _TASK_FIELDS),
+            "row_splits": (self.row_splits, _TASK_FIELDS),
+            "column_entries": (self.column_entries, entry_fields),
+            "column_tasks": (self.column_tasks, _TASK_FIELDS),
+            "column_splits": (self.column_splits, _TASK_FIELDS),
+        }
+
+
+def tables(index: Tensor, sizes: Sizes) -> dict[str, Tensor]:
+    """The index, cut into its tables.
+
+    `places` has the head, row and column of each stored block, and `row_starts` the first block of
+    each row of each head, and the end. `Strips` describes the others.
+    """
+    shapes = sizes.table_shapes()
+    pieces = index.contiguous().split([rows * width for rows, width in shapes.values()])
+    return {name: x.view(shape) for (name, shape), x in zip(shapes.items(), pieces, strict=True)}
 
 
 class Strips(NamedTuple):
     """The layout, or its transpose, strip by strip."""
 
-    entries: Tensor  # column, then the stored block or -1 for each row of the strip
-    tasks: Tensor  # head, strip, first and end entry, slot; long strips are cut into several
-    joins: Tensor  # head, strip, first and end slot, -1; one for each strip that is cut
+    entries: Tensor  # column, then the stored block or -1 for each block row of the strip
+    tasks: Tensor  # head, strip, first and end entry, slot; the longest of each head first
+    splits: Tensor  # head, strip, first and end slot, -1; one for each strip that is split
     slots: int
-
-
-class Index(NamedTuple):
-    sizes: Sizes
-    places: Tensor  # head, row and column of each stored block
-    starts: Tensor  # the first block of each row of each head, and the end
-    samples: Tensor  # sdd's tasks
-    by_rows: Strips
-    by_columns: Strips
-
-    @classmethod
-    def open(cls, index: Tensor, integers: Sequence[int]) -> "Index":
-        sizes = Sizes(*integers)
-        shapes = sizes.shapes()
-        flat = index.contiguous().split([rows * width for rows, width in shapes])
-        t = [table.view(shape) for table, shape in zip(flat, shapes, strict=True)]
-        by_rows = Strips(t[3], t[4], t[5], sizes.row_slots)
-        by_columns = Strips(t[6], t[7], t[8], sizes.column_slots)
-        return cls(sizes, t[0], t[1][:, 0], t[2], by_rows, by_columns)
+    sdd_tasks: Tensor
 
 
 def _starts(counts: Tensor) -> Tensor:
@@ -82,38 +90,55 @@ def _cut(lengths: Tensor, counts: Tensor, size: Tensor | int) -> tuple[Tensor, T
     return run, begin.minimum(starts[run + 1]), (begin + size).minimum(starts[run + 1])
 
 
-def _strips(places: Tensor, H: int, rows: int, columns: int, block: int) -> tuple[Strips, Tensor]:
-    """Also returns sdd's tasks."""
-    (head, row, column), stacked = places.unbind(1), STRIP // block
-    height, columns = ceil_div(rows, stacked), max(columns, 1)
-    keys, entry = ((head * height + row // stacked) * columns + column).unique(return_inverse=True)
-    entries = keys.new_full((len(keys), 1 + stacked), -1, dtype=torch.int32)
+def _entries(
+    places: Tensor, H: int, height: int, columns: int, block: int
+) -> tuple[Tensor, Tensor]:
+    """The entries of `height` strips for each head, and how many each strip has."""
+    head, row, column = places.unbind(1)
+    strip_blocks, columns = STRIP // block, max(columns, 1)
+    strip = head * height + row // strip_blocks
+    keys, entry_of_block = (strip * columns + column).unique(return_inverse=True)
+    entries = keys.new_full((len(keys), 1 + strip_blocks), -1, dtype=torch.int32)
     entries[:, 0] = keys % columns
-    entries[entry, 1 + row % stacked] = torch.arange(len(row), device=row.device).int()
-    lengths = torch.bincount(keys // columns, minlength=H * height)
+    entries[entry_of_block, 1 + row % strip_blocks] = torch.arange(
+        len(row), device=row.device
+    ).int()
+    return entries, torch.bincount(keys // columns, minlength=H * height)
 
-    def table(strip: Tensor, begin: Tensor, end: Tensor, slot: Tensor | None = None) -> Tensor:
+
+def _strips(places: Tensor, H: int, rows: int, columns: int, block: int) -> Strips:
+    height = ceil_div(rows * block, STRIP)
+    entries, lengths = _entries(places, H, height, columns, block)
+
+    def task_table(strip: Tensor, begin: Tensor, end: Tensor, slot: Tensor | None = None) -> Tensor:
         slot = torch.full_like(strip, -1) if slot is None else slot
         return torch.stack([strip // height, strip % height, begin, end, slot], 1)
 
     # No task is much longer than the average strip, whatever the longest is.
-    longest = max(3 * ceil_div(len(keys), max(len(lengths), 1)), _LEAST_PART // block)
-    counts = (-(-lengths // longest)).clamp(min=1)
-    strip, begin, end = _cut(lengths, counts, -(-lengths // counts))
-    is_part, (cut,) = counts[strip] > 1, (counts > 1).nonzero(as_tuple=True)
-    tasks = table(strip, begin, end, is_part.cumsum(0) * is_part - 1)
-    order = (tasks[:, 0] * (longest + 1) + begin - end).argsort(stable=True)
-    slots, each = _starts(counts[cut]), SAMPLE // block
-    strips = Strips(entries, tasks[order], table(cut, slots[:-1], slots[1:]), int(slots[-1]))
-    return strips, table(*_cut(lengths, -(-lengths // each), each))
+    average = ceil_div(len(entries), max(len(lengths), 1))
+    longest = max(_SPLIT_OVER_AVERAGE * average, _LEAST_SPLIT_K // block)
+    parts = ceil_div(lengths, longest).clamp(min=1)
+    strip, begin, end = _cut(lengths, parts, ceil_div(lengths, parts))
+    is_part = parts[strip] > 1
+    tasks = task_table(strip, begin, end, is_part.cumsum(0) * is_part - 1)
+    longest_first = (tasks[:, 0] * (longest + 1) + begin - end).argsort(stable=True)
+
+    (split_strips,) = (parts > 1).nonzero(as_tuple=True)
+    slots = _starts(parts[split_strips])
+    splits = task_table(split_strips, slots[:-1], slots[1:])
+
+    sdd_entries = SDD_TASK_COLUMNS // block
+    sdd_tasks = task_table(*_cut(lengths, ceil_div(lengths, sdd_entries), sdd_entries))
+    return Strips(entries, tasks[longest_first], splits, int(slots[-1]), sdd_tasks)
 
 
 def build(mask: Tensor, block: int) -> tuple[Tensor, Sizes]:
-    (H, rows, columns), places = mask.shape, mask.nonzero()
-    by_rows, samples = _strips(places, H, rows, columns, block)
-    by_columns, _ = _strips(places[:, [0, 2, 1]], H, columns, rows, block)
-    starts = _starts(torch.bincount(places[:, 0] * rows + places[:, 1], minlength=H * rows))
-    counted = (samples, *by_rows[:3], *by_columns[:3])
-    counts = (len(places), *map(len, counted), by_rows.slots, by_columns.slots)
-    sizes = Sizes(FORMAT, block, H, rows, columns, *counts)
-    return torch.cat([table.flatten().int() for table in (places, starts, *counted)]), sizes
+    H, rows, columns = mask.shape
+    places = mask.nonzero()
+    row_starts = _starts(torch.bincount(places[:, 0] * rows + places[:, 1], minlength=H * rows))
+    by_rows = _strips(places, H, rows, columns, block)
+    by_columns = _strips(places[:, [0, 2, 1]], H, columns, rows, block)
+    strip_tables = (by_rows.sdd_tasks, *by_rows[:3], *by_columns[:3])
+    counts = (len(places), *map(len, strip_tables), by_rows.slots, by_columns.slots)
+    index = torch.cat([table.flatten().int() for table in (places, row_starts, *strip_tables)])
+    return index, Sizes(FORMAT, block, H, rows, columns, *counts)

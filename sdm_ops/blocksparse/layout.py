@@ -1,20 +1,34 @@
-"""`BlockLayout`, and the functions that take one. docs/blocksparse.md is their reference."""
+"""`BlockLayout`. Pickles name this module. docs/blocksparse.md is its reference."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
-from . import inputs, ops
+from ..runtime.checks import Checker
+from ..runtime.torch_internals import GetAttrKey, register_pytree_node
+from . import inputs
 from .index import Sizes, build
 
 
 class BlockLayout:
-    """Which blocks of `block` x `block` are stored: those of a boolean `mask [H, rows, cols]`.
+    """Which blocks of a block-sparse matrix are stored. It lives on its mask's device.
 
-    It lives on the mask's device. `index` and `sizes` are what `torch.ops.sdm.blocksparse_*` take.
+    Building one synchronises, so do it outside compiled code and graphs. It then passes through
+    both, and can be saved. `index` and `sizes` are what `torch.ops.sdm.blocksparse_*` take for it.
+
+    Args:
+        mask: `[H, rows, cols]`, boolean, with an element for each block of each head.
+        block: A block's side: 16, 32, 64 or 128.
+
+    Raises:
+        ValueError: For a wrong shape or `block`, or a mask past the size limits.
+        TypeError: If the mask is not boolean.
+
+    Example:
+        >>> BlockLayout(torch.ones(2, 4, 4, dtype=torch.bool).tril(), 32)
+        BlockLayout((2, 4, 4), block=32, nnz=20, on cpu)
     """
 
     index: Tensor
@@ -33,11 +47,12 @@ class BlockLayout:
 
     @property
     def block(self) -> int:
+        """A block's side."""
         return Sizes(*self.sizes).block
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """The mask's."""
+        """The mask's: heads, rows of blocks and columns of blocks."""
         sizes = Sizes(*self.sizes)
         return sizes.H, sizes.rows, sizes.columns
 
@@ -48,26 +63,30 @@ class BlockLayout:
 
     @property
     def device(self) -> torch.device:
+        """That of the index, which must be that of the operands."""
         return self.index.device
 
     def __repr__(self) -> str:
         return f"BlockLayout({self.shape}, block={self.block}, nnz={self.nnz}, on {self.device})"
 
     def to(self, device: torch.device | str | int) -> "BlockLayout":
+        """The same layout on another device."""
         return self._of([self.index.to(device=device)], self.sizes)
 
     def pack(self, dense: Tensor) -> Tensor:
-        """The stored blocks of `dense [Z, H, ., .]`, in the order of `mask.nonzero()`."""
-        given = (dense, ["rows", "columns"])
-        inputs.check_operands("BlockLayout.pack", self.index, self.sizes, dense=given)
+        """The stored blocks of `dense [Z, H, rows * block, cols * block]`. It is differentiable.
+
+        The result is `[Z, nnz, block, block]`, in the order of `mask.nonzero()`.
+        """
+        check, dims = Checker("BlockLayout.pack", dense.device), inputs.dense("rows", "columns")
+        inputs.check_operands(check, self.index, self.sizes, dense=(dense, dims))
         return self._blocks_of(dense)[self._stored()]
 
     def unpack(self, values: Tensor) -> Tensor:
         """The dense form of `values [Z, nnz, block, block]`, with zeros between the blocks."""
-        n = inputs.check_operands(
-            "BlockLayout.unpack", self.index, self.sizes, values=(values, None)
-        )
-        dense = values.new_zeros(n["Z"], n["H"], n["rows"], n["columns"])
+        check = Checker("BlockLayout.unpack", values.device)
+        inputs.check_operands(check, self.index, self.sizes, values=(values, inputs.SPARSE))
+        dense = values.new_zeros([check.sizes[dim] for dim in inputs.dense("rows", "columns")])
         self._blocks_of(dense)[self._stored()] = values
         return dense
 
@@ -81,48 +100,13 @@ class BlockLayout:
 
 # So that a layout can be saved, and be an input of an exported program.
 torch.serialization.add_safe_globals([BlockLayout])
-_pytree.register_pytree_node(
+register_pytree_node(
     BlockLayout,
     lambda layout: ([layout.index], list(layout.sizes)),
     BlockLayout._of,
     serialized_type_name="sdm_ops.BlockLayout",
     flatten_with_keys_fn=lambda layout: (
-        [(_pytree.GetAttrKey("index"), layout.index)],  # type: ignore[list-item]
+        [(GetAttrKey("index"), layout.index)],
         list(layout.sizes),
     ),
 )
-
-
-def _parts(op: str, layout: BlockLayout) -> tuple[Tensor, tuple[int, ...]]:
-    if not isinstance(layout, BlockLayout):
-        raise TypeError(f"{op}: expected layout to be a BlockLayout, got {type(layout).__name__}")
-    return layout.index, layout.sizes
-
-
-def blocksparse_sdd(a: Tensor, b: Tensor, layout: BlockLayout) -> Tensor:
-    """The stored blocks of `a @ b`, both `[Z, H, ., .]`, as `[Z, nnz, block, block]`."""
-    return ops.blocksparse_sdd(a, b, *_parts("blocksparse_sdd", layout))
-
-
-def blocksparse_dsd(
-    values: Tensor, b: Tensor, layout: BlockLayout, transpose: bool = False
-) -> Tensor:
-    """The sparse matrix of `values`, or its transpose, times `b [Z, H, ., N]`."""
-    return ops.blocksparse_dsd(values, b, *_parts("blocksparse_dsd", layout), transpose)
-
-
-def blocksparse_dds(
-    a: Tensor, values: Tensor, layout: BlockLayout, transpose: bool = False
-) -> Tensor:
-    """`a [Z, H, M, .]` times the sparse matrix of `values`, or its transpose."""
-    return ops.blocksparse_dds(a, values, *_parts("blocksparse_dds", layout), transpose)
-
-
-def blocksparse_softmax(
-    values: Tensor, layout: BlockLayout, scale: float = 1.0, causal: bool = False
-) -> Tensor:
-    """The softmax of `scale * values` along each row, over the stored entries.
-
-    With `causal`, entries right of the diagonal count as absent, and come out as zeros.
-    """
-    return ops.blocksparse_softmax(values, *_parts("blocksparse_softmax", layout), scale, causal)

@@ -1,17 +1,34 @@
-"""A stand-in for the `blocksparse.matmul` that Triton removed."""
+"""A stand-in for the `blocksparse.matmul` that Triton removed. Pickles name this module."""
 
 import torch
 from torch import Tensor
 
 from ..runtime.checks import Checker
-from .layout import BlockLayout, blocksparse_dds, blocksparse_dsd, blocksparse_sdd
+from ..runtime.value_checks import check_entries
+from .functions import blocksparse_dds, blocksparse_dsd, blocksparse_sdd
+from .layout import BlockLayout
 
 
 class BlockSparseMatmul:
-    """`op(a, b)` is `a @ b`, where `mode` says which of the result, `a` and `b` is sparse.
+    """A stand-in for Triton's `blocksparse.matmul`: `op(a, b)` is `a @ b`, with one of them sparse.
 
-    `layout [H, rows, cols]` holds 0 or 1 for each block. It describes a sparse operand as stored,
-    before its `trans_` flag, and a sparse result as returned, after `trans_c`.
+    Args:
+        layout: `[H, rows, cols]`, with 0 or 1 for each block. It describes a sparse operand as it
+            is stored, before its `trans_` flag, and a sparse result as returned, after `trans_c`.
+        block: A block's side: 16, 32, 64 or 128.
+        mode: "sdd", "dsd" or "dds": which of the result, `a` and `b` is sparse.
+        device: That of the operands.
+        trans_a: Whether to transpose `a`.
+        trans_b: Whether to transpose `b`.
+        trans_c: Whether to transpose the result.
+
+    Raises:
+        ValueError: For a wrong `mode`, `block` or `layout`.
+
+    Example:
+        >>> op = BlockSparseMatmul(torch.eye(2)[None], 16, "sdd", "cpu")
+        >>> op(torch.ones(1, 1, 32, 8), torch.ones(1, 1, 8, 32)).shape
+        torch.Size([1, 2, 16, 16])
     """
 
     def __init__(
@@ -26,13 +43,17 @@ class BlockSparseMatmul:
     ) -> None:
         check = Checker("BlockSparseMatmul", layout.device)
         if mode not in ("sdd", "dsd", "dds"):
-            raise ValueError(check.error("mode", "to be 'sdd', 'dsd' or 'dds'", repr(mode)))
-        check.entries("layout", layout, (layout != 0) & (layout != 1), "to be 0 or 1")
+            raise check.error("mode", "to be 'sdd', 'dsd' or 'dds'", repr(mode))
+        check_entries(check.op, "layout", layout, (layout != 0) & (layout != 1), "to be 0 or 1")
         self.layout, self.block, self.mode = layout, block, mode
         self.trans_a, self.trans_b, self.trans_c = trans_a, trans_b, trans_c
         self._blocks = BlockLayout(layout != 0, block).to(device)
 
     def __call__(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+        """Dense operands are `[Z, H, ., .]`, and sparse ones `[Z, nnz, block, block]`.
+
+        It is differentiable. `out` receives a copy of the result.
+        """
         mode, trans_a, trans_b = self.mode, self.trans_a, self.trans_b
         if self.trans_c:  # (a @ b).T is b.T @ a.T
             a, b, trans_a, trans_b = b, a, not trans_b, not trans_a
@@ -48,5 +69,5 @@ class BlockSparseMatmul:
         check = Checker("BlockSparseMatmul", result.device)
         check.tensor("out", out, None, [result.dtype])
         if out.shape != result.shape:
-            raise ValueError(check.error("out", f"of shape {list(result.shape)}", list(out.shape)))
+            raise check.error("out", f"of shape {list(result.shape)}", list(out.shape))
         return out.copy_(result)

@@ -1,6 +1,6 @@
 """The block-sparse ops, which take a layout as its `index` and `sizes`.
 
-layout.py has the functions that take a `BlockLayout`. docs/blocksparse.md is their reference.
+functions.py has the functions that take a `BlockLayout`, and their docstrings.
 """
 
 import math
@@ -9,127 +9,146 @@ from typing import Any
 
 from torch import Tensor
 
-from ..runtime import checks
-from ..runtime.library import op
-from . import inputs, launch, reference
-from .index import Index
+from ..runtime.autograd import Formula
+from ..runtime.call import Call
+from ..runtime.op import op
+from . import reference
+from .inputs import SPARSE, check_index, check_operands, dense
+from .products import plan_dsd, plan_sdd
+from .softmax import plan_softmax, plan_softmax_backward
+
+_Gradients = tuple[Tensor | None, ...]
 
 
-def _run(name: str, step: str, out: Tensor, *operands: Tensor, **given: Any) -> Tensor:
-    flat = given.pop("index")
-    index = Index.open(flat, given.pop("sizes"))
-    if checks.checks_values(out):
-        inputs.check_index(name, flat, index)
-    if out.numel():
-        path = launch if checks.uses_kernels(out) else reference
-        getattr(path, step)(out, *operands, index=index, **given)
-    return out
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.sizes, ctx.transpose = inputs[3], any(inputs[4:])
-
-
-def _sdd_output(a: Tensor, b: Tensor, index: Tensor, sizes: Sequence[int]) -> Tensor:
-    dims = {"a": (a, ["rows", "dense"]), "b": (b, ["dense", "columns"])}
-    n = inputs.check_operands("blocksparse_sdd", index, sizes, **dims)
-    return a.new_empty(n["Z"], n["nnz"], n["block"], n["block"])
-
-
-def _sdd_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    (a, b, index), needs = ctx.saved_tensors, ctx.needs_input_grad
-    da = blocksparse_dsd(dy, b.mT, index, ctx.sizes) if needs[0] else None
-    db = blocksparse_dds(a.mT, dy, index, ctx.sizes) if needs[1] else None
-    return da, db, None, None
-
-
-@op(_sdd_output, save=_save, gradients=_sdd_gradients)
-def blocksparse_sdd(a: Tensor, b: Tensor, index: Tensor, sizes: Sequence[int]) -> Tensor:
-    out = _sdd_output(a, b, index, sizes)
-    return _run("blocksparse_sdd", "sample", out, a, b.mT, index=index, sizes=sizes)
+def _save_operands(ctx: Any, arguments: tuple[Any, ...], output: Tensor) -> None:
+    left, right, index, ctx.sizes, *transpose = arguments
+    ctx.save_for_backward(left, right, index)
+    ctx.transpose = any(transpose)
 
 
 def _sides(transpose: bool) -> tuple[str, str]:
     return ("columns", "rows") if transpose else ("rows", "columns")
 
 
-def _dsd_output(values: Tensor, b: Tensor, index: Tensor, sizes: Any, transpose: bool) -> Tensor:
-    down, across = _sides(transpose)
-    dims = {"values": (values, None), "b": (b, [across, "dense"])}
-    n = inputs.check_operands("blocksparse_dsd", index, sizes, **dims)
-    return b.new_empty(n["Z"], n["H"], n[down], n["dense"])
+def _empty(call: Call, dims: Sequence[str], like: Tensor) -> Tensor:
+    return call.empty([call.check.sizes[dim] for dim in dims], like.dtype)
 
 
-def _dsd_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    (values, b, index), needs = ctx.saved_tensors, ctx.needs_input_grad
-    left, right = (b, dy) if ctx.transpose else (dy, b)
-    d_values = blocksparse_sdd(left, right.mT, index, ctx.sizes) if needs[0] else None
-    db = blocksparse_dsd(values, dy, index, ctx.sizes, not ctx.transpose) if needs[1] else None
-    return d_values, db, None, None, None
+def _sdd_gradients(ctx: Any, dy: Tensor) -> _Gradients:
+    a, b, index = ctx.saved_tensors
+    needs_da, needs_db = ctx.needs_input_grad[:2]
+    da = blocksparse_dsd(dy, b.mT, index, ctx.sizes) if needs_da else None
+    db = blocksparse_dds(a.mT, dy, index, ctx.sizes) if needs_db else None
+    return da, db
 
 
-@op(_dsd_output, save=_save, gradients=_dsd_gradients)
-def blocksparse_dsd(
-    values: Tensor, b: Tensor, index: Tensor, sizes: Sequence[int], transpose: bool = False
+@op(gradients=Formula(_save_operands, _sdd_gradients))
+def blocksparse_sdd(
+    call: Call, a: Tensor, b: Tensor, index: Tensor, sizes: Sequence[int]
 ) -> Tensor:
-    out, layout = _dsd_output(values, b, index, sizes, transpose), {"index": index, "sizes": sizes}
-    return _run("blocksparse_dsd", "multiply", out, values, b, **layout, transpose=transpose)
-
-
-def _dds_output(a: Tensor, values: Tensor, index: Tensor, sizes: Any, transpose: bool) -> Tensor:
-    down, across = _sides(transpose)
-    dims = {"a": (a, ["dense", down]), "values": (values, None)}
-    n = inputs.check_operands("blocksparse_dds", index, sizes, **dims)
-    return a.new_empty(n["Z"], n["H"], n["dense"], n[across])
-
-
-def _dds_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    (a, values, index), needs = ctx.saved_tensors, ctx.needs_input_grad
-    left, right = (dy, a) if ctx.transpose else (a, dy)
-    da = blocksparse_dds(dy, values, index, ctx.sizes, not ctx.transpose) if needs[0] else None
-    d_values = blocksparse_sdd(left.mT, right, index, ctx.sizes) if needs[1] else None
-    return da, d_values, None, None, None
-
-
-@op(_dds_output, save=_save, gradients=_dds_gradients)
-def blocksparse_dds(
-    a: Tensor, values: Tensor, index: Tensor, sizes: Sequence[int], transpose: bool = False
-) -> Tensor:
-    out, layout = _dds_output(a, values, index, sizes, transpose), {"index": index, "sizes": sizes}
-    _run("blocksparse_dds", "multiply", out.mT, values, a.mT, **layout, transpose=not transpose)
+    operands = {"a": (a, dense("rows", "dense")), "b": (b, dense("dense", "columns"))}
+    layout = check_operands(call.check, index, sizes, **operands)
+    call.check_values(check_index, layout)
+    out = _empty(call, SPARSE, a)
+    call.fill(reference.sdd, plan_sdd, out, a, b, layout)
     return out
 
 
-def _softmax_output(values: Tensor, index: Tensor, sizes: Any, scale: float, _: bool) -> Tensor:
-    inputs.check_operands("blocksparse_softmax", index, sizes, values=(values, None))
-    if not -math.inf < scale < math.inf:
-        raise ValueError(f"blocksparse_softmax: expected scale to be finite, got {scale}")
-    return values.new_empty(values.shape)
+def _dsd_gradients(ctx: Any, dy: Tensor) -> _Gradients:
+    values, b, index = ctx.saved_tensors
+    needs_d_values, needs_db = ctx.needs_input_grad[:2]
+    left, right = (b, dy) if ctx.transpose else (dy, b)
+    d_values = blocksparse_sdd(left, right.mT, index, ctx.sizes) if needs_d_values else None
+    db = blocksparse_dsd(values, dy, index, ctx.sizes, not ctx.transpose) if needs_db else None
+    return d_values, db
 
 
-def _softmax_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(output, inputs[1])
-    ctx.options = inputs[2:]
+@op(gradients=Formula(_save_operands, _dsd_gradients))
+def blocksparse_dsd(
+    call: Call,
+    values: Tensor,
+    b: Tensor,
+    index: Tensor,
+    sizes: Sequence[int],
+    transpose: bool = False,
+) -> Tensor:
+    down, across = _sides(transpose)
+    operands = {"values": (values, SPARSE), "b": (b, dense(across, "dense"))}
+    layout = check_operands(call.check, index, sizes, **operands)
+    call.check_values(check_index, layout)
+    out = _empty(call, dense(down, "dense"), b)
+    call.fill(reference.dsd, plan_dsd, out, values, b, layout, transpose)
+    return out
 
 
-def _softmax_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+def _dds_gradients(ctx: Any, dy: Tensor) -> _Gradients:
+    a, values, index = ctx.saved_tensors
+    needs_da, needs_d_values = ctx.needs_input_grad[:2]
+    left, right = (dy, a) if ctx.transpose else (a, dy)
+    da = blocksparse_dds(dy, values, index, ctx.sizes, not ctx.transpose) if needs_da else None
+    d_values = blocksparse_sdd(left.mT, right, index, ctx.sizes) if needs_d_values else None
+    return da, d_values
+
+
+@op(gradients=Formula(_save_operands, _dds_gradients))
+def blocksparse_dds(
+    call: Call,
+    a: Tensor,
+    values: Tensor,
+    index: Tensor,
+    sizes: Sequence[int],
+    transpose: bool = False,
+) -> Tensor:
+    down, across = _sides(transpose)
+    operands = {"a": (a, dense("dense", down)), "values": (values, SPARSE)}
+    layout = check_operands(call.check, index, sizes, **operands)
+    call.check_values(check_index, layout)
+    out = _empty(call, dense("dense", across), a)
+    # (a @ sparse).T is sparse.T @ a.T
+    call.fill(reference.dsd, plan_dsd, out.mT, values, a.mT, layout, not transpose)
+    return out
+
+
+def _save_for_softmax(ctx: Any, arguments: tuple[Any, ...], output: Tensor) -> None:
+    _, index, *ctx.options = arguments
+    ctx.save_for_backward(output, index)
+
+
+def _softmax_gradients(ctx: Any, dy: Tensor) -> _Gradients:
     y, index = ctx.saved_tensors
-    return _blocksparse_softmax_backward(y, dy, index, *ctx.options), None, None, None, None
+    return (_blocksparse_softmax_backward(y, dy, index, *ctx.options),)
 
 
-@op(_softmax_output, save=_softmax_save, gradients=_softmax_gradients)
+@op(gradients=Formula(_save_for_softmax, _softmax_gradients))
 def blocksparse_softmax(
-    values: Tensor, index: Tensor, sizes: Sequence[int], scale: float = 1.0, causal: bool = False
+    call: Call,
+    values: Tensor,
+    index: Tensor,
+    sizes: Sequence[int],
+    scale: float = 1.0,
+    causal: bool = False,
 ) -> Tensor:
-    out = _softmax_output(values, index, sizes, scale, causal)
-    options = {"index": index, "sizes": sizes, "scale": scale, "causal": causal}
-    return _run("blocksparse_softmax", "softmax", out, values, **options)
+    layout = check_operands(call.check, index, sizes, values=(values, SPARSE))
+    if not -math.inf < scale < math.inf:
+        raise call.check.error("scale", "to be finite", scale)
+    call.check_values(check_index, layout)
+    y = call.empty(values.shape, values.dtype)
+    call.fill(reference.softmax, plan_softmax, y, values, layout, scale, causal)
+    return y
 
 
-@op(lambda y, *_: y.new_empty(y.shape))
+@op(title="blocksparse_softmax's backward")
 def _blocksparse_softmax_backward(
-    y: Tensor, dy: Tensor, index: Tensor, sizes: Sequence[int], scale: float, causal: bool
+    call: Call,
+    y: Tensor,
+    dy: Tensor,
+    index: Tensor,
+    sizes: Sequence[int],
+    scale: float,
+    causal: bool,
 ) -> Tensor:
-    options = {"index": index, "sizes": sizes, "scale": scale, "causal": causal}
-    return _run("blocksparse_softmax", "softmax_backward", y.new_empty(y.shape), y, dy, **options)
+    layout = check_operands(call.check, index, sizes, y=(y, SPARSE), dy=(dy, SPARSE))
+    call.check_values(check_index, layout)
+    dx = call.empty(y.shape, y.dtype)
+    call.fill(reference.softmax_backward, plan_softmax_backward, dx, y, dy, layout, scale, causal)
+    return dx

@@ -5,68 +5,75 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .index import Index
+from .index import tables
+from .inputs import Layout
 
-_GATHERED = 2**24  # elements of a dense operand held at once
+_ELEMENTS_AT_ONCE = 2**24  # gathered from a dense operand
+_LOWEST_SCORE = -3.4e38  # minus infinity less itself would be NaN
 
 
-def _work(x: Tensor) -> Tensor:
+def _widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _batches(index: Index, size: int) -> Iterator[tuple[slice, Tensor]]:
+def _places(layout: Layout[Tensor]) -> Tensor:
+    """The heads, rows and columns of the stored blocks."""
+    return tables(*layout)["places"].T.long()
+
+
+def _batches(layout: Layout[Tensor], size: int) -> Iterator[tuple[slice, Tensor]]:
     """Runs of stored blocks that each need `size` elements, and their places."""
-    count = max(1, _GATHERED // max(size, 1))
-    for first in range(0, index.sizes.blocks, count):
-        yield slice(first, first + count), index.places[first : first + count].T.long()
+    places, count = _places(layout), max(1, _ELEMENTS_AT_ONCE // max(size, 1))
+    for first in range(0, layout.sizes.blocks, count):
+        yield slice(first, first + count), places[:, first : first + count]
 
 
-def sample(out: Tensor, a: Tensor, b: Tensor, index: Index) -> None:
-    """`out` gets the stored blocks of `a @ b.mT`."""
-    a, b = (_work(x).unflatten(2, (-1, index.sizes.block)) for x in (a, b))
-    for run, (head, row, column) in _batches(index, a[:, 0, 0].numel()):
+def sdd(out: Tensor, a: Tensor, b: Tensor, layout: Layout[Tensor]) -> None:
+    a, b = (_widened(x).unflatten(2, (-1, layout.sizes.block)) for x in (a, b.mT))
+    for run, (head, row, column) in _batches(layout, a[:, 0, 0].numel()):
         out[:, run] = a[:, head, row] @ b[:, head, column].mT
 
 
-def multiply(out: Tensor, values: Tensor, dense: Tensor, index: Index, transpose: bool) -> None:
-    """`out` gets the sparse matrix, or its transpose, times `dense`."""
-    (Z, H, lines, N), block = out.shape, index.sizes.block
-    dense = _work(dense).unflatten(2, (dense.shape[2] // block, block))
-    total = dense.new_zeros(Z, H * lines // block, block, N)
-    for run, (head, row, column) in _batches(index, Z * block * N):
-        blocks = _work(values[:, run])
+def dsd(out: Tensor, values: Tensor, b: Tensor, layout: Layout[Tensor], transpose: bool) -> None:
+    Z, H, rows, N = out.shape
+    block = layout.sizes.block
+    b = _widened(b).unflatten(2, (b.shape[2] // block, block))
+    total = b.new_zeros(Z, H * rows // block, block, N)
+    for run, (head, row, column) in _batches(layout, Z * block * N):
+        blocks = _widened(values[:, run])
         if transpose:
             blocks, row, column = blocks.mT, column, row
-        total.index_add_(1, head * (lines // block) + row, blocks @ dense[:, head, column])
+        total.index_add_(1, head * (rows // block) + row, blocks @ b[:, head, column])
     out.copy_(total.view(out.shape))
 
 
-def _hidden(index: Index, causal: bool) -> Tensor:
-    within = torch.arange(index.sizes.block, device=index.places.device)
-    _, row, column = index.places.T[..., None, None] * index.sizes.block
+def _hidden(layout: Layout[Tensor], causal: bool) -> Tensor:
+    within = torch.arange(layout.sizes.block, device=layout.flat.device)
+    _, row, column = _places(layout)[..., None, None] * layout.sizes.block
     return (column + within > row + within[:, None]) & causal
 
 
-def _along_rows(x: Tensor, index: Index, reduce: str) -> Tensor:
-    """Reduces each line over the stored blocks, giving the result back to each of them."""
-    row = index.places[:, 0].long() * index.sizes.rows + index.places[:, 1]
+def _along_rows(x: Tensor, layout: Layout[Tensor], reduce: str) -> Tensor:
+    """Reduces each row over the stored blocks, giving the result back to each of them."""
+    head, row, _ = _places(layout)
+    block_row = head * layout.sizes.rows + row
     x = getattr(x, reduce)(-1)
-    lines = x.new_zeros(len(x), len(index.starts), x.shape[-1])
-    lines.scatter_reduce_(1, row[:, None].expand_as(x), x, reduce, include_self=False)
-    return lines[:, row, :, None]
+    rows = x.new_zeros(len(x), layout.sizes.H * layout.sizes.rows, x.shape[-1])
+    rows.scatter_reduce_(1, block_row[:, None].expand_as(x), x, reduce, include_self=False)
+    return rows[:, block_row, :, None]
 
 
-def softmax(y: Tensor, x: Tensor, index: Index, scale: float, causal: bool) -> None:
-    hidden = _hidden(index, causal)
-    scores = (_work(x) * scale).masked_fill(hidden, -torch.inf)
-    weights = (scores - _along_rows(scores, index, "amax").clamp(min=-3.4e38)).exp()
-    total = _along_rows(weights, index, "sum")
+def softmax(y: Tensor, x: Tensor, layout: Layout[Tensor], scale: float, causal: bool) -> None:
+    hidden = _hidden(layout, causal)
+    scores = (_widened(x) * scale).masked_fill(hidden, -torch.inf)
+    weights = (scores - _along_rows(scores, layout, "amax").clamp(min=_LOWEST_SCORE)).exp()
+    total = _along_rows(weights, layout, "sum")
     y.copy_((weights / total).masked_fill(hidden | (total == 0), 0))
 
 
 def softmax_backward(
-    dx: Tensor, y: Tensor, dy: Tensor, index: Index, scale: float, causal: bool
+    dx: Tensor, y: Tensor, dy: Tensor, layout: Layout[Tensor], scale: float, causal: bool
 ) -> None:
-    hidden, y = _hidden(index, causal), _work(y)
-    mean = _along_rows((y * dy).masked_fill(hidden, 0), index, "sum")
+    hidden, y = _hidden(layout, causal), _widened(y)
+    mean = _along_rows((y * dy).masked_fill(hidden, 0), layout, "sum")
     dx.copy_((scale * y * (dy - mean)).masked_fill(hidden, 0))

@@ -1,137 +1,173 @@
 """The arguments of the FP8 ops, and what makes them valid."""
 
 import enum
-from typing import NamedTuple
+import math
+from typing import Generic, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from ..runtime.checks import E4M3, FLOATS, INDICES, Checker
+from ..runtime.checks import Checker, is_known
+from ..runtime.dtypes import E4M3, FLOATS, INDICES
 from ..runtime.sizes import ceil_div
+from ..runtime.spec import TensorLike
+from ..runtime.value_checks import check_entries
 
 BLOCK = 128  # values that share a scale, along each side
-MAX_SIZE, MAX_GROUPS = 2**30, 2**16
+ROW_MULTIPLE = 16  # TMA needs rows of whole 16 bytes
+MAX_SIZE = 2**30
+MAX_GROUPS = 2**16
+DEFAULT_MIN_AMAX = 1e-4
 
 
 class Mode(enum.IntEnum):
-    """As in schedule.cuh."""
+    """The kinds of product, as in csrc/gemm/scheduler.cuh."""
 
     DENSE = 0
     OFFSETS = 1
     ROW_GROUPS = 2
     MASKED = 3
-    OUTER = 4  # both operands have a scale for each row
+    WGRAD = 4  # both operands have a scale for each row
 
 
-class Product(NamedTuple):
-    """Any of the products. `grouping` is the offsets, the rows' groups or the counts."""
+class Quantized(NamedTuple, Generic[TensorLike]):
+    data: TensorLike  # [..., rows, K] e4m3
+    scale: TensorLike  # [..., rows or ceil(rows / 128), ceil(K / 128)] float32
+
+
+class Product(NamedTuple, Generic[TensorLike]):
+    """Any of the products."""
 
     mode: Mode
-    a: Tensor
-    a_scale: Tensor
-    b: Tensor
-    b_scale: Tensor
-    grouping: Tensor | None = None
-    bias: Tensor | None = None
+    a: TensorLike
+    a_scale: TensorLike
+    b: TensorLike
+    b_scale: TensorLike
+    grouping: TensorLike | None = None  # the offsets, the rows' groups or the counts
+    bias: TensorLike | None = None
     accumulate: bool = False
     expected_rows: int = 0
 
-    def batched(self) -> "Product":
-        """With a first dimension, of groups or of one, on each operand and scale."""
-        operands = (t if t.dim() == 3 else t[None] for t in self[1:5])
-        return Product._make((self.mode, *operands, *self[5:]))
+
+class ScaleRule(NamedTuple):
+    """How values are quantised."""
+
+    block_rows: int = 1
+    pow2: bool = False
+    min_amax: float = DEFAULT_MIN_AMAX
+
+    def scale_layout(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], list[int] | None]:
+        """The shape of the scales for values of `shape`, and the order of its dimensions in memory.
+
+        A k-block of a product reads the scales of neighbouring rows, so those are neighbours.
+        """
+        *rows, K = shape
+        if self.block_rows == 1:
+            return (*rows, ceil_div(K, BLOCK)), [len(rows), *range(len(rows))]
+        return (*rows[:-1], ceil_div(rows[-1], BLOCK), ceil_div(K, BLOCK)), None
 
 
-def grouped_mode(offsets: Tensor | None, row_groups: Tensor | None) -> tuple[Mode, Tensor | None]:
-    if (offsets is None) == (row_groups is None):
-        got = "neither" if offsets is None else "both"
-        raise ValueError(f"fp8_gemm_grouped: expected offsets or row_groups, got {got}")
-    return (Mode.ROW_GROUPS, row_groups) if offsets is None else (Mode.OFFSETS, offsets)
+# How the linear layers quantise their operands.
+ACTIVATIONS = ScaleRule(block_rows=1)
+WEIGHTS = ScaleRule(block_rows=BLOCK)
 
 
-def index_name(mode: Mode) -> str:
+def batched(x: TensorLike) -> TensorLike:
+    """With a first dimension, of groups or of one."""
+    return x if x.dim() == 3 else cast(TensorLike, x[None])
+
+
+def _grouping_name(mode: Mode) -> str:
     return {Mode.ROW_GROUPS: "row_groups", Mode.MASKED: "counts"}.get(mode, "offsets")
 
 
 def _check_side(check: Checker, name: str, dim: str, size: int) -> None:
-    if size % 16 or size > MAX_SIZE:
-        expected = f"with {dim} a multiple of 16, up to {MAX_SIZE}"
-        raise ValueError(check.error(name, expected, f"{dim}={size}"))
+    if is_known((size % ROW_MULTIPLE != 0) | (size > MAX_SIZE)):
+        expected = f"with {dim} a multiple of {ROW_MULTIPLE}, up to {MAX_SIZE}"
+        raise check.error(name, expected, f"{dim}={size}")
 
 
-def check_product(op: str, x: Product) -> Checker:
-    check = Checker(op, x.a.device)
-    sizes = check.sizes
-    a_groups = ["G"] if x.mode == Mode.MASKED else []
-    b_groups = [] if x.mode in (Mode.DENSE, Mode.OUTER) else ["G"]
-    check.tensor("a", x.a, [*a_groups, "M", "K"], [E4M3])
-    check.tensor("b", x.b, [*b_groups, "N", "K"], [E4M3])
-    check.within("M", sizes["M"], 0, MAX_SIZE)
-    _check_side(check, "a", "K", sizes["K"])
-    _check_side(check, "b", "N", sizes["N"])
-    for dim in "NK":
-        sizes[f"ceil({dim}/128)"] = ceil_div(sizes[dim], BLOCK)
-    b_rows = "N" if x.mode == Mode.OUTER else "ceil(N/128)"
-    check.tensor("a_scale", x.a_scale, [*a_groups, "M", "ceil(K/128)"], [torch.float32])
-    check.tensor("b_scale", x.b_scale, [*b_groups, b_rows, "ceil(K/128)"], [torch.float32])
+def name_block_counts(check: Checker) -> None:
+    check.sizes["ceil(N/128)"] = ceil_div(check.sizes["N"], BLOCK)
+    check.sizes["ceil(K/128)"] = ceil_div(check.sizes["K"], BLOCK)
+
+
+def check_product(check: Checker, x: Product[Tensor]) -> None:
+    a_groups = ("G",) if x.mode is Mode.MASKED else ()
+    b_groups = () if x.mode in (Mode.DENSE, Mode.WGRAD) else ("G",)
+    check.tensor("a", x.a, (*a_groups, "M", "K"), (E4M3,))
+    check.tensor("b", x.b, (*b_groups, "N", "K"), (E4M3,))
+    check.within("M", check.sizes["M"], 0, MAX_SIZE)
+    _check_side(check, "a", "K", check.sizes["K"])
+    _check_side(check, "b", "N", check.sizes["N"])
+
+    name_block_counts(check)
+    b_rows = "N" if x.mode is Mode.WGRAD else "ceil(N/128)"
+    check.tensor("a_scale", x.a_scale, (*a_groups, "M", "ceil(K/128)"), (torch.float32,))
+    check.tensor("b_scale", x.b_scale, (*b_groups, b_rows, "ceil(K/128)"), (torch.float32,))
     if x.grouping is not None:
-        check.tensor(
-            index_name(x.mode), x.grouping, "M" if x.mode == Mode.ROW_GROUPS else "G", INDICES
-        )
-        check.within("G", sizes["G"], 0, MAX_GROUPS)
+        dims = "M" if x.mode is Mode.ROW_GROUPS else "G"
+        check.tensor(_grouping_name(x.mode), x.grouping, dims, INDICES)
+        check.within("G", check.sizes["G"], 0, MAX_GROUPS)
     if x.bias is not None:
         check.tensor("bias", x.bias, "N", FLOATS)
     check.within("expected_rows", x.expected_rows, 0, MAX_SIZE)
-    return check
 
 
-def check_wgrad(out: Tensor, x: Product) -> None:
-    check = check_product("fp8_wgrad", x)
-    check.tensor("out", out, "MN" if x.grouping is None else "GMN", [torch.float32])
+def check_wgrad(check: Checker, out: Tensor, x: Product[Tensor]) -> None:
+    check_product(check, x)
+    check.tensor("out", out, "MN" if x.grouping is None else "GMN", (torch.float32,))
     check.writable("out", out)
     check.aligned("out", out, 4)
 
 
-def check_index(op: str, x: Product) -> None:
-    """Raises for a bad index value. This reads the tensor."""
+def check_grouping(op: str, x: Product[Tensor]) -> None:
+    """Raises for a bad index value."""
     if x.grouping is None:
         return
-    check, index, (M, K) = Checker(op, x.a.device), x.grouping.long(), x.a.shape[-2:]
+    index = x.grouping.long()
+    M, K = x.a.shape[-2:]
     falls = index.diff(prepend=index.new_zeros(1)) < 0
-    if x.mode == Mode.OFFSETS:
-        bad, expected = falls | (index > M), f"to rise from 0 to at most M={M}"
-    elif x.mode == Mode.MASKED:
-        bad, expected = (index < 0) | (index > M), f"from 0 to M={M}"
-    elif x.mode == Mode.OUTER:
+    if x.mode is Mode.OFFSETS:
+        bad = falls | (index > M)
+        expected = f"to rise from 0 to at most M={M}"
+    elif x.mode is Mode.MASKED:
+        bad = (index < 0) | (index > M)
+        expected = f"from 0 to M={M}"
+    elif x.mode is Mode.WGRAD:
         bad = falls | (index > K) | ((index % BLOCK != 0) & (index != K))
         expected = f"to rise by multiples of 128, or to K={K}"
     else:
-        leader = index[::BLOCK].repeat_interleave(BLOCK)[:M]
-        bad = (index >= len(x.b)) | ((index >= 0) & (index != leader))
+        first_of_tile = index[::BLOCK].repeat_interleave(BLOCK)[:M]
+        bad = (index >= len(x.b)) | ((index >= 0) & (index != first_of_tile))
         expected = f"below G={len(x.b)}, in a run that starts on a multiple of 128"
-    check.entries(index_name(x.mode), index, bad, expected)
+    check_entries(op, _grouping_name(x.mode), index, bad, expected)
 
 
-def _check_rows(check: Checker, x: Tensor, rank: int) -> None:
+def _check_activations(check: Checker, x: Tensor, least_rank: int) -> None:
     check.tensor("x", x, None, FLOATS)
-    if x.dim() < rank:
-        raise ValueError(check.error("x", f"with {rank} or more dimensions", list(x.shape)))
+    if x.dim() < least_rank:
+        raise check.error("x", f"with {least_rank} or more dimensions", list(x.shape))
     _check_side(check, "x", "K", x.shape[-1])
-    check.within("the rows of x", x.numel() // max(x.shape[-1], 1), 0, MAX_SIZE)
-
-
-def check_quantize(x: Tensor, block_rows: int) -> None:
-    check = Checker("fp8_quantize", x.device)
-    if block_rows not in (1, BLOCK):
-        raise ValueError(check.error("block_rows", "to be 1 or 128", block_rows))
-    _check_rows(check, x, 1 if block_rows == 1 else 2)
-
-
-def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    check = Checker("fp8_linear", x.device)
-    _check_rows(check, x, 1)
+    check.within("the rows of x", math.prod(x.shape[:-1]), 0, MAX_SIZE)
     check.sizes["K"] = x.shape[-1]
-    check.tensor("weight", weight, "NK", FLOATS)
+
+
+def check_quantize(check: Checker, x: Tensor, rule: ScaleRule) -> None:
+    if rule.block_rows not in (1, BLOCK):
+        raise check.error("block_rows", "to be 1 or 128", rule.block_rows)
+    _check_activations(check, x, 1 if rule.block_rows == 1 else 2)
+
+
+def check_linear(
+    check: Checker, x: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None = None
+) -> None:
+    """With a `scale`, the weight is quantised already."""
+    _check_activations(check, x, 1)
+    check.tensor("weight", weight, "NK", FLOATS if scale is None else (E4M3,))
     _check_side(check, "weight", "N", weight.shape[0])
+    if scale is not None:
+        name_block_counts(check)
+        check.tensor("weight_scale_inv", scale, ("ceil(N/128)", "ceil(K/128)"), (torch.float32,))
     if bias is not None:
         check.tensor("bias", bias, "N", FLOATS)

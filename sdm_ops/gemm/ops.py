@@ -1,76 +1,65 @@
-"""The FP8 ops. docs/gemm.md is their reference."""
-
-import math
-from typing import Any
+"""The FP8 quantiser and products. docs/gemm.md is their reference."""
 
 import torch
 from torch import Tensor
 
-from ..runtime import checks
-from ..runtime.library import op
-from ..runtime.sizes import ceil_div
-from . import inputs, launch, reference
-from .inputs import BLOCK, Mode, Product
+from ..runtime.call import Call
+from ..runtime.dtypes import E4M3, FLOATS
+from ..runtime.op import op
+from . import inputs, reference
+from .dense import plan_product
+from .inputs import Mode, Product, ScaleRule
+from .quantize import plan_quantize
 
 
-def quantized_like(x: Tensor, block_rows: int) -> tuple[Tensor, Tensor]:
-    """The data's rows are padded with zeros to a multiple of 16."""
-    *lead, K = x.shape
-    data, steps = x.new_empty(*lead, ceil_div(K, 16) * 16, dtype=checks.E4M3), ceil_div(K, BLOCK)
-    if block_rows == 1:  # a step reads the scales of neighbouring rows
-        return data, x.new_empty(steps, *lead, dtype=torch.float32).movedim(0, -1)
-    return data, x.new_empty(*lead[:-1], ceil_div(lead[-1], BLOCK), steps, dtype=torch.float32)
+@op()
+def fp8_quantize(
+    call: Call, x: Tensor, block_rows: int = 1, pow2: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Quantises to e4m3 with block scales, so that `x ~ data * scale`. It has no gradient.
 
+    Args:
+        x: `[..., rows, K]`, bfloat16, float16 or float32, with `K` a multiple of 16. A transposed
+            view is read in place.
+        block_rows: 1 for activations or 128 for weights. A block is that many rows by 128 values.
+        pow2: Rounds each scale up to a power of two (UE8M0).
 
-def _quantize(x: Tensor, block_rows: int = 1, pow2: bool = False) -> tuple[Tensor, Tensor]:
-    data, scale = quantized_like(x, block_rows)
-    if x.numel():
-        one_matrix = x.dim() < 3 or (block_rows == 1 and x.stride(-1) == 1)
-        shapes = [
-            (1, -1, t.shape[-1]) if one_matrix else (-1, *t.shape[-2:]) for t in (data, scale, x)
-        ]
-        matrices = data.view(shapes[0]), scale.view(shapes[1]), x.reshape(shapes[2])
-        (launch if checks.uses_kernels(x) else reference).quantize(*matrices, block_rows, pow2)
+    Returns:
+        `data`, e4m3 in `x`'s shape, and the float32 `scale [..., ceil(rows / block_rows),
+        ceil(K / 128)]`, which is `max(amax, 1e-4) / 448`. A block that holds NaN or infinity
+        becomes all NaN.
+
+    Raises:
+        ValueError: For a wrong shape or `block_rows`.
+        TypeError: For a wrong dtype.
+        NotImplementedError: On a GPU before sm_89, as do all the FP8 ops.
+
+    Example:
+        >>> data, scale = fp8_quantize(torch.full((2, 256), 896.0))
+        >>> data[0, 0].item(), scale.tolist()
+        (448.0, [[2.0, 2.0], [2.0, 2.0]])
+    """
+    rule = ScaleRule(block_rows, pow2)
+    inputs.check_quantize(call.check, x, rule)
+    scale_shape, order = rule.scale_layout(x.shape)
+    data = call.empty(x.shape, E4M3)
+    scale = call.empty(scale_shape, torch.float32, order)
+    call.fill(reference.quantize, plan_quantize, data, scale, x, rule)
     return data, scale
 
 
-def _multiply(name: str, out: Tensor, x: Product) -> Tensor:
-    if checks.checks_values(out):
-        inputs.check_index(name, x)
-    if out.numel():
-        path = launch if checks.uses_kernels(out) else reference
-        path.product(out if out.dim() == 3 else out[None], x.batched())
+def _multiply(call: Call, x: Product[Tensor], dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    inputs.check_product(call.check, x)
+    call.check.dtype("out_dtype", dtype, FLOATS)
+    call.check_values(inputs.check_grouping, x)
+    out = call.empty((*x.a.shape[:-1], x.b.shape[-2]), dtype)
+    call.fill(reference.product, plan_product, out, x)
     return out
 
 
-def _quantize_outputs(x: Tensor, block_rows: int, pow2: bool) -> tuple[Tensor, Tensor]:
-    inputs.check_quantize(x, block_rows)
-    data, scale = quantized_like(x, block_rows)
-    return data.new_empty(x.shape), scale
-
-
-@op(_quantize_outputs)
-def fp8_quantize(x: Tensor, block_rows: int = 1, pow2: bool = False) -> tuple[Tensor, Tensor]:
-    """`(data, scale)` with `x ~ data * scale`, a scale for each `block_rows` x 128 values.
-
-    `scale = max(amax, 1e-4) / 448`, rounded up to a power of two with `pow2`. No gradient.
-    """
-    inputs.check_quantize(x, block_rows)
-    return _quantize(x, block_rows, pow2)
-
-
-def _output(name: str, x: Product, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    check = inputs.check_product(name, x)
-    check.dtype("out_dtype", dtype, checks.FLOATS, x.a)
-    return x.a.new_empty(*x.a.shape[:-1], x.b.shape[-2], dtype=dtype)
-
-
-def _run(name: str, x: Product, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    return _multiply(name, _output(name, x, dtype), x)
-
-
-@op(lambda *x: _output("fp8_gemm", Product(Mode.DENSE, *x[:4])._replace(bias=x[4]), x[5]))
+@op()
 def fp8_gemm(
+    call: Call,
     a: Tensor,
     a_scale: Tensor,
     b: Tensor,
@@ -78,17 +67,34 @@ def fp8_gemm(
     bias: Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
-    """`a [M, K] @ b [N, K].T + bias`, with a scale for each 1 x 128 of `a` and 128 x 128 of `b`."""
-    return _run("fp8_gemm", Product(Mode.DENSE, a, a_scale, b, b_scale, bias=bias), out_dtype)
+    """The block-scaled product `a @ b.T + bias`. It has no gradient: `fp8_linear` does.
+
+    Args:
+        a: `[M, K]`, e4m3. `K` is a multiple of 16.
+        a_scale: `[M, ceil(K / 128)]`, float32, in any strides.
+        b: `[N, K]`, e4m3. `N` is a multiple of 16.
+        b_scale: `[ceil(N / 128), ceil(K / 128)]`, float32.
+        bias: `[N]`, of any float dtype.
+        out_dtype: bfloat16, float16 or float32.
+
+    Returns:
+        `[M, N]`.
+
+    Raises:
+        ValueError: For a wrong shape or device.
+        TypeError: For a wrong dtype.
+
+    Example:
+        >>> x, weight = torch.ones(2, 128), torch.ones(16, 128)
+        >>> fp8_gemm(*fp8_quantize(x), *fp8_quantize(weight, 128)).unique().tolist()
+        [128.0]
+    """
+    return _multiply(call, Product(Mode.DENSE, a, a_scale, b, b_scale, bias=bias), out_dtype)
 
 
-def _grouped(*x: Any) -> Product:
-    mode, index = inputs.grouped_mode(*x[4:])
-    return Product._make((mode, *x[:4], index, None, False, 0))
-
-
-@op(lambda *x: _output("fp8_gemm_grouped", _grouped(*x)))
+@op()
 def fp8_gemm_grouped(
+    call: Call,
     a: Tensor,
     a_scale: Tensor,
     b: Tensor,
@@ -96,30 +102,81 @@ def fp8_gemm_grouped(
     offsets: Tensor | None = None,
     row_groups: Tensor | None = None,
 ) -> Tensor:
-    """Multiplies each row of `a [M, K]` by its group's weights in `b [G, N, K]`.
+    """The grouped product of an MoE layer: each row of `a` by its group's weights. No gradient.
 
-    Give either `offsets [G]`, each group's end row, or `row_groups [M]`, each row's group, with
-    runs that start on multiples of 128. Rows past the last offset, or of group -1, give zeros.
+    Give either `offsets` or `row_groups`. They stay on the device.
+
+    Args:
+        a: `[M, K]`, e4m3, with each group's rows together.
+        a_scale: `[M, ceil(K / 128)]`, float32.
+        b: `[G, N, K]`, e4m3. `N` and `K` are multiples of 16.
+        b_scale: `[G, ceil(N / 128), ceil(K / 128)]`, float32.
+        offsets: `[G]`: each group's end row, with no alignment. Later rows are padding.
+        row_groups: `[M]`: each row's group, or a negative number for padding. Each run of one
+            group starts on a multiple of 128.
+
+    Returns:
+        `[M, N]` in bfloat16, with zeros for padding.
+
+    Raises:
+        ValueError: For a wrong shape or device, and on the CPU for a bad index value. On a GPU
+            that gives NaN.
+        TypeError: For a wrong dtype.
+
+    Example:
+        >>> a = fp8_quantize(torch.ones(3, 16))
+        >>> b = fp8_quantize(torch.stack([torch.ones(16, 16), torch.full((16, 16), 2.0)]), 128)
+        >>> fp8_gemm_grouped(*a, *b, offsets=torch.tensor([1, 2]))[:, 0].tolist()
+        [16.0, 32.0, 0.0]
     """
-    return _run("fp8_gemm_grouped", _grouped(a, a_scale, b, b_scale, offsets, row_groups))
+    if (offsets is None) == (row_groups is None):
+        got = "neither" if offsets is None else "both"
+        raise call.check.error("offsets", "or row_groups", got)
+    if offsets is None:
+        return _multiply(call, Product(Mode.ROW_GROUPS, a, a_scale, b, b_scale, row_groups))
+    return _multiply(call, Product(Mode.OFFSETS, a, a_scale, b, b_scale, offsets))
 
 
-@op(
-    lambda *x: _output("fp8_gemm_masked", Product(Mode.MASKED, *x[:5])._replace(expected_rows=x[5]))
-)
+@op()
 def fp8_gemm_masked(
-    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, counts: Tensor, expected_rows: int = 0
+    call: Call,
+    a: Tensor,
+    a_scale: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    counts: Tensor,
+    expected_rows: int = 0,
 ) -> Tensor:
-    """`a[g, :counts[g]] @ b[g].T` for each group. The result's other rows are unspecified.
+    """The masked grouped product of MoE decoding: `a[g, :counts[g]] @ b[g].T`. No gradient.
 
-    `expected_rows`, a typical count, steers the choice of tiles.
+    Args:
+        a: `[G, M, K]`, e4m3.
+        a_scale: `[G, M, ceil(K / 128)]`, float32.
+        b: `[G, N, K]`, e4m3. `N` and `K` are multiples of 16.
+        b_scale: `[G, ceil(N / 128), ceil(K / 128)]`, float32.
+        counts: `[G]`: each group's live rows, on the device.
+        expected_rows: A typical count. It only steers the choice of tiles.
+
+    Returns:
+        `[G, M, N]` in bfloat16. Rows that are not live are unspecified.
+
+    Raises:
+        ValueError: For a wrong shape or device, and on the CPU for a bad count. On a GPU that makes
+            its group NaN.
+        TypeError: For a wrong dtype.
+
+    Example:
+        >>> a, b = fp8_quantize(torch.ones(2, 4, 16)), fp8_quantize(torch.ones(2, 16, 16), 128)
+        >>> fp8_gemm_masked(*a, *b, torch.tensor([4, 1]))[1, 0, 0].item()
+        16.0
     """
     x = Product(Mode.MASKED, a, a_scale, b, b_scale, counts, expected_rows=expected_rows)
-    return _run("fp8_gemm_masked", x)
+    return _multiply(call, x)
 
 
-@op(lambda out, *x: inputs.check_wgrad(out, Product(Mode.OUTER, *x)), mutates=["out"])
+@op(mutates=["out"])
 def fp8_wgrad(
+    call: Call,
     out: Tensor,
     a: Tensor,
     a_scale: Tensor,
@@ -127,75 +184,29 @@ def fp8_wgrad(
     b_scale: Tensor,
     offsets: Tensor | None = None,
 ) -> None:
-    """`out += a [M, K] @ b [N, K].T` in float32, with a scale for each 1 x 128 of both.
+    """Accumulates a weight gradient in place: `out += a @ b.T`, where `K` runs over the tokens.
 
-    With `offsets [G]`, each group's end in K, group g is added to `out[g]`.
+    Args:
+        out: `[M, N]`, or `[G, M, N]` with `offsets`, in float32. Its last stride is 1, and its rows
+            start at multiples of 4 elements.
+        a: `[M, K]`, e4m3. `K` is a multiple of 16.
+        a_scale: `[M, ceil(K / 128)]`, float32.
+        b: `[N, K]`, e4m3. `N` is a multiple of 16.
+        b_scale: `[N, ceil(K / 128)]`, float32: one for each row, like `a_scale`.
+        offsets: `[G]`: each group's end in `K`, a multiple of 128 or `K` itself.
+
+    Raises:
+        ValueError: For a wrong shape, stride or device, and on the CPU for a bad offset. On a GPU
+            that makes its group NaN.
+        TypeError: For a wrong dtype.
+
+    Example:
+        >>> out, operand = torch.ones(16, 16), fp8_quantize(torch.full((16, 32), 448.0))
+        >>> fp8_wgrad(out, *operand, *operand)
+        >>> out[0, 0].item() == 1 + 32 * 448**2
+        True
     """
-    x = Product(Mode.OUTER, a, a_scale, b, b_scale, offsets, accumulate=True)
-    inputs.check_wgrad(out, x)
-    _multiply("fp8_wgrad", out, x)
-
-
-def _rows(x: Tensor) -> Tensor:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-
-
-def _linear_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    inputs.check_linear(x, weight, bias)
-    return x.new_empty(*x.shape[:-1], weight.shape[0])
-
-
-def _linear_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, bias = inputs
-    ctx.save_for_backward(x if weight.requires_grad else None, weight)
-    ctx.bias_dtype = None if bias is None else bias.dtype
-
-
-def _linear_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
-    dx = d_weight = None
-    if needs[1]:
-        dx, d_weight = _fp8_linear_backward(dy, x, weight, needs[0])
-    elif needs[0]:
-        dx = fp8_linear(dy, weight.T)
-    learns_bias = ctx.bias_dtype is not None and needs[2]
-    d_bias = _fp8_linear_bias_gradient(dy, ctx.bias_dtype) if learns_bias else None
-    return dx if needs[0] else None, d_weight, d_bias
-
-
-@op(_linear_output, save=_linear_save, gradients=_linear_gradients)
-def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias` in `x`'s dtype. It and both gradients quantise their operands."""
-    y = _linear_output(x, weight, bias)
-    product = Product(Mode.DENSE, *_quantize(_rows(x)), *_quantize(weight, BLOCK), bias=bias)
-    _multiply("fp8_linear", _rows(y), product)
-    return y
-
-
-def _gradient_outputs(_: Tensor, x: Tensor, weight: Tensor, with_dx: bool) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape if with_dx else 0), weight.new_empty(weight.shape)
-
-
-@op(_gradient_outputs)
-def _fp8_linear_backward(
-    dy: Tensor, x: Tensor, weight: Tensor, with_dx: bool
-) -> tuple[Tensor, Tensor]:
-    """The gradients of `x`, empty unless asked for, and of `weight`."""
-    (dx, d_weight), dy = _gradient_outputs(dy, x, weight, with_dx), _rows(dy)
-    if with_dx and checks.uses_kernels(dy):
-        by_rows, by_columns = quantized_like(dy, 1), quantized_like(dy.T, 1)
-        launch.quantize_both(dy, *by_rows, *by_columns)
-    else:
-        by_rows, by_columns = _quantize(dy if with_dx else dy[:0]), _quantize(dy.T)
-    if with_dx:
-        _multiply(
-            "fp8_linear", _rows(dx), Product(Mode.DENSE, *by_rows, *_quantize(weight.T, BLOCK))
-        )
-    _multiply("fp8_linear", d_weight, Product(Mode.OUTER, *by_columns, *_quantize(_rows(x).T)))
-    return dx, d_weight
-
-
-@op(lambda dy, dtype: dy.new_empty(dy.shape[-1], dtype=dtype))
-def _fp8_linear_bias_gradient(dy: Tensor, dtype: torch.dtype) -> Tensor:
-    """An op, so that compiled code sums in the same order as eager code."""
-    return _rows(dy).sum(0, dtype=torch.promote_types(dy.dtype, dtype)).to(dtype)
+    x = Product(Mode.WGRAD, a, a_scale, b, b_scale, offsets, accumulate=True)
+    inputs.check_wgrad(call.check, out, x)
+    call.check_values(inputs.check_grouping, x)
+    call.fill(reference.product, plan_product, out, x)

@@ -1,111 +1,180 @@
 """The FP8 products in Triton, for the cards that have FP8 but are not Hopper."""
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ..runtime.sizes import ceil_div, power_of_two
-from .inputs import Mode, Product
+from ..runtime.builder import PlanBuilder
+from ..runtime.sizes import ceil_div, next_power_of_two
+from ..runtime.spec import TensorSpec
+from ..runtime.triton_kernel import triton_kernel
+from .inputs import BLOCK, Mode, Product
+
+_OFFSETS = tl.constexpr(int(Mode.OFFSETS))
+_ROW_GROUPS = tl.constexpr(int(Mode.ROW_GROUPS))
+_MASKED = tl.constexpr(int(Mode.MASKED))
+_WGRAD = tl.constexpr(int(Mode.WGRAD))
+_BLOCK_K = tl.constexpr(BLOCK)
+_GROUPS_AT_ONCE = tl.constexpr(256)
+_BAND_HEIGHT = tl.constexpr(8)  # tiles: those in flight form a square, whose operands stay in L2
 
 
 @triton.jit
-def _group_of_tile(offsets, stride, tile, M, G, BM: tl.constexpr):  # type: ignore[no-untyped-def]
-    """The group, first row and end row of a tile, and whether the offsets are in disorder.
+def _rasterise(tile, tiles_down, tiles_across):  # type: ignore[no-untyped-def]
+    """A tile's row and column."""
+    top = tile // (_BAND_HEIGHT * tiles_across) * _BAND_HEIGHT
+    band_height = tl.minimum(_BAND_HEIGHT, tiles_down - top)
+    in_band = tile - top * tiles_across
+    return top + in_band % band_height, in_band // band_height
 
-    The padding is group G. Past it, the range is empty.
+
+@triton.jit
+def _find_group(offsets, stride, tile_row, M, G, BLOCK_M: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The group, first row and end row of a row of tiles, and whether the offsets are bad.
+
+    The padding is group G. Past it, the range of rows is empty.
     """
-    group, first, end, seen, bad = G, M, M, tile * 0, tile * 0
-    for start in range(0, G + 1, 256):
-        g = start + tl.arange(0, 256).to(tl.int64)
+    group = G
+    first = M
+    end = M
+    counted = tile_row * 0
+    bad = tile_row * 0
+    for start in range(0, G + 1, _GROUPS_AT_ONCE):
+        g = start + tl.arange(0, _GROUPS_AT_ONCE).to(tl.int64)
         ends = tl.load(offsets + g * stride, g < G, M)
         begins = tl.where(g > 0, tl.load(offsets + (g - 1) * stride, (g > 0) & (g <= G), M), 0)
         bad |= tl.max(((ends < begins) | (ends > M)).to(tl.int32))
-        counts = ((ends - begins + BM - 1) // BM).to(tl.int32)
-        within = tile - (seen + tl.cumsum(counts) - counts)
-        hit = (within >= 0) & (within < counts)
+        heights = tl.cdiv(ends - begins, BLOCK_M).to(tl.int32)
+        within = tile_row - (counted + tl.cumsum(heights) - heights)
+        hit = (within >= 0) & (within < heights)
         group += tl.sum(tl.where(hit, g - G, 0)).to(tl.int32)
-        first += tl.sum(tl.where(hit, begins + within * BM - M, 0)).to(tl.int32)
+        first += tl.sum(tl.where(hit, begins + within * BLOCK_M - M, 0)).to(tl.int32)
         end += tl.sum(tl.where(hit, ends - M, 0)).to(tl.int32)
-        seen += tl.sum(counts)
+        counted += tl.sum(heights)
     bad = bad > 0
-    return tl.where(bad, G, group), tl.where(bad, tile * BM, first), tl.where(bad, M, end), bad
+    first = tl.where(bad, tile_row * BLOCK_M, first)
+    return tl.where(bad, G, group), first, tl.where(bad, M, end), bad
+
+
+@triton.jit
+def _find_k_range(offsets, stride, group, K):  # type: ignore[no-untyped-def]
+    """A group's part of K in a weight gradient, and whether it is bad."""
+    begin = tl.load(offsets + (group - 1) * stride, group > 0, 0)
+    end = tl.load(offsets + group * stride)
+    bad = (begin < 0) | (end < begin) | (end > K)
+    bad |= ((begin % _BLOCK_K != 0) & (begin < K)) | ((end % _BLOCK_K != 0) & (end < K))
+    return begin, end, bad
 
 
 # The scales' strides change with M.
-@triton.jit(do_not_specialize=["M", "G", "height", "sa_0", "sa_1", "sa_2", "sb_0", "sb_1", "sb_2"])
-def _fp8_product(  # type: ignore[no-untyped-def]
-    out, a, b, a_scale, b_scale, bias, index, out_strides, a_strides, b_strides,
-    sa_0, sa_1, sa_2, sb_0, sb_1, sb_2, line_stride, M, N, K, G, height,
-    MODE: tl.constexpr, ACCUMULATE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+@triton_kernel(varying=["M", "G", "tiles_down", "a_scale_strides", "b_scale_strides"])
+def fp8_gemm_portable(  # type: ignore[no-untyped-def]
+    out, a, b, a_scale, b_scale, bias, grouping,
+    out_strides, a_strides, b_strides, a_scale_strides, b_scale_strides, vector_stride,
+    M, N, K, G, tiles_down,
+    MODE: tl.constexpr, ACCUMULATE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    """One BM x BN tile for each program, in bands of 8 rows of tiles. The modes are `Mode`'s."""
-    width = tl.cdiv(N, BN)
-    batch, tile = tl.program_id(0) // (height * width), tl.program_id(0) % (height * width)
-    top = tile // (8 * width) * 8
-    band = tl.minimum(8, height - top)
-    m, n = top + (tile - top * width) % band, (tile - top * width) // band
-    group, first, end, k_begin, k_end, bad = batch, m * BM, M, K * 0, K, K < 0
-    if MODE == 1:
-        group, first, end, bad = _group_of_tile(index, line_stride, m, M, G, BM)
+    """A program owns one tile. `vector_stride` is that of `bias` or `grouping`: none has both."""
+    tiles_across = tl.cdiv(N, BLOCK_N)
+    batch = tl.program_id(0) // (tiles_down * tiles_across)
+    tile = tl.program_id(0) % (tiles_down * tiles_across)
+    tile_row, tile_column = _rasterise(tile, tiles_down, tiles_across)
+
+    # Schedule: the tile's group, its rows and its part of K.
+    group = batch
+    first = tile_row * BLOCK_M
+    end = M
+    k_begin = K * 0
+    k_end = K
+    bad = K < 0
+    if MODE == _OFFSETS:
+        group, first, end, bad = _find_group(grouping, vector_stride, tile_row, M, G, BLOCK_M)
         k_end = tl.where(group == G, 0, K)
-    rows, columns = first.to(tl.int64) + tl.arange(0, BM), n.to(tl.int64) * BN + tl.arange(0, BN)
+    rows = first.to(tl.int64) + tl.arange(0, BLOCK_M)
+    columns = tile_column.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     batch = batch.to(tl.int64)
-    if MODE == 2:
-        group = tl.load(index + (first // 128 * 128).to(tl.int64) * line_stride)
-        own = tl.load(index + rows * line_stride, rows < M, -1)[:, None]
+    if MODE == _ROW_GROUPS:
+        group = tl.load(grouping + (first // 128 * 128).to(tl.int64) * vector_stride)
+        row_groups = tl.load(grouping + rows * vector_stride, rows < M, -1)[:, None]
         k_end = tl.where((group >= 0) & (group < G), K, 0)
-    elif MODE == 3:
-        count = tl.load(index + batch * line_stride)
+    elif MODE == _MASKED:
+        count = tl.load(grouping + batch * vector_stride)
         bad = (count < 0) | (count > M)
         end = tl.where(bad, M, count)
-    elif MODE == 4 and index is not None:
-        k_begin = tl.load(index + (batch - 1) * line_stride, batch > 0, 0)
-        k_end = tl.load(index + batch * line_stride)
-        bad = (k_begin < 0) | (k_end < k_begin) | (k_end > K)
-        bad |= ((k_begin % 128 != 0) & (k_begin < K)) | ((k_end % 128 != 0) & (k_end < K))
+    elif MODE == _WGRAD and grouping is not None:
+        k_begin, k_end, bad = _find_k_range(grouping, vector_stride, batch, K)
     if first >= end:
         return
 
-    a_batch, b_batch = batch * (MODE == 3), group.to(tl.int64) * (MODE != 4)
-    # Lines past the end repeat the last one, and are not stored.
-    i, j = tl.minimum(rows, end - 1), tl.minimum(columns, N - 1)
+    # Main loop. Rows and columns past the end repeat the last one, and are not stored.
+    a_batch = batch * (MODE == _MASKED)
+    b_batch = group.to(tl.int64) * (MODE != _WGRAD)
+    i = tl.minimum(rows, end - 1)
+    j = tl.minimum(columns, N - 1)
+    scale_row = j if MODE == _WGRAD else tile_column.to(tl.int64) * BLOCK_N // 128
     a += a_batch * a_strides[0] + i[:, None] * a_strides[1]
     b += b_batch * b_strides[0] + j[None, :] * b_strides[1]
-    a_scale += a_batch * sa_0 + i * sa_1
-    b_scale += b_batch * sb_0 + (j if MODE == 4 else n.to(tl.int64) * BN // 128) * sb_1
-    total = tl.full((BM, BN), 0, tl.float32)
+    a_scale += a_batch * a_scale_strides[0] + i * a_scale_strides[1]
+    b_scale += b_batch * b_scale_strides[0] + scale_row * b_scale_strides[1]
+    acc = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
     idle = bad | (k_begin == k_end)
-    for step in range(tl.where(idle, 0, k_begin // 128), tl.where(idle, 0, (k_end + 127) // 128)):
-        k = step * 128 + tl.arange(0, 128)
-        left = tl.load(a + k[None, :], k[None, :] < K, 0.0)
-        right = tl.load(b + k[:, None], k[:, None] < K, 0.0)
-        far = tl.cast(step, tl.int64)
-        scales = tl.load(a_scale + far * sa_2)[:, None] * tl.load(b_scale + far * sb_2)
-        total += tl.dot(left, right) * scales
+    first_k_block = tl.where(idle, 0, k_begin // _BLOCK_K)
+    end_k_block = tl.where(idle, 0, tl.cdiv(k_end, _BLOCK_K))
+    for k_block in range(first_k_block, end_k_block):
+        k = k_block * _BLOCK_K + tl.arange(0, _BLOCK_K)
+        a_tile = tl.load(a + k[None, :], k[None, :] < K, 0.0)
+        b_tile = tl.load(b + k[:, None], k[:, None] < K, 0.0)
+        scale_column = tl.cast(k_block, tl.int64)
+        row_scales = tl.load(a_scale + scale_column * a_scale_strides[2])
+        scales = row_scales[:, None] * tl.load(b_scale + scale_column * b_scale_strides[2])
+        acc += tl.dot(a_tile, b_tile) * scales
 
+    # Epilogue.
     if bias is not None:
-        total += tl.load(bias + j * line_stride).to(tl.float32)[None, :]
-    if MODE == 2:
-        total = tl.where(own < 0, 0.0, tl.where((own != group) | (own >= G), float("nan"), total))
+        acc += tl.load(bias + j * vector_stride).to(tl.float32)[None, :]
+    if MODE == _ROW_GROUPS:
+        acc = tl.where((row_groups != group) | (row_groups >= G), float("nan"), acc)
+        acc = tl.where(row_groups < 0, 0.0, acc)
     out += batch * out_strides[0] + rows[:, None] * out_strides[1] + columns[None, :]
     inside = (rows[:, None] < end) & (columns[None, :] < N)
     if ACCUMULATE:
-        total += tl.load(out, inside)
-    tl.store(out, tl.where(bad, float("nan"), total).to(out.dtype.element_ty), inside)
+        acc += tl.load(out, inside)
+    tl.store(out, tl.where(bad, float("nan"), acc).to(out.dtype.element_ty), inside)
 
 
-def product(out: Tensor, x: Product, G: int, rows: int) -> None:
-    """`rows` is what a group is taken to have."""
-    (batches, M, N), K = out.shape, x.a.shape[-1]
-    BM = min(128, max(16, power_of_two(rows)))
-    BN = 128 if BM == 128 else 64 if BM == 64 else 32
-    height = ceil_div(M, BM) + G * (x.mode == Mode.OFFSETS)
-    line = x.grouping if x.bias is None else x.bias  # no product has both
-    with torch.cuda.device_of(out):
-        _fp8_product[(batches * height * ceil_div(N, BN),)](
-            out, x.a, x.b, x.a_scale, x.b_scale, x.bias, x.grouping,
-            *(t.stride()[:2] for t in (out, x.a, x.b)), *x.a_scale.stride(), *x.b_scale.stride(),
-            0 if line is None else line.stride(0), M, N, K, G, height, int(x.mode), x.accumulate,
-            BM, BN, num_warps=8 if BM == 128 else 4, num_stages=3 if BM == 128 else 4,
-        )  # fmt: skip
+def plan_product(
+    plan: PlanBuilder, out: TensorSpec, x: Product[TensorSpec], G: int, rows: int
+) -> None:
+    """All tensors have a first dimension. `rows` is what a group is taken to have."""
+    batches, M, N = out.shape
+    block_m = min(128, max(16, next_power_of_two(rows)))
+    block_n = max(32, block_m)
+    tiles_down = ceil_div(M, block_m) + (G if x.mode is Mode.OFFSETS else 0)
+    vector = x.bias or x.grouping
+    launch = fp8_gemm_portable(
+        batches * tiles_down * ceil_div(N, block_n),
+        warps=8 if block_m == 128 else 4,
+        stages=3 if block_m == 128 else 4,
+        out=out,
+        a=x.a,
+        b=x.b,
+        a_scale=x.a_scale,
+        b_scale=x.b_scale,
+        bias=x.bias,
+        grouping=x.grouping,
+        out_strides=out.strides[:2],
+        a_strides=x.a.strides[:2],
+        b_strides=x.b.strides[:2],
+        a_scale_strides=x.a_scale.strides,
+        b_scale_strides=x.b_scale.strides,
+        vector_stride=vector.strides[0] if vector else 0,
+        M=M,
+        N=N,
+        K=x.a.shape[-1],
+        G=G,
+        tiles_down=tiles_down,
+        MODE=int(x.mode),
+        ACCUMULATE=x.accumulate,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+    )
+    plan.launch(launch)

@@ -1,105 +1,137 @@
-"""How the Hopper kernel divides a product: a pure function of the shapes and the card."""
+"""How the Hopper kernel divides a product: pure functions of the shapes and the card."""
 
 import functools
 from typing import NamedTuple
 
-from ..runtime.cuda import Card
+from ..runtime.device import Card
 from ..runtime.sizes import ceil_div
-from .inputs import Mode
-
-EARLY_BYTES = 4 * 2**20  # of the weights, fetched into L2 while the previous kernel ends
+from .inputs import BLOCK, Mode
 
 
-class Shape(NamedTuple):
-    """Of a tile. csrc/gemm/schedule.cuh explains `pair` and `split`."""
+class Tile(NamedTuple):
+    """csrc/gemm/scheduler.cuh explains `multicast` and `split_k`."""
 
-    tokens: int
-    weights: int
-    pair: int = 1
-    split: int = 1
+    block_m: int
+    block_n: int
+    multicast: int = 1
+    split_k: int = 1
 
     @property
-    def swap(self) -> bool:
-        return self.tokens < 64
+    def swap_ab(self) -> bool:
+        return self.block_m < 64
+
+    @property
+    def consumers(self) -> int:
+        return (self.block_n if self.swap_ab else self.block_m) // 64
+
+    @property
+    def cluster(self) -> int:
+        return self.multicast * self.split_k
+
+    def suits(self, mode: Mode, out_itemsize: int) -> bool:
+        # The widest tile lacks registers for a scale for each column, and room to stage float32.
+        if self.block_n > 192 and (mode is Mode.WGRAD or out_itemsize > 2):
+            return False
+        # A run of row_groups starts on a multiple of 128.
+        return mode is not Mode.ROW_GROUPS or (self.block_m == BLOCK and self.split_k == 1)
 
 
-# Of the first three heights one shape each is used for a given N and K, and there are eight of the
-# last. So any M takes one of eleven kernels.
+# For a given N and K, one tile is used of each of the first three heights, and there are eight of
+# the last. So any M takes one of eleven kernels.
 _HEIGHTS = (16, 32, 64, 128)
-SHAPES = [
-    *(Shape(tokens, 64, split=split) for tokens in _HEIGHTS for split in (1, 2, 3, 6)),
-    *(Shape(tokens, 128) for tokens in _HEIGHTS),
-    *(Shape(128, weights) for weights in (192, 256)),
-    Shape(128, 256, pair=2),
+TILES = [
+    *(Tile(height, 64, split_k=split_k) for height in _HEIGHTS for split_k in (1, 2, 3, 6)),
+    *(Tile(height, 128) for height in _HEIGHTS),
+    Tile(128, 192),
+    Tile(128, 256),
+    Tile(128, 256, multicast=2),
 ]
 
 
-class Tiles(NamedTuple):
-    """The macros of gemm.cu."""
+class Workload(NamedTuple):
+    """A product, as far as the choice of a tile depends on it."""
 
-    TOKENS: int
-    WEIGHTS: int
-    PAIR: int
-    SPLIT: int
-    SWAP: bool
-    GROUPS: int
-    WIDTH: int
-    WAVES: int
-    STAGES: int
-    SHARED_BYTES: int
+    mode: Mode
+    groups: int
+    rows: int  # that a group is taken to have
+    N: int
+    k_blocks: int
 
 
-def fit(card: Card, mode: Mode, itemsize: int, shape: Shape) -> Tiles | None:
-    """Gives a tile the stages that fit, if it suits the product at all."""
-    tokens, weights, _, split = shape
-    rows, columns = (weights, tokens) if shape.swap else (tokens, weights)
-    # As in struct Shared.
-    if shape.swap or split > 1:
-        staged = tokens * (weights + (4 if shape.swap else 8)) * 4 + 32
-    else:
-        staged = rows * (columns + 8) * itemsize + 128
-    scales = rows + (columns if shape.swap or mode == Mode.OUTER else 4)
-    stage = (rows + columns) * 128 + scales * 4 + 48
-    stages = min(12, (card.shared_bytes - staged) // stage)
-    if stages < 3 or (mode == Mode.OUTER and columns > 192):
-        return None
-    if mode == Mode.ROW_GROUPS and (tokens != 128 or split > 1):
-        return None
-    waves, shared = 1 if columns <= 192 else 2, ceil_div(staged + stages * stage, 1024) * 1024
-    return Tiles(*shape, shape.swap, rows // 64, columns // waves, waves, stages, shared)
+class CostModel(NamedTuple):
+    """The time of a product on an H100, in microseconds. An area is counted in tiles of 128 x 128.
+
+    `python -m sdm_ops.tools.bench.fit_tiles` fits these again.
+    """
+
+    # One k-block.
+    multiply_fixed: float = 0.12
+    multiply_per_area: float = 0.3
+    wgrad_per_area: float = 0.57  # bound by promoting with a scale for each column
+    load_per_line: float = 1.8e-3  # of 128 bytes
+    load_per_unshared_line: float = 1.6e-3  # where no other block reads the same weights
+    load_per_multicast_line: float = 1.4e-3
+    load_not_hidden: float = 0.03  # the share of loading that multiplying does not overlap
+    # One tile's epilogue.
+    store_fixed: float = 0.2
+    store_per_split: float = 0.1
+    store_per_area: float = 0.15
+    reduce_per_area: float = 2.0
+    # The whole product.
+    weight_bytes_per_us: float = 3e6
+    bounds_not_overlapped: float = 0.2  # the share of the lesser bound that adds to the greater
+    last_store_per_area: float = 1.5
+
+    def estimate(self, card: Card, work: Workload, tile: Tile) -> float:
+        area = tile.block_m * tile.block_n / BLOCK**2
+        tiles_down = work.groups * ceil_div(work.rows, tile.block_m * tile.multicast)
+        waves = ceil_div(tiles_down * ceil_div(work.N, tile.block_n), resident_clusters(card, tile))
+
+        multiplying = self.multiply_fixed + self.multiply_per_area * area
+        if work.mode is Mode.WGRAD:
+            multiplying = max(multiplying, self.wgrad_per_area * area)
+        if tile.multicast > 1:
+            per_line = self.load_per_multicast_line
+        else:
+            per_line = self.load_per_line if tiles_down > 1 else self.load_per_unshared_line
+        loading = (tile.block_m + tile.block_n) * per_line
+        k_block = max(multiplying, loading) + self.load_not_hidden * loading
+
+        per_area = self.reduce_per_area if tile.split_k > 1 else self.store_per_area
+        storing = self.store_fixed + self.store_per_split * tile.split_k + area * per_area
+        on_sms = waves * (ceil_div(work.k_blocks, tile.split_k) * k_block + storing)
+        weight_bytes = work.groups * work.N * work.k_blocks * BLOCK
+        on_memory = weight_bytes / self.weight_bytes_per_us + storing
+        lesser, greater = sorted((on_sms, on_memory))
+        return greater + self.bounds_not_overlapped * lesser + self.last_store_per_area * area
 
 
-def _estimate(
-    card: Card, mode: Mode, shape: Shape, groups: int, rows: int, N: int, steps: int
-) -> float:
-    """Microseconds on an H100, from a fit to the timings of many shapes of tile."""
-    tokens, weights, pair, split = shape
-    down, size = groups * ceil_div(rows, tokens * pair), tokens * weights / 128**2
+def resident_clusters(card: Card, tile: Tile) -> int:
     # A cluster lies within one group of SMs, so large ones leave some over.
-    clusters = (card.sms - (12 if split > 2 else 0)) // (pair * split)
-    rounds = ceil_div(down * ceil_div(N, weights), max(clusters, 1))
-    multiplying = max(0.12 + 0.3 * size, 0.57 * size * (mode == Mode.OUTER))
-    each_line = 1.4e-3 if pair == 2 else 1.8e-3 if down > 1 else 1.6e-3
-    loading = (tokens + weights) * each_line
-    step = max(multiplying, loading) + 0.03 * loading
-    storing = 0.2 + 0.1 * split + size * (2 if split > 1 else 0.15)
-    busy = rounds * (ceil_div(steps, split) * step + storing)
-    reading = groups * N * steps * 128 / 3e6 + storing
-    last_store = 1.5 * size
-    return max(busy, reading) + 0.2 * min(busy, reading) + last_store
+    return max((card.sms - (12 if tile.split_k > 2 else 0)) // tile.cluster, 1)
+
+
+def tile_height(work: Workload) -> int:
+    if work.mode is Mode.ROW_GROUPS:
+        return BLOCK
+    # Groups that share M differ in size, and each tile reads all its group's weights.
+    most_rows = work.rows * 2 if work.mode is Mode.OFFSETS else work.rows
+    return next((height for height in _HEIGHTS if height >= most_rows), _HEIGHTS[-1])
+
+
+def candidates(mode: Mode, height: int, out_itemsize: int) -> list[Tile]:
+    return [tile for tile in TILES if tile.block_m == height and tile.suits(mode, out_itemsize)]
 
 
 @functools.lru_cache(4096)
-def choose(
-    card: Card, mode: Mode, groups: int, rows: int, N: int, steps: int, itemsize: int
-) -> Tiles:
-    """For `groups` of about `rows` tokens each."""
-    # Groups that share M differ in size, and each tile reads all its group's weights.
-    most = 128 if mode == Mode.ROW_GROUPS else min(128, rows * (2 if mode == Mode.OFFSETS else 1))
-    height = next(tokens for tokens in _HEIGHTS if tokens >= most)
-    suited = {
-        s: tiles for s in SHAPES if s.tokens == height and (tiles := fit(card, mode, itemsize, s))
-    }
-    return suited[
-        min(suited, key=lambda shape: _estimate(card, mode, shape, groups, rows, N, steps))
-    ]
+def _quickest(card: Card, work: Workload, height: int, out_itemsize: int) -> Tile:
+    estimate = functools.partial(CostModel().estimate, card, work)
+    return min(candidates(work.mode, height, out_itemsize), key=estimate)
+
+
+def choose_tile(card: Card, work: Workload, out_itemsize: int) -> Tile:
+    # Only whole tiles of rows count, so nearby sizes share their choice.
+    mode, groups, rows, N, k_blocks = work
+    height = tile_height(work)
+    rounded = Workload(mode, groups, ceil_div(rows, height) * height, N, k_blocks)
+    return _quickest(card, rounded, height, out_itemsize)

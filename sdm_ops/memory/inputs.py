@@ -2,61 +2,93 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..runtime.checks import FLOATS, INDICES, Checker, covered
+from ..runtime.checks import Checker, is_known
+from ..runtime.dtypes import FLOATS, INDICES
+from ..runtime.sizes import round_up
+from ..runtime.spec import TensorLike
+from ..runtime.value_checks import check_entries, check_offsets, covered
 
 MAX_ENTRIES = 256  # writes or reads of a token, and k in top-k
 MAX_SLOTS = 2**30
+MAX_TOPK_SLOTS = 2**31
 MAX_SCAN_TOKENS = 2**22  # in one row of the batch: row versions are numbered in 32 bits
 MAX_STEP_TOKENS = 2**30
+PROJECTION_ALIGNMENT = 32  # columns, so that no tile spans two projections
+
+_BANK_DTYPES = {v: [t for t in FLOATS if t == v or t.itemsize > v.itemsize] for v in FLOATS}
 
 
-class Tokens(NamedTuple):
-    """What each token brings. All start with [B, T, H]."""
+class Tokens(NamedTuple, Generic[TensorLike]):
+    """What each token brings."""
 
-    k_idx: Tensor
-    k: Tensor
-    v: Tensor
-    beta: Tensor
-    g: Tensor
-    q_idx: Tensor
-    q: Tensor
+    k_idx: TensorLike  # [B, T, H, W]
+    k: TensorLike  # [B, T, H, W]
+    v: TensorLike  # [B, T, H, D]
+    beta: TensorLike  # [B, T, H]
+    g: TensorLike  # [B, T, H] or [B, T, H, W]
+    q_idx: TensorLike  # [B, T, H, R]
+    q: TensorLike  # [B, T, H, R]
 
-    def with_g_per_write(self) -> "Tokens":
-        return self if self.g.dim() == 4 else self._replace(g=self.g[..., None].expand_as(self.k))
+    def g_per_write(self) -> Any:
+        return self.g if self.g.dim() == 4 else self.g[..., None].expand(*self.k.shape)
 
-    def floats(self) -> tuple[Tensor, ...]:
+    def floats(self) -> tuple[TensorLike, ...]:
         return self.k, self.v, self.beta, self.g, self.q
 
 
-class Requests(NamedTuple):
+class Requests(NamedTuple, Generic[TensorLike]):
     """How tokens divide into sequences, and which bank each starts from."""
 
-    cu_seqlens: Tensor | None = None
-    commit: Tensor | None = None
+    cu_seqlens: TensorLike | None = None
+    commit: TensorLike | None = None
     pad_row: int = -1
-    rows: Tensor | None = None
+    rows: TensorLike | None = None
 
 
-def check_topk(scores: Tensor, factors: Sequence[int], k: int) -> None:
-    check = Checker("product_key_topk", scores.device)
+class Gradients(NamedTuple, Generic[TensorLike]):
+    """Of `memory_scan`'s inputs, each like its own."""
+
+    bank: TensorLike
+    k: TensorLike
+    v: TensorLike
+    beta: TensorLike
+    g: TensorLike
+    q: TensorLike
+
+
+class Residuals(NamedTuple, Generic[TensorLike]):
+    """All that the kernels keep for the backward. A reference keeps nothing, so T is then 0."""
+
+    u: TensorLike  # [B, H, T, D]: each token's delta / beta, divided by its scale
+    scales: TensorLike  # [B, H, T]
+
+
+def first_columns(widths: Sequence[int]) -> list[int]:
+    """Where each of several projections starts in their joined result, and that result's width."""
+    columns = [0]
+    for width in widths:
+        columns.append(columns[-1] + round_up(width, PROJECTION_ALIGNMENT))
+    return columns
+
+
+def check_topk(check: Checker, scores: Tensor, factors: Sequence[int], k: int) -> None:
     check.tensor("scores", scores, None, FLOATS)
-    if not factors or any(size < 1 for size in factors):
-        raise ValueError(check.error("factors", "to be one or more positive sizes", list(factors)))
-    if scores.dim() == 0 or scores.shape[-1] != sum(factors):
+    if not factors or any(is_known(size < 1) for size in factors):
+        raise check.error("factors", "to be one or more positive sizes", list(factors))
+    if scores.dim() == 0 or is_known(scores.shape[-1] != sum(factors)):
         expected = f"of shape [..., sum(factors)={sum(factors)}]"
-        raise ValueError(check.error("scores", expected, list(scores.shape)))
-    check.within("the product of factors", math.prod(factors), 1, 2**31)
-    check.within("k", k, 1, min(MAX_ENTRIES, math.prod(factors)))
+        raise check.error("scores", expected, list(scores.shape))
+    slots = math.prod(factors)
+    check.within("the product of factors", slots, 1, MAX_TOPK_SLOTS)
+    check.within("k", k, 1, slots if is_known(slots < MAX_ENTRIES) else MAX_ENTRIES)
 
 
-def _check_tokens(
-    check: Checker, name: str, bank: Tensor, dims: str, x: Tokens, cu_seqlens: Tensor | None
-) -> None:
+def _check_tokens(check: Checker, x: Tokens[Tensor]) -> None:
     check.tensor("k_idx", x.k_idx, "BTHW", INDICES)
     check.tensor("k", x.k, "BTHW", FLOATS)
     check.tensor("v", x.v, "BTHD", FLOATS)
@@ -64,49 +96,64 @@ def _check_tokens(
     check.tensor("g", x.g, "BTHW" if x.g.dim() > 3 else "BTH", FLOATS)
     check.tensor("q_idx", x.q_idx, "BTHR", INDICES)
     check.tensor("q", x.q, "BTHR", FLOATS)
-    as_wide = [t for t in FLOATS if t == x.v.dtype or t.itemsize > x.v.dtype.itemsize]
-    check.tensor(name, bank, dims, as_wide)
     check.within("W, the last size of k_idx,", check.sizes["W"], 1, MAX_ENTRIES)
     check.within("R, the last size of q_idx,", check.sizes["R"], 1, MAX_ENTRIES)
+
+
+def _check_bank(check: Checker, name: str, bank: Tensor, dims: str, v: Tensor) -> None:
+    check.tensor(name, bank, dims, _BANK_DTYPES[v.dtype])
     check.within(f"S, the slots of {name},", check.sizes["S"], 1, MAX_SLOTS)
-    if cu_seqlens is not None:
-        check.tensor("cu_seqlens", cu_seqlens, ["N + 1"], INDICES)
-        if cu_seqlens.shape[0] == 0:
-            raise ValueError(check.error("cu_seqlens", "to hold at least one offset", "none"))
-        if check.sizes["B"] != 1:
-            raise ValueError(check.error("B", "to be 1 with cu_seqlens", check.sizes["B"]))
 
 
-def check_scan(bank: Tensor, x: Tokens, cu_seqlens: Tensor | None, return_bank: bool) -> None:
-    check = Checker("memory_scan", bank.device)
-    dims = "BHSD" if bank.dim() > 3 and cu_seqlens is None else "HSD"
-    _check_tokens(check, "bank", bank, dims, x, cu_seqlens)
+def _check_ragged(check: Checker, cu_seqlens: Tensor) -> None:
+    check.tensor("cu_seqlens", cu_seqlens, ("N + 1",), INDICES)
+    if is_known(cu_seqlens.shape[0] == 0):
+        raise check.error("cu_seqlens", "to hold at least one offset", "none")
+    if is_known(check.sizes["B"] != 1):
+        raise check.error("B", "to be 1 with cu_seqlens", check.sizes["B"])
+
+
+def check_scan(
+    check: Checker, bank: Tensor, x: Tokens[Tensor], cu_seqlens: Tensor | None, return_bank: bool
+) -> None:
+    _check_tokens(check, x)
+    _check_bank(
+        check, "bank", bank, "BHSD" if bank.dim() > 3 and cu_seqlens is None else "HSD", x.v
+    )
     check.within("T", check.sizes["T"], 0, MAX_SCAN_TOKENS)
-    if cu_seqlens is not None and return_bank:
-        raise ValueError(check.error("return_bank", "to be False with cu_seqlens", True))
+    if cu_seqlens is not None:
+        _check_ragged(check, cu_seqlens)
+        if return_bank:
+            raise check.error("return_bank", "to be False with cu_seqlens", True)
 
 
-def check_step(pool: Tensor, x: Tokens, requests: Requests) -> None:
-    check = Checker("memory_step", pool.device)
-    _check_tokens(check, "pool", pool, "PHSD", x, requests.cu_seqlens)
+def check_step(check: Checker, pool: Tensor, x: Tokens[Tensor], requests: Requests[Tensor]) -> None:
+    _check_tokens(check, x)
+    _check_bank(check, "pool", pool, "PHSD", x.v)
     check.writable("pool", pool)
     check.within("T", check.sizes["T"], 0, MAX_STEP_TOKENS)
-    ragged = requests.cu_seqlens is not None
-    check.sizes["N"] = check.sizes["N + 1"] - 1 if ragged else check.sizes["B"]
+    if requests.cu_seqlens is None:
+        check.sizes["N"] = check.sizes["B"]
+    else:
+        _check_ragged(check, requests.cu_seqlens)
+        check.sizes["N"] = check.sizes["N + 1"] - 1
     for name, per_request in (("rows", requests.rows), ("commit", requests.commit)):
         if per_request is not None:
             check.tensor(name, per_request, "N", INDICES)
 
 
-def check_reset(pool: Tensor, rows: Tensor, bank: Tensor) -> None:
-    check = Checker("reset_rows", pool.device)
+def check_reset(check: Checker, pool: Tensor, rows: Tensor, bank: Tensor) -> None:
     check.tensor("bank", bank, "HSD", FLOATS)
     check.tensor("pool", pool, "PHSD", FLOATS)
     check.tensor("rows", rows, "N", INDICES)
     check.writable("pool", pool)
 
 
-def live_lengths(x: Tokens, requests: Requests) -> tuple[Tensor, Tensor]:
+def check_reset_rows(op: str, pool: Tensor, rows: Tensor) -> None:
+    check_entries(op, "rows", rows, rows >= len(pool), f"below {len(pool)}")
+
+
+def live_lengths(x: Tokens[Tensor], requests: Requests[Tensor]) -> tuple[Tensor, Tensor]:
     """Each sequence's first token among all B * T, and its length: 0 if it is padding."""
     B, T = x.v.shape[:2]
     offsets = requests.cu_seqlens
@@ -119,29 +166,34 @@ def live_lengths(x: Tokens, requests: Requests) -> tuple[Tensor, Tensor]:
 
 def _repeats(values: Tensor) -> Tensor:
     """Marks each value that stands earlier along the last dimension too."""
-    ordered, at = values.sort(stable=True)
+    ordered, order = values.sort(stable=True)
     again = ordered.diff(prepend=ordered[..., :1] - 1) == 0
-    return again.scatter(-1, at, again)
+    return again.scatter(-1, order, again)
 
 
-def check_values(op: str, bank: Tensor, x: Tokens, requests: Requests) -> None:
-    """Raises for a bad index value anywhere but in padding. This reads the tensors."""
-    check, (B, T), S = Checker(op, bank.device), x.v.shape[:2], bank.shape[-2]
+def _check_rows(
+    op: str, pool: Tensor, rows: Tensor, requests: Requests[Tensor], lengths: Tensor
+) -> None:
+    owned = (rows >= 0) & (rows != requests.pad_row)
+    check_entries(op, "rows", rows, owned & (rows >= len(pool)), f"below {len(pool)}")
+    shared = (lengths > 0) & _repeats(rows.where(lengths > 0, -1))
+    check_entries(op, "rows", rows, shared, "to be its request's own")
+    if (commit := requests.commit) is not None:
+        bad = owned & ((commit < 0) | (commit > lengths))
+        check_entries(op, "commit", commit, bad, "from 0 to the request's length")
+
+
+def check_values(op: str, bank: Tensor, x: Tokens[Tensor], requests: Requests[Tensor]) -> None:
+    """Raises for a bad index value anywhere but in padding."""
+    B, T = x.v.shape[:2]
+    S = bank.shape[-2]
     if requests.cu_seqlens is not None:
-        check.offsets("cu_seqlens", requests.cu_seqlens, "T", T)
+        check_offsets(op, "cu_seqlens", requests.cu_seqlens, "T", T)
     starts, lengths = live_lengths(x, requests)
-    if (rows := requests.rows) is not None:
-        owned = (rows >= 0) & (rows != requests.pad_row)
-        live = lengths > 0
-        check.entries("rows", rows, owned & (rows >= len(bank)), f"below {len(bank)}")
-        check.entries(
-            "rows", rows, live & _repeats(rows.where(live, -1)), "to be its request's own"
-        )
-        if (commit := requests.commit) is not None:
-            bad = owned & ((commit < 0) | (commit > lengths))
-            check.entries("commit", commit, bad, "from 0 to the request's length")
+    if requests.rows is not None:
+        _check_rows(op, bank, requests.rows, requests, lengths)
 
     live = covered(starts, starts + lengths, B * T).view(B, T, 1, 1)
     for name, slots in (("k_idx", x.k_idx), ("q_idx", x.q_idx)):
-        check.entries(name, slots, live & ((slots < 0) | (slots >= S)), f"from 0 to {S - 1}")
-    check.entries("k_idx", x.k_idx, live & _repeats(x.k_idx), "to be written once by its token")
+        check_entries(op, name, slots, live & ((slots < 0) | (slots >= S)), f"from 0 to {S - 1}")
+    check_entries(op, "k_idx", x.k_idx, live & _repeats(x.k_idx), "to be written once by its token")

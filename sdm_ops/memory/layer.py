@@ -1,159 +1,56 @@
 """The sparse delta memory layer. Its parameter names are those of the published checkpoints."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..runtime.checks import Checker
-from .inputs import MAX_ENTRIES, Tokens
-from .ops import _memory_project, _memory_reset, memory_scan, memory_step, product_key_topk
-from .project import starts
+from ..runtime.checks import error_message
+from .config import MemoryConfig
+from .inputs import PROJECTION_ALIGNMENT, Tokens, first_columns
+from .ops import _memory_reset, memory_scan, memory_step, product_key_topk
+from .projections import Projection, fused, init_normal
+from .scores import Activation, batch_norm, widened
 
-# Those of torch.nn's activations that keep their input's shape and need no argument or parameter.
-_UNSUITED = {"GLU", "MultiheadAttention", "PReLU", "Softmax2d", "Threshold"}
-_ACTIVATIONS = {*nn.modules.activation.__all__, "Identity", "l2_normalize"} - _UNSUITED
-
-
-@dataclasses.dataclass
-class MemoryConfig:
-    """The shape and options of a `SparseDeltaMemory`. docs/memory.md describes each field."""
-
-    dim: int
-    num_heads: int = 1
-    slots_per_head: int = 10000
-    num_writes: int = 64
-    num_reads: int = 64
-    product_key_factor_dims: Sequence[int] | None = None
-    read_act: str = "Softmax"
-    write_act: str = "Softmax"
-    read_act_scale: float = 1.0
-    write_act_scale: float = 1.0
-    normalize_readings: bool = False
-    norm_eps: float = 1e-6
-    output_gate: bool = False
-    backprop_on_memory: bool = True
-    query_batchnorm: bool = False
-    key_weighted_decay: bool = False
-    A_init_range: tuple[float, float] = (0.0, 16.0)
-
-    def __post_init__(self) -> None:
-        most, factors = min(MAX_ENTRIES, self.slots_per_head), self.product_key_factor_dims
-        rules = {
-            "num_heads": (self.num_heads > 0, "to be positive"),
-            "dim": (
-                self.dim > 0 and self.dim % max(self.num_heads, 1) == 0,
-                f"to be a positive multiple of num_heads={self.num_heads}",
-            ),
-            "slots_per_head": (
-                most > 0
-                and min(self.factors) > 0
-                and math.prod(self.factors) == self.slots_per_head,
-                f"to be the product of product_key_factor_dims={factors}"
-                if factors
-                else "to be a square, unless product_key_factor_dims is given",
-            ),
-            "num_writes": (0 < self.num_writes <= most, f"from 1 to {most}"),
-            "num_reads": (0 < self.num_reads <= most, f"from 1 to {most}"),
-            "read_act": (self.read_act in _ACTIVATIONS, f"among {sorted(_ACTIVATIONS)}"),
-            "write_act": (self.write_act in _ACTIVATIONS, f"among {sorted(_ACTIVATIONS)}"),
-            "A_init_range": (0 <= self.A_init_range[0] <= self.A_init_range[1], "to rise from 0"),
-        }
-        for name, (holds, expected) in rules.items():
-            if not holds:
-                got = getattr(self, name)
-                raise ValueError(f"MemoryConfig: expected {name} {expected}, got {got!r}")
-
-    @property
-    def factors(self) -> list[int]:
-        """The sizes of the product key's factors."""
-        return list(self.product_key_factor_dims or [math.isqrt(self.slots_per_head)] * 2)
+# Pickles of 0.1.0 look for these here, and for MemoryConfig.
+_Projection, _Activation = Projection, Activation
 
 
-def _init_normal(weight: Tensor, dim: int) -> None:
-    std = dim**-0.5
-    nn.init.trunc_normal_(weight, std=std, a=-3 * std, b=3 * std)
+class _Projected(NamedTuple):
+    """The results of the input projections, each `[B, T, .]`."""
+
+    write_scores: Tensor
+    read_scores: Tensor
+    v: Tensor
+    decay_logits: Tensor
+    beta_logits: Tensor
+    gate_logits: Tensor | None = None
 
 
-class _Projection(nn.Linear):
-    """Initialises itself, so that resetting the modules of a model in any order gives the same."""
+class _Selected(NamedTuple):
+    """The chosen slots, and their weights."""
 
-    def reset_parameters(self) -> None:
-        _init_normal(self.weight, self.in_features)
-        nn.init.zeros_(self.bias)
-
-
-def _side_by_side(x: Tensor, layers: Sequence[nn.Module]) -> Tensor | None:
-    """The layers' results from one launch, unless something has wrapped, hooked or cast them."""
-    weights, biases = [], []
-    for layer in layers:
-        if type(layer) is not _Projection or layer._forward_hooks or layer._forward_pre_hooks:
-            return None
-        weights.append(layer.weight)
-        biases.append(layer.bias)
-    plain = (type(t) is nn.Parameter and t.dtype == x.dtype for t in (*weights, *biases))
-    if not all(plain) or any(t.device != x.device for t in weights) or x.is_meta:
-        return None
-    if (
-        torch.is_autocast_enabled(x.device.type)
-        and torch.get_autocast_dtype(x.device.type) != x.dtype
-    ):
-        return None
-    return _memory_project(x.flatten(0, 1), weights, biases).unflatten(0, x.shape[:2])
-
-
-class _Activation(nn.Module):
-    """Turns the selected scores into weights."""
-
-    def __init__(self, name: str, scale: float) -> None:
-        super().__init__()
-        self.scale = scale if name == "Softmax" else 1.0
-        self.function: Callable[[Tensor], Tensor] | None = None
-        if name in ("Softmax", "Softmin", "LogSoftmax"):
-            self.function = getattr(nn, name)(dim=-1)
-        elif name != "l2_normalize":
-            self.function = getattr(nn, name)()
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = _widened(x)
-        if self.function is None:
-            return x / (torch.linalg.vector_norm(x, dim=-1, keepdim=True) + 1e-12)
-        return self.function(x if self.scale == 1.0 else x * self.scale)
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def _batch_norm(norm: nn.BatchNorm1d, x: Tensor, live: Tensor | None, serving: bool) -> Tensor:
-    """`norm` over the tokens, leaving padding out. Serving uses the running statistics."""
-    rows = x.flatten(0, 1)
-    if not serving and (live is None or not norm.training):
-        return norm(rows).view_as(x)
-    mean, variance, seen = norm.running_mean, norm.running_var, norm.num_batches_tracked
-    assert mean is not None and variance is not None and seen is not None
-    if live is None or serving:
-        return F.batch_norm(rows, mean, variance, norm.weight, norm.bias, eps=norm.eps).view_as(x)
-    live = live.flatten(0, 1)
-    count = live.sum().clamp(min=1)
-    batch_mean = (_widened(rows) * live).sum(0) / count
-    squares = ((rows - batch_mean).square() * live).sum(0)
-    with torch.no_grad():
-        seen += 1
-        rate = (count > 1) * (1 / seen if norm.momentum is None else norm.momentum)
-        mean += rate * (batch_mean - mean)
-        variance += rate * (squares / (count - 1).clamp(min=1) - variance)
-    scale = norm.weight * (squares / count + norm.eps).rsqrt()
-    return ((x - batch_mean) * scale + norm.bias).to(x.dtype)
+    slots: Tensor
+    weights: Tensor
 
 
 class SparseDeltaMemory(nn.Module):
     """A sequence mixer on `[B, T, dim]` whose state is a large bank of slots, sparsely addressed.
 
     Train with `layer(x)`. Serve with `layer.step(x, pool, rows)` on a pool from `layer.new_pool`.
+    It follows autocast, and loads the published checkpoints.
+
+    Args:
+        config: The shape and options.
+
+    Example:
+        >>> layer = SparseDeltaMemory(MemoryConfig(64, 2, 256, num_writes=8, num_reads=8))
+        >>> x, pool = torch.randn(1, 5, 64), layer.new_pool(1)
+        >>> torch.allclose(layer.step(x, pool, torch.tensor([0])), layer(x), atol=1e-5)
+        True
     """
 
     def __init__(self, config: MemoryConfig) -> None:
@@ -164,17 +61,17 @@ class SparseDeltaMemory(nn.Module):
         self.A_log, self.dt_bias = nn.Parameter(torch.empty(H)), nn.Parameter(torch.empty(H))
         learned = config.backprop_on_memory
         self.memory = nn.Parameter(torch.empty(H * S, dim // H)) if learned else None
-        self.Wq_read, self.Wk_write = _Projection(dim, scores), _Projection(dim, scores)
-        self.Wv_write = _Projection(dim, dim)
-        self.a_proj, self.b_proj = _Projection(dim, H), _Projection(dim, H)
-        self.Wo = _Projection(dim, dim)
-        self.Wog = _Projection(dim, dim) if config.output_gate else None
+        self.Wq_read, self.Wk_write = Projection(dim, scores), Projection(dim, scores)
+        self.Wv_write = Projection(dim, dim)
+        self.a_proj, self.b_proj = Projection(dim, H), Projection(dim, H)
+        self.Wo = Projection(dim, dim)
+        self.Wog = Projection(dim, dim) if config.output_gate else None
         normalize = config.normalize_readings
         self.readings_norm = nn.LayerNorm(dim // H, eps=config.norm_eps) if normalize else None
         self.query_bn = nn.BatchNorm1d(scores) if config.query_batchnorm else None
         self.key_bn = nn.BatchNorm1d(scores) if config.query_batchnorm else None
-        self._read_act = _Activation(config.read_act, config.read_act_scale)
-        self._write_act = _Activation(config.write_act, config.write_act_scale)
+        self._read_act = Activation(config.read_act, config.read_act_scale)
+        self._write_act = Activation(config.write_act, config.write_act_scale)
         self._reset_own_parameters()
 
     def reset_parameters(self) -> None:
@@ -191,14 +88,25 @@ class SparseDeltaMemory(nn.Module):
         step = torch.empty_like(rate).uniform_(math.log(0.001), math.log(0.1)).exp()
         self.dt_bias.copy_(step.expm1().log())
         if self.memory is not None:
-            _init_normal(self.memory, self.config.dim)
+            init_normal(self.memory, self.config.dim)
 
     def no_weight_decay(self) -> set[str]:
         """The names of the parameters that an optimiser should not decay."""
         return {"A_log", "dt_bias"}
 
     def forward(self, x: Tensor, cu_seqlens: Tensor | None = None) -> Tensor:
-        """Each row of `x`, or each document of `cu_seqlens`, starts from the initial bank."""
+        """For training: each row of `x`, or each document, starts from the initial bank.
+
+        Args:
+            x: `[B, T, dim]`.
+            cu_seqlens: `[N + 1]`: packs documents into one row. Later tokens are padding.
+
+        Returns:
+            `[B, T, dim]`, with zeros for padding.
+
+        Raises:
+            ValueError: For a wrong shape, and as `memory_scan` does.
+        """
         self._check(x)
         live = None
         if cu_seqlens is not None:
@@ -217,7 +125,21 @@ class SparseDeltaMemory(nn.Module):
         cu_seqlens: Tensor | None = None,
         commit: Tensor | None = None,
     ) -> Tensor:
-        """Continues each request from `pool[rows[i]]`, in place, as `memory_step` does."""
+        """For serving, with no gradient: continues each request from its bank, in place.
+
+        Args:
+            x: `[B, T, dim]`.
+            pool: `[P, H, S, D]`, from `new_pool`.
+            rows: `[N]`: each request's row of the pool. A negative one is padding.
+            cu_seqlens: `[N + 1]`: makes one row of tokens into ragged requests.
+            commit: `[N]`: only a request's first `commit[i]` tokens reach the pool.
+
+        Returns:
+            `[B, T, dim]`, with zeros for padding.
+
+        Raises:
+            ValueError: For a wrong shape, and as `memory_step` does.
+        """
         self._check(x)
         tokens, gate = self._project(x, None, serving=True)
         y = memory_step(pool, rows, *tokens, cu_seqlens, commit)
@@ -243,8 +165,8 @@ class SparseDeltaMemory(nn.Module):
 
     def _check(self, x: Tensor) -> None:
         if x.dim() != 3 or x.shape[-1] != self.config.dim:
-            check, expected = Checker("SparseDeltaMemory", x.device), f"dim={self.config.dim}"
-            raise ValueError(check.error("x", f"of shape [B, T, {expected}]", list(x.shape)))
+            expected = f"of shape [B, T, dim={self.config.dim}]"
+            raise ValueError(error_message("SparseDeltaMemory", "x", expected, list(x.shape)))
 
     def _bank(self) -> Tensor:
         H, S = self.config.num_heads, self.config.slots_per_head
@@ -252,49 +174,56 @@ class SparseDeltaMemory(nn.Module):
             return self.Wo.bias.new_zeros(self.config.dim // H).expand(H, S, -1)
         return self.memory.view(H, S, -1)
 
+    def _input_projections(self, x: Tensor, serving: bool) -> tuple[_Projected, Tensor | None]:
+        """Also returns the write and read scores as one tensor, if they lie side by side."""
+        layers = [self.Wk_write, self.Wq_read, self.Wv_write, self.a_proj, self.b_proj]
+        if self.Wog is not None:
+            layers.append(self.Wog)
+        joined = fused(x, layers) if serving else None
+        if joined is None:
+            return _Projected(*[layer(x) for layer in layers]), None
+        widths = [layer.out_features for layer in layers]
+        parts = zip(first_columns(widths), widths, strict=False)
+        projected = _Projected(*[joined.narrow(-1, first, width) for first, width in parts])
+        adjacent = widths[0] % PROJECTION_ALIGNMENT == 0
+        return projected, joined.narrow(-1, 0, 2 * widths[0]) if adjacent else None
+
+    def _select(self, scores: Tensor, count: int, activation: Activation) -> _Selected:
+        columns = sum(self._factors)
+        by_head = scores.view(*scores.shape[:-1], scores.shape[-1] // columns, columns)
+        values, slots = product_key_topk(by_head, self._factors, count)
+        return _Selected(slots, activation(values))
+
+    def _selects_alike(self) -> bool:
+        config = self.config
+        reads = (config.num_reads, config.read_act, config.read_act_scale)
+        writes = (config.num_writes, config.write_act, config.write_act_scale)
+        return reads == writes and not config.query_batchnorm
+
     def _project(
         self, x: Tensor, live: Tensor | None, serving: bool
-    ) -> tuple[Tokens, Tensor | None]:
-        """Also returns the output gate's logits."""
-        config, H, gates = (
-            self.config,
-            self.config.num_heads,
-            [] if self.Wog is None else [self.Wog],
-        )
-        layers = [self.Wk_write, self.Wq_read, self.Wv_write, self.a_proj, self.b_proj, *gates]
-        joined = _side_by_side(x, layers) if serving else None
-        if joined is None:
-            keys, queries, v, a, b, *gate = (layer(x) for layer in layers)
+    ) -> tuple[Tokens[Tensor], Tensor | None]:
+        """The op's arguments, and the output gate's logits."""
+        config, H = self.config, self.config.num_heads
+        projected, both_scores = self._input_projections(x, serving)
+        if both_scores is not None and self._selects_alike():  # one top-k then serves for both
+            both = self._select(both_scores, config.num_writes, self._write_act)
+            k_idx, q_idx = both.slots.chunk(2, -2)
+            k, q = both.weights.chunk(2, -2)
         else:
-            spans = zip(starts([layer.weight for layer in layers]), layers, strict=False)
-            keys, queries, v, a, b, *gate = (joined.narrow(-1, i, n.out_features) for i, n in spans)
+            write_scores, read_scores = projected.write_scores, projected.read_scores
+            if self.key_bn is not None and self.query_bn is not None:
+                write_scores = batch_norm(self.key_bn, write_scores, live, serving)
+                read_scores = batch_norm(self.query_bn, read_scores, live, serving)
+            k_idx, k = self._select(write_scores, config.num_writes, self._write_act)
+            q_idx, q = self._select(read_scores, config.num_reads, self._read_act)
 
-        def select(scores: Tensor, norm: nn.BatchNorm1d | None, count: int) -> tuple[Tensor, ...]:
-            if norm is not None:
-                scores = _batch_norm(norm, scores, live, serving)
-            return product_key_topk(
-                scores.unflatten(-1, (-1, sum(self._factors))), self._factors, count
-            )
-
-        reads = (config.num_reads, config.read_act, config.read_act_scale, False)
-        writes = (
-            config.num_writes,
-            config.write_act,
-            config.write_act_scale,
-            config.query_batchnorm,
-        )
-        if joined is not None and reads == writes and keys.shape[-1] % 32 == 0:  # neighbours
-            values, slots = select(joined[..., : 2 * keys.shape[-1]], None, config.num_writes)
-            (k, q), (k_idx, q_idx) = self._write_act(values).split(H, -2), slots.split(H, -2)
-        else:
-            k, k_idx = select(keys, self.key_bn, config.num_writes)
-            q, q_idx = select(queries, self.query_bn, config.num_reads)
-            k, q = self._write_act(k), self._read_act(q)
-        g = -_widened(self.A_log).exp() * F.softplus(_widened(a) + self.dt_bias)
+        g = -widened(self.A_log).exp() * F.softplus(widened(projected.decay_logits) + self.dt_bias)
         if config.key_weighted_decay:
             g = g[..., None] * k
-        tokens = Tokens(k_idx, k, v.unflatten(-1, (H, -1)), _widened(b).sigmoid(), g, q_idx, q)
-        return tokens, gate[0] if gate else None
+        v = projected.v.view(*x.shape[:2], H, projected.v.shape[-1] // H)
+        beta = widened(projected.beta_logits).sigmoid()
+        return Tokens(k_idx, k, v, beta, g, q_idx, q), projected.gate_logits
 
     def _output(self, y: Tensor, gate: Tensor | None, live: Tensor | None, serving: bool) -> Tensor:
         if self.readings_norm is not None:
@@ -302,6 +231,6 @@ class SparseDeltaMemory(nn.Module):
         y = y.flatten(-2)
         if gate is not None:
             y = y * gate.sigmoid()
-        joined = _side_by_side(y, [self.Wo]) if serving else None
+        joined = fused(y, [self.Wo]) if serving else None
         y = self.Wo(y) if joined is None else joined[..., : self.config.dim]
         return y if live is None else y.where(live, 0)

@@ -1,7 +1,4 @@
-"""The memory ops: for each, its schema, its fake and its autograd formula.
-
-docs/memory.md is their reference.
-"""
+"""The memory ops. docs/memory.md is their reference."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,46 +6,71 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime import checks
-from ..runtime.library import op
-from ..runtime.sizes import ceil_div
-from . import backward, forward, inputs, project, reference, step, tiles, topk
-from .inputs import Requests, Tokens
+from ..runtime.autograd import Formula
+from ..runtime.call import Call
+from ..runtime.op import LIBRARY, define, op
+from . import inputs, reference
+from .chunk.backward import plan_scan_backward
+from .chunk.forward import plan_scan
+from .inputs import Gradients, Requests, Residuals, Tokens
+from .project import plan_project
+from .step import plan_reset, plan_step
+from .tiles import operand_dtype
+from .topk import plan_topk, plan_topk_backward
 
 
-def _topk_outputs(scores: Tensor, factors: Sequence[int], k: int) -> tuple[Tensor, Tensor]:
-    inputs.check_topk(scores, factors, k)
-    shape = (*scores.shape[:-1], k)
-    return scores.new_empty(shape), scores.new_empty(shape, dtype=torch.int32)
-
-
-def _topk_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.factors = inputs[1]
+def _save_for_topk(ctx: Any, arguments: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.factors = arguments[1]
     ctx.save_for_backward(output[1])
+    ctx.set_materialize_grads(False)
 
 
-def _topk_gradients(ctx: Any, d_values: Tensor, _: None) -> tuple[Tensor, None, None]:
-    return _product_key_topk_backward(d_values, ctx.saved_tensors[0], ctx.factors), None, None
+def _topk_gradients(ctx: Any, d_values: Tensor | None, _: None) -> tuple[Tensor, ...]:
+    if d_values is None:
+        return ()
+    return (_product_key_topk_backward(d_values, ctx.saved_tensors[0], ctx.factors),)
 
 
-@op(_topk_outputs, save=_topk_save, gradients=_topk_gradients)
-def product_key_topk(scores: Tensor, factors: Sequence[int], k: int) -> tuple[Tensor, Tensor]:
-    """The best `k` slots of a product key, as `(values, slots)` in ascending order of slot.
+@op(gradients=Formula(_save_for_topk, _topk_gradients))
+def product_key_topk(
+    call: Call, scores: Tensor, factors: Sequence[int], k: int
+) -> tuple[Tensor, Tensor]:
+    """The exact best `k` slots of a product key.
 
-    `scores [..., sum(factors)]` holds a score for each column of each factor. A slot is one column
-    of every factor, numbered row-major, and scores their sum. `values` is differentiable.
+    A slot is one column of every factor, numbered row-major, and scores the sum of theirs. Ties
+    fall as in the published layer, and NaN counts as `-inf`.
+
+    Args:
+        scores: `[..., sum(factors)]`, bfloat16, float16 or float32: each factor's columns in turn.
+        factors: The factors' sizes, whose product is at most 2^31.
+        k: From 1 to 256.
+
+    Returns:
+        `values [..., k]`, which is differentiable, and int32 `slots [..., k]`, in ascending order
+        of slot.
+
+    Raises:
+        ValueError: For a wrong shape, `factors` or `k`.
+        TypeError: For a wrong dtype.
+
+    Example:
+        >>> product_key_topk(torch.tensor([0.0, 1.0, 30.0, 10.0, 20.0]), [2, 3], 2)
+        (tensor([30., 31.]), tensor([0, 3], dtype=torch.int32))
     """
-    values, slots = _topk_outputs(scores, factors, k)
-    if not checks.uses_kernels(scores):
-        return reference.topk(scores, factors, k)
-    topk.topk(scores, tuple(factors), values, slots)
+    inputs.check_topk(call.check, scores, factors, k)
+    shape = (*scores.shape[:-1], k)
+    values, slots = call.empty(shape, scores.dtype), call.empty(shape, torch.int32)
+    call.fill(reference.topk, plan_topk, values, slots, scores, factors)
     return values, slots
 
 
-@op(lambda d_values, _, factors: d_values.new_empty(*d_values.shape[:-1], sum(factors)))
-def _product_key_topk_backward(d_values: Tensor, slots: Tensor, factors: Sequence[int]) -> Tensor:
-    path = topk if checks.uses_kernels(slots) else reference
-    return path.topk_backward(d_values, slots, tuple(factors))
+@op(title="product_key_topk's backward")
+def _product_key_topk_backward(
+    call: Call, d_values: Tensor, slots: Tensor, factors: Sequence[int]
+) -> Tensor:
+    d_scores = call.empty((*d_values.shape[:-1], sum(factors)), d_values.dtype)
+    call.fill(reference.topk_backward, plan_topk_backward, d_scores, d_values, slots, factors)
+    return d_scores
 
 
 def memory_scan(
@@ -63,48 +85,66 @@ def memory_scan(
     cu_seqlens: Tensor | None = None,
     return_bank: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Runs the memory over whole sequences, for training. Returns `(y, final_bank)`.
+    """Runs the sparse gated delta rule over whole sequences, for training.
 
-    `bank` is `[H, S, D]` or `[B, H, S, D]` and is not changed. `k_idx, k` are `[B, T, H, W]`;
-    `q_idx, q` are `[B, T, H, R]`; `v, y` are `[B, T, H, D]`; `beta` is `[B, T, H]`; `g` is
-    `[B, T, H]` or `[B, T, H, W]`. `cu_seqlens` packs documents into one row, each starting from
-    `bank`. `final_bank` is empty without `return_bank`.
+    It changes nothing, and is differentiable in all its floats. For each token and head::
+
+        M[k_idx] *= exp(g)
+        M[k_idx] += k * beta * (v - k @ M[k_idx])
+        y = q @ M[q_idx]
+
+    Args:
+        bank: The initial `M`: `[H, S, D]` for all rows, or `[B, H, S, D]`, in `v`'s dtype or a
+            wider one.
+        k_idx: `[B, T, H, W]`, int32 or int64: the distinct slots that a token writes, up to 256.
+        k: `[B, T, H, W]`. Floats are bfloat16, float16 or float32.
+        v: `[B, T, H, D]`.
+        beta: `[B, T, H]`.
+        g: The log-decay, at most 0: `[B, T, H]`, or `[B, T, H, W]` for one for each write.
+        q_idx: `[B, T, H, R]`: the slots that it then reads, up to 256.
+        q: `[B, T, H, R]`.
+        cu_seqlens: `[N + 1]`: packs documents into one row, each starting from `bank`. Tokens past
+            the last offset are padding.
+        return_bank: Whether to return the final banks. It does not go with `cu_seqlens`.
+
+    Returns:
+        `y`, like `v`, and `final_bank [B, H, S, D]`, which is empty without `return_bank`.
+
+    Raises:
+        ValueError: For a wrong shape or device, and on the CPU for a bad index value. On a GPU a
+            bad index value makes its rows NaN.
+        TypeError: For a wrong dtype.
+
+    Example:
+        >>> slot, one = torch.zeros(1, 3, 1, 1, dtype=torch.int32), torch.ones(1, 3, 1, 1)
+        >>> beta, g = torch.full((1, 3, 1), 0.5), torch.zeros(1, 3, 1)
+        >>> y, _ = memory_scan(torch.zeros(1, 4, 1), slot, one, 2 * one, beta, g, slot, one)
+        >>> y.flatten().tolist()
+        [1.0, 1.5, 1.75]
     """
     arguments = (bank, k_idx, k, v, beta, g, q_idx, q, cu_seqlens, return_bank)
     return torch.ops.sdm.memory_scan.default(*arguments)
 
 
-def _scan_outputs(bank: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    x, (cu_seqlens, return_bank) = Tokens(*arguments[:7]), arguments[7:]
-    inputs.check_scan(bank, x, cu_seqlens, return_bank)
-    B, T, H, D = x.v.shape
-    final = bank.new_empty((B, *bank.shape[-3:]) if return_bank else (0,))
-    kept = (B, H, T if checks.uses_kernels(bank) else 0)
-    u = x.v.new_empty(*kept, D, dtype=tiles.work_dtype(x.v))
-    return x.v.new_empty(x.v.shape), final, u, x.v.new_empty(kept, dtype=torch.float32)
-
-
-def _by_rows(bank: Tensor) -> Tensor:
-    return bank if bank.stride(-1) == 1 else bank.contiguous()
-
-
-def _scan_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.return_bank = inputs
-    ctx.save_for_backward(*tensors, *output[2:])
-    ctx.mark_non_differentiable(*output[2 if ctx.return_bank else 1 :])
+def _save_for_scan(ctx: Any, arguments: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    *tensors, ctx.return_bank = arguments
+    _, final, *residuals = output
+    ctx.save_for_backward(*tensors, *residuals)
+    ctx.mark_non_differentiable(*residuals, *[] if ctx.return_bank else [final])
     ctx.set_materialize_grads(False)
 
 
 def _scan_gradients(ctx: Any, dy: Tensor | None, d_final: Tensor | None, *_: Any) -> Any:
     saved = ctx.saved_tensors
-    dy = torch.zeros_like(saved[3]) if dy is None else dy
+    dy = torch.zeros_like(Tokens(*saved[1:8]).v) if dy is None else dy
     arguments: Any = (*saved, dy, d_final if ctx.return_bank else None)
     d_bank, dk, dv, d_beta, dg, dq = _memory_scan_backward(*arguments)
-    return d_bank, None, dk, dv, d_beta, dg, None, dq, None, None
+    return d_bank, None, dk, dv, d_beta, dg, None, dq
 
 
-@op(_scan_outputs, save=_scan_save, gradients=_scan_gradients)
+@op(gradients=Formula(_save_for_scan, _scan_gradients), title="memory_scan")
 def _memory_scan_forward(
+    call: Call,
     bank: Tensor,
     k_idx: Tensor,
     k: Tensor,
@@ -116,22 +156,26 @@ def _memory_scan_forward(
     cu_seqlens: Tensor | None,
     return_bank: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Also returns what the backward needs: the scaled residuals u, and their units."""
+    """`memory_scan`, and the `Residuals` that its backward needs."""
     x = Tokens(k_idx, k, v, beta, g, q_idx, q)
-    y, final, u, units = _scan_outputs(bank, *x, cu_seqlens, return_bank)
-    if checks.checks_values(bank):
-        inputs.check_values("memory_scan", bank, x, Requests(cu_seqlens))
-    banks = final.copy_(bank) if return_bank else _by_rows(bank).expand(len(v), -1, -1, -1)
-    if not checks.uses_kernels(bank):
-        y = reference.scan(banks, x, cu_seqlens, in_place=return_bank)
-    elif y.numel():
-        del u  # only its shape was of use
-        u, units = forward.scan(banks, x, cu_seqlens, y, in_place=return_bank)
-    return y, final, u, units
+    inputs.check_scan(call.check, bank, x, cu_seqlens, return_bank)
+    call.check_values(inputs.check_values, bank, x, Requests(cu_seqlens))
+    B, T, H, D = v.shape
+    y = call.empty(v.shape, v.dtype)
+    final = call.empty((B, *bank.shape[-3:]) if return_bank else (0,), bank.dtype)
+    kept_shape = (B, H, T if call.check.uses_kernels else 0)
+    kept = Residuals(
+        call.empty((*kept_shape, D), operand_dtype(v.dtype)), call.empty(kept_shape, torch.float32)
+    )
+    call.run(
+        reference.scan, plan_scan, y, final if return_bank else None, kept, bank, x, cu_seqlens
+    )
+    return y, final, kept.u, kept.scales
 
 
-@op(lambda bank, *rest: [t.new_empty(t.shape) for t in (bank, *Tokens(*rest[:7]).floats())])
+@op(title="memory_scan's backward")
 def _memory_scan_backward(
+    call: Call,
     bank: Tensor,
     k_idx: Tensor,
     k: Tensor,
@@ -146,37 +190,27 @@ def _memory_scan_backward(
     dy: Tensor,
     d_final: Tensor | None,
 ) -> list[Tensor]:
-    """The gradients of bank, k, v, beta, g and q."""
-    x = Tokens(k_idx, k, v, beta, g, q_idx, q)
-    if not checks.uses_kernels(bank):
-        return reference.scan_backward(bank, x, cu_seqlens, dy, d_final)
-    if v.numel():
-        return backward.scan_backward(_by_rows(bank), x, cu_seqlens, u, u_units, dy, d_final)
-    d_bank, *grads = (t.new_zeros(t.shape) for t in (bank, *x.floats()))
-    return [d_bank if d_final is None else d_bank.copy_(d_final.sum_to_size(bank.shape)), *grads]
+    """The gradients of bank, k, v, beta, g and q. `u` and `u_units` are the `Residuals`."""
+    x, kept = Tokens(k_idx, k, v, beta, g, q_idx, q), Residuals(u, u_units)
+    out = Gradients._make(call.empty(like.shape, like.dtype) for like in (bank, *x.floats()))
+    call.run(
+        reference.scan_backward, plan_scan_backward, out, bank, x, cu_seqlens, kept, dy, d_final
+    )
+    return list(out)
 
 
-torch.library.define(
-    "sdm::memory_scan",
-    torch.library.infer_schema(memory_scan, mutates_args=()),
-    tags=[torch.Tag.pt2_compliant_tag],
-)
-
-
-@torch.library.impl("sdm::memory_scan", "CompositeImplicitAutograd")
-def _scan_without_saved(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _scan_without_residuals(*arguments: Any) -> tuple[Tensor, Tensor]:
     # The dispatcher leaves off trailing arguments that have their default.
     return _memory_scan_forward(*arguments, *(None, False)[len(arguments) - 8 :])[:2]
 
 
-def _step_output(pool: Tensor, rows: Tensor, *arguments: Any) -> Tensor:
-    x, options = Tokens(*arguments[:7]), arguments[7:]
-    inputs.check_step(pool, x, Requests(*options)._replace(rows=rows))
-    return x.v.new_empty(x.v.shape)
+define(memory_scan)
+LIBRARY.impl("memory_scan", _scan_without_residuals, "CompositeImplicitAutograd")
 
 
-@op(_step_output, mutates=["pool"])
+@op(mutates=["pool"])
 def memory_step(
+    call: Call,
     pool: Tensor,
     rows: Tensor,
     k_idx: Tensor,
@@ -190,49 +224,56 @@ def memory_step(
     commit: Tensor | None = None,
     pad_row: int = -1,
 ) -> Tensor:
-    """Runs the memory for serving, updating `pool [P, H, S, D]` in place. Returns `y`.
+    """Runs the memory for serving, prefill and decode alike, in place. It has no gradient.
 
-    Request `i` owns `pool[rows[i]]`; a negative row, or `pad_row`, is padding. The other tensors
-    are as in `memory_scan`: `B` requests of `T` tokens, or one row made ragged by `cu_seqlens`.
-    With `commit`, only the first `commit[i]` tokens of request `i` reach the pool.
+    The tensors from `k_idx` to `q` are as in `memory_scan`: `B` requests of `T` tokens.
+
+    Args:
+        pool: `[P, H, S, D]`: a bank for each request, with a last stride of 1.
+        rows: `[N]`: request `i` continues from `pool[rows[i]]`. A negative row is padding.
+        cu_seqlens: `[N + 1]`: makes one row of tokens, `B = 1`, into ragged requests.
+        commit: `[N]`: only a request's first `commit[i]` tokens reach the pool, though `y` covers
+            them all. This verifies drafts in speculative decoding.
+        pad_row: One more row number that means padding.
+
+    Returns:
+        `y`, like `v`, with zeros for padding.
+
+    Raises:
+        ValueError: For a wrong shape, stride or device, and on the CPU for a bad index value. On a
+            GPU a bad index value writes nothing, and makes its rows NaN.
+        TypeError: For a wrong dtype.
+
+    Example:
+        >>> slot, one = torch.zeros(1, 1, 1, 1, dtype=torch.int32), torch.ones(1, 1, 1, 1)
+        >>> token = slot, one, 2 * one, torch.full((1, 1, 1), 0.5), torch.zeros(1, 1, 1), slot, one
+        >>> pool, rows = torch.zeros(2, 1, 4, 1), torch.tensor([1])
+        >>> [memory_step(pool, rows, *token).item() for _ in range(3)]
+        [1.0, 1.5, 1.75]
     """
     x = Tokens(k_idx, k, v, beta, g, q_idx, q)
     requests = Requests(cu_seqlens, commit, pad_row, rows)
-    y = _step_output(pool, rows, *x, cu_seqlens, commit, pad_row)
-    if checks.checks_values(pool):
-        inputs.check_values("memory_step", pool, x, requests)
-    if not checks.uses_kernels(pool):
-        return reference.step(pool, x, requests)
-    if y.numel():
-        step.step(pool, x, requests, y)
+    inputs.check_step(call.check, pool, x, requests)
+    call.check_values(inputs.check_values, pool, x, requests)
+    y = call.empty(v.shape, v.dtype)
+    call.fill(reference.step, plan_step, y, pool, x, requests)
     return y
 
 
-@op(inputs.check_reset, mutates=["pool"])
-def _memory_reset(pool: Tensor, rows: Tensor, bank: Tensor) -> None:
+@op(mutates=["pool"], title="reset_rows")
+def _memory_reset(call: Call, pool: Tensor, rows: Tensor, bank: Tensor) -> None:
     """Sets `pool[rows] = bank`, skipping negative rows."""
-    inputs.check_reset(pool, rows, bank)
-    if checks.checks_values(pool):
-        check = checks.Checker("reset_rows", pool.device)
-        check.entries("rows", rows, rows >= len(pool), f"below {len(pool)}")
-    if checks.uses_kernels(pool):
-        step.reset(pool, rows, bank)
-    else:
-        pool[rows[rows >= 0]] = bank.to(pool.dtype)
+    inputs.check_reset(call.check, pool, rows, bank)
+    call.check_values(inputs.check_reset_rows, pool, rows)
+    call.fill(reference.reset, plan_reset, pool, rows, bank)
 
 
-def _joined(x: Tensor, weights: Sequence[Tensor], _: Sequence[Tensor]) -> Tensor:
-    return x.new_empty(x.shape[0], project.starts(weights)[-1])
-
-
-@op(_joined)
-def _memory_project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Tensor:
-    """The results of several linear layers on `x [tokens, dim]`, from `project.starts` on."""
-    out = _joined(x, weights, biases)
-    if checks.uses_kernels(x) and x.dtype in checks.HALVES and len(x) <= project.FEW_TOKENS:
-        project.project(out, x, weights, biases)
-        return out
-    for first, weight, bias in zip(project.starts(weights), weights, biases, strict=False):
-        out[:, first + len(weight) : first + ceil_div(len(weight), 32) * 32] = 0
-        torch.addmm(bias, x, weight.T, out=out[:, first : first + len(weight)])
+@op(title="SparseDeltaMemory.step")
+def _memory_project(
+    call: Call, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]
+) -> Tensor:
+    """Several linear layers on `x [tokens, dim]`, side by side from `inputs.first_columns` on."""
+    width = inputs.first_columns([weight.shape[0] for weight in weights])[-1]
+    out = call.empty((x.shape[0], width), x.dtype)
+    call.fill(reference.project, plan_project, out, x, weights, biases)
     return out

@@ -1,57 +1,87 @@
-"""Several linear layers on the same few tokens, in one launch, since launches bound a step."""
+"""Plans several linear layers on the same few tokens as one launch, since launches bound a step."""
 
 from collections.abc import Sequence
 
-import torch
-import triton
 import triton.language as tl
-from torch import Tensor
 
-from ..runtime.sizes import aligned_rows, ceil_div
+from ..runtime.builder import PlanBuilder
+from ..runtime.dtypes import HALVES
+from ..runtime.sizes import ceil_div
+from ..runtime.spec import TensorSpec
+from ..runtime.triton_kernel import triton_kernel
+from . import reference
+from .inputs import first_columns
 
-FEW_TOKENS = 128  # past this, cuBLAS is quicker even with a launch for each layer
-
-
-def starts(weights: Sequence[Tensor]) -> list[int]:
-    """Each layer's first column in the joined result, and the result's width."""
-    columns = [0]
-    for weight in weights:
-        columns.append(columns[-1] + ceil_div(weight.shape[0], 32) * 32)
-    return columns
+_MAX_TOKENS = 128  # past this, cuBLAS is quicker even with a launch for each layer
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _project(  # type: ignore[no-untyped-def]
-    out, x, weights, biases, tokens, out_stride, x_stride, K: tl.constexpr, STARTS: tl.constexpr,
-    WIDTHS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+@triton_kernel(varying=["tokens"])
+def fused_projection(  # type: ignore[no-untyped-def]
+    out, x, weights, biases, tokens, out_stride, x_stride,
+    K: tl.constexpr, FIRST_COLUMNS: tl.constexpr, WIDTHS: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """BM tokens by BN columns for each program. Bound by the latency of reading the weights."""
-    column = tl.program_id(0) * BN
-    weight, bias, first, width = weights[0], biases[0], column, tl.full((), WIDTHS[0], tl.int32)
+    """A program owns BLOCK_M tokens by BLOCK_N columns. Bound by the latency of the weights."""
+    tiles_across: tl.constexpr = FIRST_COLUMNS[len(weights)] // BLOCK_N
+    column = tl.program_id(0) % tiles_across * BLOCK_N
+    tile_row = tl.program_id(0) // tiles_across
+
+    # Find the layer that has this column.
+    weight = weights[0]
+    bias = biases[0]
+    column_in_layer = column
+    width = tl.full((), WIDTHS[0], tl.int32)
     for layer in tl.static_range(1, len(weights)):
-        if column >= STARTS[layer]:
-            weight, bias = weights[layer], biases[layer]
-            first, width = column - STARTS[layer], tl.full((), WIDTHS[layer], tl.int32)
-    i, j = tl.program_id(1).to(tl.int64) * BM + tl.arange(0, BM), first + tl.arange(0, BN)
-    total = tl.full((BM, BN), 0, tl.float32)
-    for start in range(0, K, BK):
-        k = start + tl.arange(0, BK)
-        left = tl.load(x + i[:, None] * x_stride + k, (i[:, None] < tokens) & (k < K), 0.0)
-        right = tl.load(
-            weight + j[:, None].to(tl.int64) * K + k, (j[:, None] < width) & (k < K), 0.0
-        )
-        total = tl.dot(left, right.T, total)
-    total += tl.load(bias + j, j < width, 0.0).to(tl.float32)
-    out += i[:, None] * out_stride + column + tl.arange(0, BN)
-    tl.store(out, total.to(out.dtype.element_ty), i[:, None] < tokens)
+        if column >= FIRST_COLUMNS[layer]:
+            weight = weights[layer]
+            bias = biases[layer]
+            column_in_layer = column - FIRST_COLUMNS[layer]
+            width = tl.full((), WIDTHS[layer], tl.int32)
+
+    i = tile_row.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    j = column_in_layer + tl.arange(0, BLOCK_N)
+    acc = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
+    for first_k in range(0, K, BLOCK_K):
+        k = first_k + tl.arange(0, BLOCK_K)
+        x_tile = tl.load(x + i * x_stride + k, (i < tokens) & (k < K), 0.0)
+        weight_rows = weight + j[:, None].to(tl.int64) * K
+        weight_tile = tl.load(weight_rows + k, (j[:, None] < width) & (k < K), 0.0)
+        acc = tl.dot(x_tile, weight_tile.T, acc)
+    acc += tl.load(bias + j, j < width, 0.0).to(tl.float32)
+    out += i * out_stride + column + tl.arange(0, BLOCK_N)
+    tl.store(out, acc.to(out.dtype.element_ty), i < tokens)
 
 
-def project(out: Tensor, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> None:
-    (tokens, K), x = x.shape, aligned_rows(x)
-    BM, BN, BK = (16, 16, 256) if tokens <= 16 else (64, 32, 128)
-    with torch.cuda.device_of(out):
-        _project[(out.shape[1] // BN, ceil_div(tokens, BM))](
-            out, x, *(tuple(t.contiguous() for t in given) for given in (weights, biases)), tokens,
-            out.stride(0), x.stride(0), K, tuple(starts(weights)), tuple(map(len, weights)),
-            BM, BN, BK, num_warps=4, num_stages=4,
-        )  # fmt: skip
+def plan_project(
+    plan: PlanBuilder,
+    out: TensorSpec,
+    x: TensorSpec,
+    weights: Sequence[TensorSpec],
+    biases: Sequence[TensorSpec],
+) -> None:
+    tokens, K = x.shape
+    if x.dtype not in HALVES or tokens > _MAX_TOKENS:
+        plan.call(reference.project, out, x, weights, biases)
+        return
+    x = plan.aligned_rows(x)
+    widths = tuple(weight.shape[0] for weight in weights)
+    block_m, block_n, block_k = (16, 16, 256) if tokens <= 16 else (64, 32, 128)
+    launch = fused_projection(
+        out.shape[1] // block_n * ceil_div(tokens, block_m),
+        warps=4,
+        stages=4,
+        out=out,
+        x=x,
+        weights=tuple(map(plan.contiguous, weights)),
+        biases=tuple(map(plan.contiguous, biases)),
+        tokens=tokens,
+        out_stride=out.strides[0],
+        x_stride=x.strides[0],
+        K=K,
+        FIRST_COLUMNS=tuple(first_columns(widths)),
+        WIDTHS=widths,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        BLOCK_K=block_k,
+    )
+    plan.launch(launch)

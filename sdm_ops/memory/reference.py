@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .inputs import Requests, Tokens, live_lengths
+from .inputs import Gradients, Requests, Residuals, Tokens, first_columns, live_lengths
 
 
 @functools.cache
@@ -26,7 +26,8 @@ def _best(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return values.gather(-1, at), at
 
 
-def topk(scores: Tensor, factors: Sequence[int], k: int) -> tuple[Tensor, Tensor]:
+def topk(out_values: Tensor, out_slots: Tensor, scores: Tensor, factors: Sequence[int]) -> None:
+    k = out_slots.shape[-1]
     wide = scores.to(torch.promote_types(scores.dtype, torch.float32))
     ranked = [_best(factor.flip(-1), k) for factor in wide.split(list(factors), -1)]
     values, slots = ranked[0][0], factors[0] - 1 - ranked[0][1]
@@ -37,16 +38,24 @@ def topk(scores: Tensor, factors: Sequence[int], k: int) -> tuple[Tensor, Tensor
         values = values.to(scores.dtype).to(wide.dtype)
         slots = slots.gather(-1, i[at]) * size + size - 1 - flipped.gather(-1, j[at])
     slots, at = slots.sort()
-    return values.gather(-1, at).to(scores.dtype).contiguous(), slots.int().contiguous()
+    out_values.copy_(values.gather(-1, at))
+    out_slots.copy_(slots)
 
 
-def topk_backward(d_values: Tensor, slots: Tensor, factors: Sequence[int]) -> Tensor:
+def topk_backward(out: Tensor, d_values: Tensor, slots: Tensor, factors: Sequence[int]) -> None:
     wide = d_values.to(torch.promote_types(d_values.dtype, torch.float32))
     d_scores = wide.new_zeros(*slots.shape[:-1], sum(factors))
     for f, size in enumerate(factors):
         columns = slots.long() // math.prod(factors[f + 1 :]) % size
         d_scores.scatter_add_(-1, sum(factors[:f]) + columns, wide)
-    return d_scores.to(d_values.dtype)
+    out.copy_(d_scores)
+
+
+def project(out: Tensor, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> None:
+    starts = first_columns([len(weight) for weight in weights])
+    for first, end, weight, bias in zip(starts, starts[1:], weights, biases, strict=False):
+        out[:, first + len(weight) : end] = 0
+        torch.addmm(bias, x, weight.T, out=out[:, first : first + len(weight)])
 
 
 def _mix(weights: Tensor, rows: Tensor) -> Tensor:
@@ -57,13 +66,19 @@ def _dots(rows: Tensor, vector: Tensor) -> Tensor:
     return (rows * vector[..., None, :]).sum(-1)
 
 
-class _Loop:
+class _TokenLoop:
     """The token loop, over all sequences side by side.
 
     Each sequence works on its own copy, in float32 or wider, of just the rows that it touches.
     """
 
-    def __init__(self, banks: Tensor, x: Tokens, requests: Requests, lengths: Tensor | None = None):
+    def __init__(
+        self,
+        banks: Tensor,
+        x: Tokens[Tensor],
+        requests: Requests[Tensor],
+        lengths: Tensor | None = None,
+    ):
         starts, whole = live_lengths(x, requests)
         lengths = whole if lengths is None else whole.minimum(lengths)
         H, S = banks.shape[1:3]
@@ -86,7 +101,7 @@ class _Loop:
         dtypes = [t.dtype for t in (banks, *x.floats())]
         dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
         self.table = banks[self.origin].to(dtype)
-        k, v, beta, g, q = (self.take(t).to(dtype) for t in x.with_g_per_write().floats())
+        k, v, beta, g, q = (self.take(t).to(dtype) for t in x._replace(g=x.g_per_write()).floats())
         k_at, q_at = at.split([k.shape[-1], q.shape[-1]], -1)
         self.counts = position.bincount().tolist()
         columns = (self.split(t) for t in (k_at, k, v, beta, g, q_at, q))
@@ -105,7 +120,7 @@ class _Loop:
             out.flatten(0, 1)[self.tokens] = torch.cat(list(steps)).to(like.dtype)
         return out
 
-    def write(self, x: Tokens) -> tuple[Tensor, Tensor]:
+    def write(self, x: Tokens[Tensor]) -> tuple[Tensor, Tensor]:
         """One token's writes. Returns the rows as they were, and the residual."""
         old = self.table[x.k_idx]
         rows = old * x.g.exp()[..., None]
@@ -150,37 +165,51 @@ class _Loop:
         banks[self.origin] = self.table.to(banks.dtype)
 
 
-def scan(banks: Tensor, x: Tokens, cu_seqlens: Tensor | None, in_place: bool) -> Tensor:
-    """The readings from `banks [B, H, S, D]`, which keep the writes if `in_place`."""
-    loop = _Loop(banks, x, Requests(cu_seqlens))
-    y = loop.forward()
-    if in_place:
-        loop.store(banks)
-    return y
+def scan(
+    y: Tensor,
+    final: Tensor | None,
+    _: Residuals[Tensor],
+    bank: Tensor,
+    x: Tokens[Tensor],
+    cu_seqlens: Tensor | None,
+) -> None:
+    banks = bank.expand(len(x.v), -1, -1, -1) if final is None else final.copy_(bank)
+    loop = _TokenLoop(banks, x, Requests(cu_seqlens))
+    y.copy_(loop.forward())
+    if final is not None:
+        loop.store(final)
 
 
 def scan_backward(
-    bank: Tensor, x: Tokens, cu_seqlens: Tensor | None, dy: Tensor, d_final: Tensor | None
-) -> list[Tensor]:
-    """The gradients of bank, k, v, beta, g and q."""
+    out: Gradients[Tensor],
+    bank: Tensor,
+    x: Tokens[Tensor],
+    cu_seqlens: Tensor | None,
+    _: Residuals[Tensor],
+    dy: Tensor,
+    d_final: Tensor | None,
+) -> None:
     banks = bank.expand(len(x.v), -1, -1, -1)
-    loop = _Loop(banks, x, Requests(cu_seqlens))
+    loop = _TokenLoop(banks, x, Requests(cu_seqlens))
     d_banks = loop.table.new_zeros(banks.shape)
     if d_final is not None:
         d_banks.copy_(d_final)
     d_table = d_banks[loop.origin]
-    grads = loop.backward(dy, d_table)
+    for gradient, found in zip(out[1:], loop.backward(dy, d_table), strict=True):
+        gradient.copy_(found)
     d_banks[loop.origin] = 0
     d_banks.index_put_(loop.origin, d_table, accumulate=True)
-    return [(d_banks if bank.dim() == 4 else d_banks.sum(0)).to(bank.dtype), *grads]
+    out.bank.copy_(d_banks if bank.dim() == 4 else d_banks.sum(0))
 
 
-def step(pool: Tensor, x: Tokens, requests: Requests) -> Tensor:
-    """The readings, with the writes left in `pool`."""
-    loop = _Loop(pool, x, requests)
-    y = loop.forward()
+def step(y: Tensor, pool: Tensor, x: Tokens[Tensor], requests: Requests[Tensor]) -> None:
+    loop = _TokenLoop(pool, x, requests)
+    y.copy_(loop.forward())
     if requests.commit is not None:
-        loop = _Loop(pool, x, requests, requests.commit.clamp(min=0))
+        loop = _TokenLoop(pool, x, requests, requests.commit.clamp(min=0))
         loop.forward()
     loop.store(pool)
-    return y
+
+
+def reset(pool: Tensor, rows: Tensor, bank: Tensor) -> None:
+    pool[rows[rows >= 0]] = bank.to(pool.dtype)

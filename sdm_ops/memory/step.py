@@ -1,88 +1,94 @@
-"""Serving: a few tokens go through the recurrence itself, and more through the chunked form."""
+"""Plans serving: a few tokens go through the recurrence, and more through the chunked form."""
 
 import itertools
 
-import torch
-from torch import Tensor
-
-from ..runtime.cuda import Launch, kernel, warps
-from .forward import sweep
+from ..runtime.builder import PlanBuilder
+from ..runtime.cuda_kernel import cuda_kernel
+from ..runtime.spec import TensorSpec
+from . import tiles
+from .chunk.forward import plan_sweep
+from .chunk.prepare import prepare
+from .chunk.records import Sweep
+from .decode import plan_decode
 from .inputs import Requests, Tokens
-from .plan import Plan, locate
-from .tiles import chunk_size, entry_macros, input_macros, vector_width
+from .sequences import find_sequences
 
-_FEW_TOKENS = 16
-_WINDOW = 65536  # tokens times streams planned at once, which bounds prefill's working memory
-
-
-def _decode(pool: Tensor, x: Tokens, requests: Requests, y: Tensor) -> None:
-    (P, H, S, D), (B, T), (offsets, commit, pad_row, rows) = pool.shape, x.v.shape[:2], requests
-    assert rows is not None
-    lanes = 8 if T == 1 else 16
-    vec = vector_width(pool, lanes)
-    places = None if offsets is None else locate(x, requests, P)
-    deltas = None if commit is None else torch.empty_like(y, dtype=torch.float32)
-    kernel(
-        "memory/decode.cu",
-        "decode",
-        **entry_macros(x),
-        **input_macros(x),
-        Bank=pool.dtype,
-        VEC=vec,
-        LANES=lanes,
-        Row=rows.dtype,
-        Count=(rows if commit is None else commit).dtype,
-        LOCATED=places is not None,
-        ONE_TOKEN=T == 1,
-        DRAFTS=commit is not None,
-    )(
-        Launch((B if places is None else T) * H * -(-D // (lanes * vec)), 256, early=True),
-        *(pool, rows, places, *x.with_g_per_write(), y),
-        *(T, H, S, D, x.k.shape[-1], x.q.shape[-1], P, pad_row, commit, deltas),
-    )
+MAX_DECODE_TOKENS = 16
+_LIKELY_DRAFT_TOKENS = 8  # for each request
+_MAX_LIKELY_DRAFT_BATCH = 1024
+_WINDOW = 65536  # tokens times streams prepared at once, which bounds prefill's working memory
+_LONG_CHUNK = 1024
+_MAX_RESET_WARPS = 2**24
 
 
-def _prefill(pool: Tensor, x: Tokens, places: Tensor, y: Tensor) -> None:
-    (B, T, H, W), S = x.k.shape, pool.shape[2]
-    C = chunk_size(T, S, W, pool.shape[3])
-    height = max(1, _WINDOW // (H * C))
-    length = max(1, _WINDOW // (B * H * C)) * C
+def _token_windows(T: int, C: int, streams: int) -> list[range]:
+    cuts = {*range(0, T, max(1, _WINDOW // (streams * C)) * C), T}
     # A few tokens past the last whole chunk are cheaper as a window with small chunks.
-    cuts = {*range(0, T, length), T, T - T % C if C >= 1024 and T % C <= C // 4 else T}
-    for top, part in itertools.product(range(0, B, height), itertools.pairwise(sorted(cuts))):
-        window = slice(top, top + height), slice(*part)
-        tokens = Tokens(*(t[window[0]] for t in x))
-        plan = Plan(tokens, places[window[0]], S, range(*part), in_place=True)
-        sweep(plan, pool, x.v[window], y[window], in_place=True)
-        del plan
+    if C >= _LONG_CHUNK and T % C <= C // 4:
+        cuts.add(T - T % C)
+    return [range(*ends) for ends in itertools.pairwise(sorted(cuts))]
 
 
-def _are_short(T: int, requests: Requests) -> bool:
+def _plan_prefill(
+    plan: PlanBuilder, y: TensorSpec, pool: TensorSpec, x: Tokens[TensorSpec], sequences: TensorSpec
+) -> None:
+    B, T, H, W = x.k.shape
+    _, _, S, D = pool.shape
+    C = tiles.chunk_size(T, S, W, D)
+    rows_at_once = max(1, _WINDOW // (H * C))
+    for top in range(0, B, rows_at_once):
+        rows = slice(top, top + rows_at_once)
+        tokens = x if rows_at_once >= B else Tokens._make(tensor[rows] for tensor in x)
+        for window in _token_windows(T, C, B * H):
+            prepared = prepare(plan, tokens, sequences[rows], S, Sweep.IN_PLACE, window)
+            part = rows, slice(window.start, window.stop)
+            plan_sweep(plan, y[part], pool, x.v[part], prepared)
+
+
+def _are_short(T: int, requests: Requests[TensorSpec]) -> bool:
     """A guess for a ragged batch, whose lengths are on the device. Either path is right."""
     if requests.cu_seqlens is None:
-        return T <= _FEW_TOKENS
-    count = len(requests.cu_seqlens) - 1
+        return T <= MAX_DECODE_TOKENS
+    count = requests.cu_seqlens.shape[0] - 1
     longest = T - (count - 1)  # unless some are empty
-    likely_drafts = requests.commit is not None and min(_FEW_TOKENS // 2 * count, 1024) >= T
-    return longest <= _FEW_TOKENS or likely_drafts
+    most_for_drafts = min(_LIKELY_DRAFT_TOKENS * count, _MAX_LIKELY_DRAFT_BATCH)
+    return longest <= MAX_DECODE_TOKENS or (requests.commit is not None and most_for_drafts >= T)
 
 
-def step(pool: Tensor, x: Tokens, requests: Requests, y: Tensor) -> None:
-    """Fills `y` and updates `pool`."""
+def plan_step(
+    plan: PlanBuilder,
+    y: TensorSpec,
+    pool: TensorSpec,
+    x: Tokens[TensorSpec],
+    requests: Requests[TensorSpec],
+) -> None:
     P, _, S, _ = pool.shape
     if _are_short(x.v.shape[1], requests):
-        _decode(pool, x, requests, y)
+        plan_decode(plan, y, pool, x, requests)
         return
     if requests.commit is not None:
-        # Read all the tokens without writing, then write the committed ones.
-        sweep(Plan(x, locate(x, requests, P), S), pool, x.v, y, in_place=False)
-        y = torch.empty_like(y)
-    _prefill(pool, x, locate(x, requests, P, trim=True), y)
+        # Read all the tokens without writing, and then write the committed ones.
+        prepared = prepare(plan, x, find_sequences(plan, x, requests, P), S, Sweep.READ_ONLY)
+        plan_sweep(plan, y, pool, x.v, prepared)
+        y = plan.empty(y.shape, y.dtype)
+    _plan_prefill(plan, y, pool, x, find_sequences(plan, x, requests, P, drop_drafts=True))
 
 
-def reset(pool: Tensor, rows: Tensor, bank: Tensor) -> None:
+def plan_reset(plan: PlanBuilder, pool: TensorSpec, rows: TensorSpec, bank: TensorSpec) -> None:
     P, H, S, D = pool.shape
-    total = len(rows) * H * S
-    kernel("memory/reset.cu", "reset", Bank=pool.dtype, Value=bank.dtype, Row=rows.dtype)(
-        warps(min(total, 2**24)), pool, rows, bank, total, P, H, S, D
+    jobs = rows.shape[0] * H * S
+    reset = cuda_kernel(
+        "memory/reset.cu", "reset_rows", Bank=pool.dtype, Value=bank.dtype, Row=rows.dtype
     )
+    launch = reset.over_warps(
+        min(jobs, _MAX_RESET_WARPS),
+        pool=pool,
+        rows=rows,
+        bank=bank,
+        jobs=jobs,
+        pool_rows=P,
+        H=H,
+        S=S,
+        D=D,
+    )
+    plan.launch(launch)

@@ -1,44 +1,84 @@
-"""Launches the product-key top-k kernels."""
+"""Plans product-key top-k and its gradient."""
 
 import functools
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..runtime.cuda import Kernel, kernel, warps
-from ..runtime.sizes import power_of_two
+from ..runtime.builder import PlanBuilder
+from ..runtime.cuda_kernel import CudaKernel, cuda_kernel
+from ..runtime.sizes import next_power_of_two
+from ..runtime.spec import TensorSpec
 from .reference import rank_pairs
+
+_MAX_TILE = 256  # columns that a warp sorts at once
+
+
+def _listed(numbers: Sequence[int]) -> str:
+    return ",".join(map(str, numbers))
 
 
 @functools.cache
-def _kernel(name: str, dtype: torch.dtype, factors: tuple[int, ...], k: int) -> Kernel:
-    kept = max(32, power_of_two(k))
-    return kernel(
+def _topk_kernel(dtype: torch.dtype, factors: tuple[int, ...], k: int) -> CudaKernel:
+    padded_k = max(32, next_power_of_two(k))
+    return cuda_kernel(
         "memory/topk.cu",
-        name,
+        "product_key_topk",
+        pdl=True,
         Score=dtype,
         K=k,
-        FACTORS=",".join(map(str, factors)),
-        Key="unsigned" if dtype.itemsize == 2 and math.prod(factors) <= 2**16 else "u64",
-        KEPT=kept,
-        TILE=max(kept, min(256, power_of_two(max(factors)))),
-        PAIRS=",".join(str(i * 256 + j) for i, j in rank_pairs(k)),
+        FACTORS=_listed(factors),
+        SortKey="unsigned" if dtype.itemsize == 2 and math.prod(factors) <= 2**16 else "u64",
+        PADDED_K=padded_k,
+        TILE=max(padded_k, min(_MAX_TILE, next_power_of_two(max(factors)))),
+        RANK_PAIRS=_listed([i * 256 + j for i, j in rank_pairs(k)]),
     )
 
 
-def topk(scores: Tensor, factors: tuple[int, ...], values: Tensor, slots: Tensor) -> None:
-    inner, rows = max(1, torch.atleast_2d(scores).shape[-2]), math.prod(scores.shape[:-1])
-    select = _kernel("topk", scores.dtype, factors, slots.shape[-1])
-    select(
-        warps(rows, early=True), scores.reshape(-1, inner, sum(factors)), rows, inner, values, slots
+def plan_topk(
+    plan: PlanBuilder,
+    values: TensorSpec,
+    slots: TensorSpec,
+    scores: TensorSpec,
+    factors: Sequence[int],
+) -> None:
+    # The rows keep two strides, so that a slice of a wider projection needs no copy.
+    *lead, columns = scores.shape
+    rows, inner_rows = math.prod(lead), lead[-1] if lead else 1
+    launch = _topk_kernel(scores.dtype, tuple(factors), slots.shape[-1]).over_warps(
+        rows,
+        scores=plan.reshape(scores, rows // inner_rows, inner_rows, columns),
+        rows=rows,
+        inner_rows=inner_rows,
+        values=values,
+        slots=slots,
     )
+    plan.launch(launch)
 
 
-def topk_backward(d_values: Tensor, slots: Tensor, factors: tuple[int, ...]) -> Tensor:
-    k = slots.shape[-1]
-    rows = d_values.reshape(-1, k)
-    d_scores = rows.new_zeros(len(rows), sum(factors))
-    spread = _kernel("topk_backward", rows.dtype, factors, k)
-    spread(warps(len(rows)), rows, slots.contiguous(), len(rows), d_scores)
-    return d_scores.view(*slots.shape[:-1], sum(factors))
+def plan_topk_backward(
+    plan: PlanBuilder,
+    d_scores: TensorSpec,
+    d_values: TensorSpec,
+    slots: TensorSpec,
+    factors: Sequence[int],
+) -> None:
+    rows, k = math.prod(slots.shape[:-1]), slots.shape[-1]
+    backward = cuda_kernel(
+        "memory/topk_backward.cu",
+        "product_key_topk_backward",
+        Score=d_values.dtype,
+        K=k,
+        FACTORS=_listed(factors),
+    )
+    plan.call(Tensor.zero_, d_scores)
+    launch = backward.over_warps(
+        rows,
+        d_values=plan.reshape(d_values, rows, k),
+        slots=plan.contiguous(slots),
+        rows=rows,
+        d_scores=d_scores.view(rows, d_scores.shape[-1]),
+    )
+    plan.launch(launch)

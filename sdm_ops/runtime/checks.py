@@ -1,112 +1,103 @@
-"""Argument checks whose messages name the op, the argument, what was expected and what came."""
+"""Checks of shapes, dtypes and strides. Messages name the op, the argument and the fault."""
 
-import contextlib
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .sizes import leading_strides
-
-E4M3 = torch.float8_e4m3fn
-HALVES = (torch.bfloat16, torch.float16)
-FLOATS = (*HALVES, torch.float32, torch.float64)
-INDICES = (torch.int32, torch.int64)
+from .backend import uses_kernels
 
 
-_reference_only = False
+def is_known(condition: Any) -> bool:
+    """Whether `condition` holds, for every value of any symbolic sizes in it.
+
+    A check on a traced size would become a guard, which a data-dependent size cannot give. The real
+    call checks it anyway.
+    """
+    if condition is True or condition is False:
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # imports SymPy
+
+    return statically_known_true(condition)
 
 
-@contextlib.contextmanager
-def reference_ops() -> Iterator[None]:
-    """Makes every thread run the references on CUDA tensors too, to check the kernels by them."""
-    global _reference_only
-    before, _reference_only = _reference_only, True
-    try:
-        yield
-    finally:
-        _reference_only = before
-
-
-def uses_kernels(tensor: Tensor) -> bool:
-    """Whether an op on this tensor runs the kernels, and not the plain PyTorch reference."""
-    return tensor.is_cuda and not _reference_only
-
-
-def checks_values(tensor: Tensor) -> bool:
-    """Whether an op looks at index values on the host, which makes a GPU synchronise."""
-    return not uses_kernels(tensor) or os.environ.get("SDM_OPS_CHECK") == "1"
-
-
-def covered(starts: Tensor, ends: Tensor, size: int) -> Tensor:
-    """Marks each of `size` places that lies in some range."""
-    edges = torch.bincount(starts, minlength=size + 1) - torch.bincount(ends, minlength=size + 1)
-    return edges.cumsum(0)[:size] > 0
+def error_message(op: str, name: str, expected: str, got: object) -> str:
+    return f"{op}: expected {name} {expected}, got {got}"
 
 
 class Checker:
     """Checks the arguments of one call. A named dimension takes the first size seen for it."""
 
-    def __init__(self, op: str, device: torch.device) -> None:
-        self.op, self.device = op, device
+    def __init__(self, op: str, device: torch.device, kernels: bool | None = None) -> None:
+        self.op = op
+        self.device = device
+        self.uses_kernels = uses_kernels(device) if kernels is None else kernels
         self.sizes: dict[str, int] = {}
 
-    def error(self, name: str, expected: str, got: object) -> str:
-        return f"{self.op}: expected {name} {expected}, got {got}"
+    def error(self, name: str, expected: str, got: object) -> ValueError:
+        return ValueError(error_message(self.op, name, expected, got))
 
     def tensor(
         self, name: str, x: Tensor, dims: Sequence[str] | None, dtypes: Sequence[torch.dtype]
     ) -> None:
+        """`dims` names each dimension, or is None for any shape."""
         if x.device != self.device:
-            raise ValueError(self.error(name, f"on {self.device}", x.device))
-        self.dtype(name, x.dtype, dtypes, x)
-        if dims is not None and (
-            x.dim() != len(dims)
-            or any(self.sizes.setdefault(d, n) != n for d, n in zip(dims, x.shape, strict=True))
-        ):
+            raise self.error(name, f"on {self.device}", x.device)
+        self.dtype(name, x.dtype, dtypes)
+        if dims is not None and not self._matches(dims, x.shape):
             known = ", ".join(f"{d}={self.sizes[d]}" if d in self.sizes else d for d in dims)
-            raise ValueError(self.error(name, f"of shape [{known}]", list(x.shape)))
+            raise self.error(name, f"of shape [{known}]", list(x.shape))
 
-    def dtype(self, name: str, got: torch.dtype, dtypes: Sequence[torch.dtype], x: Tensor) -> None:
-        """float64 counts only where `x` runs no kernel."""
-        allowed = [t for t in dtypes if t != torch.float64 or not uses_kernels(x)]
-        if got not in allowed:
-            expected = f"on {x.device.type} to be {' or '.join(map(str, allowed))}"
-            raise TypeError(self.error(name, expected, got))
+    def _matches(self, dims: Sequence[str], shape: Sequence[int]) -> bool:
+        if len(dims) != len(shape):
+            return False
+        for dim, size in zip(dims, shape, strict=True):
+            expected = self.sizes.setdefault(dim, size)
+            if expected is not size and is_known(expected != size):
+                return False
+        return True
+
+    def dtype(self, name: str, got: torch.dtype, dtypes: Sequence[torch.dtype]) -> None:
+        """No kernel takes float64."""
+        if got not in dtypes or (got is torch.float64 and self.uses_kernels):
+            allowed = [str(t) for t in dtypes if t != torch.float64 or not self.uses_kernels]
+            expected = f"on {self.device.type} to be {' or '.join(allowed)}"
+            raise TypeError(error_message(self.op, name, expected, got))
 
     def within(self, name: str, value: int, low: int, high: int) -> None:
-        if not low <= value <= high:
-            raise ValueError(self.error(name, f"from {low} to {high}", value))
+        if is_known((value < low) | (value > high)):
+            raise self.error(name, f"from {low} to {high}", value)
 
-    def writable(self, name: str, x: Tensor) -> None:
-        """Refuses a tensor that kernels could not update in place, row by row."""
-        reach = 1
-        if x.numel() == 0:
+    def writable(self, name: str, x: Tensor, by_rows: bool = True) -> None:
+        """Refuses a tensor that kernels could not update in place, `by_rows` or by elements."""
+        shape, strides = x.shape, x.stride()
+        if _is_symbolic(x) or 0 in shape:
             return
-        for size, stride in sorted(zip(x.shape, x.stride(), strict=True), key=lambda d: d[1]):
+        reach = 1
+        for stride, size in sorted(zip(strides, shape, strict=True)):
             if size > 1 and stride < reach:
-                raise ValueError(self.error(name, "with no overlap", f"strides {x.stride()}"))
+                raise self.error(name, "with no overlap", f"strides {strides}")
             reach += (size - 1) * stride
-        if x.shape[-1] > 1 and x.stride(-1) != 1:
-            raise ValueError(self.error(name, "with a last stride of 1", f"strides {x.stride()}"))
+        if by_rows and shape[-1] > 1 and strides[-1] != 1:
+            raise self.error(name, "with a last stride of 1", f"strides {strides}")
 
     def aligned(self, name: str, x: Tensor, count: int) -> None:
-        """Refuses a tensor that kernels could not move `count` elements at a time."""
-        steps = (x.storage_offset(), *leading_strides(x))
-        if x.numel() and (x.stride(-1) != 1 or any(step % count for step in steps)):
+        """Refuses a tensor that kernels could not move `count` elements at a time.
+
+        In a plan, `storage_offset` follows the real address, whatever the tensor's storage is.
+        """
+        shape, strides = x.shape, x.stride()
+        if _is_symbolic(x) or 0 in shape:
+            return
+        start = int(x.storage_offset()) % count
+        odd_strides = [s for s, n in zip(strides[:-1], shape, strict=False) if s % count and n > 1]
+        if start or odd_strides or strides[-1] != 1:
             expected = f"with a last stride of 1, and rows that start at multiples of {count}"
-            got = f"strides {x.stride()} from offset {x.storage_offset()}"
-            raise ValueError(self.error(name, expected, got))
+            raise self.error(name, expected, f"strides {strides} from {start} past one")
 
-    def offsets(self, name: str, x: Tensor, dim: str, size: int) -> None:
-        """Raises unless `x` rises from 0 to at most `size`."""
-        bad = (x.diff(prepend=x[:1]) < 0) | (x > size)
-        bad[0] |= x[0] != 0
-        self.entries(name, x, bad, f"to rise from 0 to at most {dim}={size}")
 
-    def entries(self, name: str, x: Tensor, bad: Tensor, expected: str) -> None:
-        """Raises for the first entry of `x` that is `bad`."""
-        if bad.any():
-            at = bad.nonzero()[0].tolist()
-            raise ValueError(self.error(f"{name}{at}", expected, x[tuple(at)].item()))
+def _is_symbolic(x: Tensor) -> bool:
+    if not isinstance(x, Tensor):
+        return False
+    return any(isinstance(n, torch.SymInt) for n in (*x.shape, *x.stride(), x.storage_offset()))

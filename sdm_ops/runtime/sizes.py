@@ -1,32 +1,41 @@
-"""Arithmetic on sizes, strides and addresses."""
+"""Arithmetic on sizes and strides."""
 
-import math
+from collections.abc import Sequence
+from typing import TypeVar
 
-import torch
 from torch import Tensor
 
+_Size = TypeVar("_Size", int, Tensor)
 
-def ceil_div(a: int, b: int) -> int:
+
+def ceil_div(a: _Size, b: _Size | int) -> _Size:
     return (a + b - 1) // b
 
 
-def power_of_two(n: int) -> int:
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def next_power_of_two(n: int) -> int:
     """The least that is at least n."""
     return 1 << max(n - 1, 0).bit_length()
 
 
-def leading_strides(x: Tensor) -> list[int]:
-    """The strides that lead from one row to another."""
-    return [stride for stride, n in zip(x.stride()[:-1], x.shape, strict=False) if n > 1]
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+    """Those of a tensor with no gaps, whose dimensions lie in `order` from the outermost."""
+    strides = [0] * len(shape)
+    stride = 1
+    for dim in reversed(order or range(len(shape))):
+        strides[dim] = stride
+        stride *= shape[dim] or 1
+    return tuple(strides)
 
 
-def alignment(x: Tensor) -> int:
-    """The most bytes, up to 16, that divide every row of `x` into aligned pieces."""
-    steps = (x.shape[-1], *leading_strides(x))
-    return math.gcd(16, x.data_ptr(), *(step * x.itemsize for step in steps))
-
-
-def aligned_rows(x: Tensor) -> Tensor:
-    """`x`, copied unless its rows can be read 16 bytes at a time."""
-    suits = x.stride(-1) == 1 and alignment(x) == 16
-    return x if suits else x.clone(memory_format=torch.contiguous_format)
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a tensor's first to its last, gaps included."""
+    elements = 1
+    for size, stride in zip(shape, strides, strict=True):
+        if size == 0:
+            return 0
+        elements += (size - 1) * stride
+    return elements

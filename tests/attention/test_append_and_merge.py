@@ -82,7 +82,8 @@ def test_any_merge(backend, dtype, parts, shape, layout):
 def test_a_warp_may_merge_a_whole_row(kernels, monkeypatch):
     outs, lses = (torch.randn(3, 2, 2, *size, device=kernels.device) for size in ([300], []))
     expected = sdm_ops.merge_attention(outs, lses)
-    monkeypatch.setattr("sdm_ops.attention.launch._MERGING_WARPS", 1)
+    monkeypatch.setattr("sdm_ops.attention.merge._MAX_WARPS", 1)
+    kernels.executor.plans.clear()
     for got, wanted in zip(sdm_ops.merge_attention(outs, lses), expected, strict=True):
         assert_same_bits(got, wanted)
 

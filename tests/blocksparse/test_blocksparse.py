@@ -122,11 +122,12 @@ def test_an_empty_row_and_column_get_zero_gradients(path):
 def test_a_full_row_and_column_are_cut_into_parts(path, mode):
     mask = torch.eye(64, dtype=torch.bool)[None].clone()
     mask[:, 9], mask[:, :, 60] = True, True
-    with mock.patch.object(index, "_LEAST_PART", 128):
+    with mock.patch.object(index, "_LEAST_SPLIT_K", 128):
         op, *_ = check(path.device, mode, mask, 16, 12)
-    tables = index.Index.open(op._blocks.index, op._blocks.sizes)
-    for strips in (tables.by_rows, tables.by_columns):
-        assert len(strips.joins) == 1 and (strips.tasks[:, 3] - strips.tasks[:, 2]).max() <= 32
+    tables = index.tables(op._blocks.index, index.Sizes(*op._blocks.sizes))
+    for side in ("row", "column"):
+        tasks = tables[f"{side}_tasks"]
+        assert len(tables[f"{side}_splits"]) == 1 and (tasks[:, 3] - tasks[:, 2]).max() <= 32
 
 
 def test_what_a_row_does_not_store_cannot_reach_it(path):

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 import sdm_ops
 from sdm_ops.gemm import tiles
 from sdm_ops.gemm.inputs import Mode
-from sdm_ops.runtime import cuda
+from sdm_ops.runtime.device import KNOWN_CARDS
 
 from ..compare import LAYOUTS, assert_same_bits, relayout
+from ..conftest import kernels_for
 from .oracle import assert_product, dequantize, make_operand
 
 WIDTHS, DEPTHS = st.sampled_from([16, 48, 144, 272, 576]), st.sampled_from([16, 128, 144, 528])
@@ -25,17 +26,20 @@ def placed(device, layout, *tensors):
     return [relayout(t.to(device), layout) for t in tensors]
 
 
-def forced(shape):
-    """Makes the Hopper kernel use one shape of tile wherever it can."""
+@contextlib.contextmanager
+def forced(backend, tile):
+    """Makes the Hopper kernel use one tile wherever it can."""
 
-    def choose(card, mode, groups, rows, N, steps, itemsize, original=tiles.choose):
-        config = tiles.fit(card, mode, itemsize, shape)
-        return config or original(card, mode, groups, rows, N, steps, itemsize)
+    def choose(card, work, itemsize, original=tiles.choose_tile):
+        return tile if tile and tile.suits(work.mode, itemsize) else original(card, work, itemsize)
 
-    return mock.patch.object(tiles, "choose", choose) if shape else contextlib.nullcontext()
+    if backend.kernels:
+        backend.executor.plans.clear()
+    with mock.patch.object(tiles, "choose_tile", choose):
+        yield
 
 
-SHAPES = st.none() | st.sampled_from(tiles.SHAPES)
+SHAPES = st.none() | st.sampled_from(tiles.TILES)
 
 
 def check_dense(device, M, N, K, dtype=torch.bfloat16, bias_dtype=None, layout="contiguous"):
@@ -60,7 +64,7 @@ def check_dense(device, M, N, K, dtype=torch.bfloat16, bias_dtype=None, layout="
     SHAPES,
 )
 def test_any_dense_product(path, M, N, K, dtype, bias_dtype, layout, shape):
-    with forced(shape):
+    with forced(path, shape):
         check_dense(path.device, M, N, K, dtype, bias_dtype, layout)
 
 
@@ -109,14 +113,14 @@ def check_grouped(device, sizes, N, K, by_row, padding=0, index=torch.int32, lay
     SHAPES,
 )
 def test_any_grouped_product(path, by_row, sizes, N, K, padding, index, layout, shape):
-    with forced(shape):
+    with forced(path, shape):
         check_grouped(path.device, sizes, N, K, by_row, padding, index, layout)
 
 
 @pytest.mark.parametrize("by_row", [False, True])
 @pytest.mark.parametrize("sizes", [[128, 130, 65], [162, 0, 83]])
 def test_each_row_gets_its_own_weights(path, sizes, by_row):
-    with forced(tiles.Shape(128, 256, pair=2)):
+    with forced(path, tiles.Tile(128, 256, multicast=2)):
         check_grouped(path.device, sizes, 144, 128, by_row)
 
 
@@ -146,7 +150,7 @@ def check_masked(device, M, counts, N, K, expected_rows=0, index=torch.int32, la
     SHAPES,
 )
 def test_any_masked_product(path, M, counts, N, K, expected_rows, index, layout, shape):
-    with forced(shape):
+    with forced(path, shape):
         check_masked(path.device, M, counts, N, K, expected_rows, index, layout)
 
 
@@ -176,14 +180,14 @@ def check_wgrad(device, M, N, K, ends=None, layout="contiguous"):
     SHAPES,
 )
 def test_any_weight_gradient(path, M, N, K, ends, layout, shape):
-    with forced(shape):
+    with forced(path, shape):
         check_wgrad(path.device, M, N, K, ends, layout)
 
 
 def test_sm_80_is_told_that_it_has_no_fp8(kernels):
     x = torch.ones(16, 16, device=kernels.device)
     operand = sdm_ops.fp8_quantize(x)
-    with mock.patch.object(cuda, "card", lambda device: cuda.Card(80, 108, 163 * 1024)):
+    with kernels_for("sm_80"):
         for call in (
             lambda: sdm_ops.fp8_linear(x, x),
             lambda: sdm_ops.fp8_wgrad(x, *operand, *operand),
@@ -195,15 +199,18 @@ def test_sm_80_is_told_that_it_has_no_fp8(kernels):
 @pytest.mark.parametrize("N", [16, 576, 2112, 4096, 7168, 32768])
 @pytest.mark.parametrize("steps", [1, 4, 16, 56, 128])
 def test_a_sweep_of_m_builds_at_most_a_dozen_kernels(N, steps):
-    card, sweep = cuda.Card(90, 132, 227 * 1024), [*range(1, 260), *range(260, 8193, 28)]
-    assert len({tiles.choose(card, Mode.DENSE, 1, M, N, steps, 2) for M in sweep}) <= 12
+    card, sweep = KNOWN_CARDS["sm_90"], [*range(1, 260), *range(260, 8193, 28)]
+    assert (
+        len({tiles.choose_tile(card, tiles.Workload(Mode.DENSE, 1, M, N, steps), 2) for M in sweep})
+        <= 12
+    )
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", tiles.SHAPES, ids=str)
+@pytest.mark.parametrize("shape", tiles.TILES, ids=str)
 def test_every_tile_is_right_and_repeats(kernels, shape):
     """With more tiles than SMs."""
-    with forced(shape):
+    with forced(kernels, shape):
         check_dense("cuda", 1300, 7184, 1040, bias_dtype=torch.bfloat16)
         a, b = (
             make_operand(1300, 1040, device="cuda"),

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import sdm_ops
-from sdm_ops.bench import memory as bench
-from sdm_ops.bench.timing import memory_bytes
 from sdm_ops.memory.inputs import Tokens
+from sdm_ops.tools.bench import memory as bench
+from sdm_ops.tools.bench.timing import memory_bytes
 
 from ..compare import assert_close, assert_same_bits, relative_error
 from . import oracle

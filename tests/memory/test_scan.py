@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sdm_ops
-from sdm_ops.memory import plan
+from sdm_ops.memory import tiles
 
 from ..compare import LAYOUTS, assert_close, assert_same_bits, relayout
 from . import oracle
@@ -133,7 +133,7 @@ def test_larger_shapes(backend, shape):
 
 @pytest.mark.parametrize("offsets", [None, [0, 20, 300, 390]])
 def test_bank_far_larger_than_a_chunk(kernels, monkeypatch, offsets):
-    monkeypatch.setattr(plan, "chunk_size", lambda *_: 128)
+    monkeypatch.setattr(tiles, "chunk_size", lambda *_: 128)
     shape = (1, 400, 2, 9000, 8, 8, 8)
     check_scan(kernels.device, make_bank(*shape[2:5]), make_tokens(*shape, skew=3), offsets)
 

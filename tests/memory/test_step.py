@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sdm_ops
-from sdm_ops.memory import plan, step
+from sdm_ops.memory import step
+from sdm_ops.memory.chunk import prepare
 
 from ..compare import LAYOUTS, assert_close, assert_same_bits, relayout
 from . import oracle
@@ -165,7 +166,7 @@ def test_a_few_tokens_past_a_chunk_get_a_window_of_their_own(kernels):
 
 
 def test_more_entries_than_the_sort_can_stage(kernels, monkeypatch):
-    monkeypatch.setattr(plan, "_SORT_WORDS", 512 + 300)
+    monkeypatch.setattr(prepare, "_SORT_WORDS", 512 + 300)
     check_step(kernels.device, make_bank(1, 1, 50, 8), [0], make_tokens(1, 200, 1, 50, 8, 4, 4))
 
 

@@ -1,0 +1,70 @@
+// What the producer and the consumers of one block of decode.cu share.
+//
+// A row is one query head of one token. A consumer warpgroup has ROWS of them, all of one KV head.
+//
+// Macros: those of scheduler.cuh and mma.cuh; Page, Sink (types); ROWS; CONSUMERS; STAGES;
+// K_BLOCKS, V_BLOCKS (the head sizes, in 64s); MLA (V is the first columns of K).
+#pragma once
+#include "attention/mma.cuh"
+#include "attention/scheduler.cuh"
+
+// A key or a value spans this many tiles of 128 bytes.
+constexpr int K_TILES = ceil_div(K_BLOCKS * int(sizeof(Cache)), 2);
+constexpr int V_TILES = ceil_div(V_BLOCKS * int(sizeof(Cache)), 2);
+constexpr int BLOCK_ROWS = ROWS * CONSUMERS;
+
+// `group` is GQA's query heads for each KV head, of which a block takes `per_block`.
+struct Heads {
+  int kv, group, per_block, key_size, value_size;
+};
+
+// Where a finished row goes, and what normalises it.
+struct alignas(16) Destination {
+  void* row;
+  float scale;
+};
+
+// For reductions across the warps of a consumer: a value for each warp and row.
+struct RowExchange {
+  float of_warp[4][ROWS];
+  float maximum[ROWS];
+};
+
+struct SharedStorage {
+  SwizzledTile<TILE_KEYS> kv[STAGES][const_max(K_TILES, V_TILES)];  // K and V take turns
+  SwizzledTile<ROWS> q[CONSUMERS][K_BLOCKS];
+  SwizzledTile<BLOCK_ROWS> p;
+  Destination destinations[BLOCK_ROWS];
+  RowExchange exchange[CONSUMERS];
+  float rescale_factors[BLOCK_ROWS];
+  Pipeline<STAGES> pipeline;
+};
+
+// This block's place in the grid.
+struct BlockPlace {
+  int worker;
+  int kv_head;
+  int first_head;  // within the GQA group
+
+  explicit BlockPlace(const Heads& heads) {
+    const int blocks_per_head = ceil_div(heads.group, heads.per_block);
+    const int blocks_per_worker = heads.kv * blocks_per_head;
+    worker = blockIdx.x / blocks_per_worker;
+    kv_head = blockIdx.x % blocks_per_worker / blocks_per_head;
+    first_head = blockIdx.x % blocks_per_head * heads.per_block;
+  }
+};
+
+// Eight threads copy `bytes` of a row across TILES tiles, and fill the rest with zeros.
+template <int TILES, int COPY_SIZE, int HEIGHT>
+void copy_row(SwizzledTile<HEIGHT>* to, int row, const void* from, int bytes) {
+  UNROLL
+  for (int tile = 0; tile < TILES; tile++) {
+    UNROLL
+    for (int part = 0; part < 128; part += 8 * COPY_SIZE) {
+      const int at = part + threadIdx.x % 8 * COPY_SIZE;
+      cp_async<COPY_SIZE>(to[tile].at(row, at), (const char*)from + at + tile * 128,
+                          at + tile * 128 < bytes);
+    }
+  }
+}

@@ -1,0 +1,19 @@
+// A layout as the products read it. blocksparse/index.py builds these records.
+//
+// A strip is 128 rows of the sparse matrix: one or several rows of blocks. Its entries are the
+// block columns in which any of them stores a block. A task is a run of one strip's entries. A long
+// strip is split into several tasks (split-K), whose partial results go to numbered slots.
+#pragma once
+
+constexpr int STRIP = 128;
+
+// A `slot` of -1 is a whole strip, which goes straight to the output.
+struct Task {
+  int head, strip, begin, end, slot;
+};
+
+// `rows` and `columns` are the sparse matrix's, in elements. `dense` is the product's free size,
+// which takes `dense_tiles` tiles. The rest count the layout's records.
+struct Problem {
+  int Z, H, rows, columns, dense, dense_tiles, blocks, tasks, entries, slots;
+};

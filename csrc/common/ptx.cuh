@@ -1,0 +1,96 @@
+// Inline PTX for arithmetic, loads and stores. The sources use no CUDA header, so NVRTC alone
+// builds them.
+#pragma once
+
+extern __shared__ __align__(16) unsigned char dynamic_shared[];
+
+inline float f16_bits_to_float(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+inline unsigned round_to_f16_pair(float low, float high) {
+  unsigned bits;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+inline unsigned round_to_bf16_pair(float low, float high) {
+  unsigned bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+inline unsigned multiply_f16_pairs(unsigned a, unsigned b) {
+  asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+inline float max_keeping_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Predicated loads of BYTES into `words`. Written in C++, a batch of conditional loads is split up
+// and waited for one by one.
+// clang-format off
+#define DEFINE_LOAD(name, policy)                                                           \
+  template <int BYTES>                                                                      \
+  void name(unsigned* words, const void* from, int predicate) {                             \
+    if constexpr (BYTES == 16) {                                                            \
+      asm volatile("{.reg .pred p; setp.ne.s32 p, %5, 0;"                                   \
+                   "@p ld.global" policy ".v4.b32 {%0,%1,%2,%3}, [%4];}"                    \
+                   : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])         \
+                   : "l"(from), "r"(predicate));                                            \
+    } else if constexpr (BYTES == 8) {                                                      \
+      asm volatile("{.reg .pred p; setp.ne.s32 p, %3, 0;"                                   \
+                   "@p ld.global" policy ".v2.b32 {%0,%1}, [%2];}"                          \
+                   : "+r"(words[0]), "+r"(words[1])                                         \
+                   : "l"(from), "r"(predicate));                                            \
+    } else {                                                                                \
+      asm volatile("{.reg .pred p; setp.ne.s32 p, %2, 0;"                                   \
+                   "@p ld.global" policy ".u%3 %0, [%1];}"                                  \
+                   : "+r"(words[0])                                                         \
+                   : "l"(from), "r"(predicate), "n"(BYTES * 8));                            \
+    }                                                                                       \
+  }
+DEFINE_LOAD(load_through_l1, ".ca")
+DEFINE_LOAD(load_past_l1, ".cg")
+DEFINE_LOAD(load_with_l2_prefetch, ".cg.L2::256B")  // also brings its neighbours into L2
+// clang-format on
+
+template <int BYTES>
+void store_words(void* to, const unsigned* words) {
+  if constexpr (BYTES == 16) {
+    asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(words[0]), "r"(words[1]),
+                 "r"(words[2]), "r"(words[3]));
+  } else if constexpr (BYTES == 8) {
+    asm volatile("st.global.v2.b32 [%0], {%1,%2};" ::"l"(to), "r"(words[0]), "r"(words[1]));
+  } else {
+    asm volatile("st.global.u%2 [%0], %1;" ::"l"(to), "r"(words[0]), "n"(BYTES * 8));
+  }
+}
+
+// Programmatic dependent launch (PDL): a kernel that is launched with it starts before the previous
+// one ends. Until it has called pdl_wait(), it may touch global memory only to prefetch.
+inline void pdl_launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+inline void pdl_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}

@@ -1,0 +1,155 @@
+// The main loop of a consumer warpgroup of gemm.cu. The tensor cores sum FP8 products in few bits,
+// so each k-block's product is promoted: scaled, and added to float32 accumulators. While one
+// consumer promotes, the tensor cores work for the other.
+//
+// Macros: those of shared_storage.cuh.
+#pragma once
+#include "gemm/shared_storage.cuh"
+
+// A lane's distinct scales: of its rows, and of its columns in one wave.
+constexpr int ROW_SCALES = SWAP_AB && MODE != WGRAD ? 1 : 2;
+constexpr int COLUMN_SCALES = COLUMNS_PER_SCALE == 1 ? WGMMA_N / 4 : WGMMA_N / COLUMNS_PER_SCALE;
+
+// The column scales for which a lane has registers while the product is still running.
+constexpr int PRELOADED_SCALES = COLUMN_SCALES <= 32 ? COLUMN_SCALES : 12;
+constexpr bool ALL_PRELOADED = PRELOADED_SCALES == COLUMN_SCALES;
+
+// Issuing a wgmma waits for the tensor cores, so each instruction after a wave's last one lengthens
+// the loop. The scales are therefore read between two of its four: after this one, as timed.
+constexpr int PRELOAD_AFTER = WGMMA_N <= 128 ? 0 : ALL_PRELOADED ? 1 : 3;
+
+using Scales = float[ROW_SCALES][COLUMN_SCALES];
+using Product = float[WGMMA_N / 2];
+
+struct Mainloop {
+  SharedStorage& shared;
+  PipelineState<STAGES>& pipe;
+  unsigned row_descriptor;  // of stage 0
+  unsigned column_descriptor;
+
+  // Both blocks of a multicast pair write each stage, so both hear that it is empty.
+  void release_stage() {
+    if constexpr (MULTICAST == 1) {
+      pipe.consumer_release();
+    } else {
+      __syncwarp();
+      if (lane_id() < MULTICAST) {
+        cluster_arrive(pipe.empty(), lane_id());
+      }
+      pipe.advance();
+    }
+  }
+
+  // Reads those from FIRST to END into scales[0].
+  template <int FIRST, int END>
+  void read_column_scales(Scales& scales, int stage, int first_column) const {
+    UNROLL
+    for (int i = FIRST; i < END; i++) {
+      const int unpermuted = COLUMNS_PER_SCALE == 1 ? lane_column(0) + i : i;
+      const int at = PERMUTED_SCALES ? i / 4 * 16 + lane_id() % 4 * 4 + i % 4 : unpermuted;
+      scales[0][i] = shared.column_scales[stage][first_column / COLUMNS_PER_SCALE + at];
+    }
+  }
+
+  static void multiply_scales(Scales& scales, const float (&row_scales)[ROW_SCALES]) {
+    UNROLL
+    for (int half = ROW_SCALES - 1; half >= 0; half--) {
+      UNROLL
+      for (int i = 0; i < COLUMN_SCALES; i++) {
+        scales[half][i] = scales[0][i] * row_scales[half];
+      }
+    }
+  }
+
+  static void promote(Accumulators& acc, const Product& product, const Scales& scales,
+                      int first_column) {
+    UNROLL
+    for (int j = 0; j < WGMMA_N / 8; j++) {
+      UNROLL
+      for (int i = 0; i < 4; i++) {
+        const int scale_column = COLUMNS_PER_SCALE == 1 ? j * 2 + i % 2 : j * 8 / COLUMNS_PER_SCALE;
+        float& sum = acc[first_column / 8 + j][i / 2][i % 2];
+        sum = fmaf(scales[i / 2 % ROW_SCALES][scale_column], product[j * 4 + i], sum);
+      }
+    }
+  }
+
+  // Adds one k-block to `acc`, and releases its stage. Returns whether the next one has landed.
+  bool multiply_k_block(Accumulators& acc) {
+    constexpr int ROW_STRIDE = SwizzledTile<1>::DESCRIPTOR_STRIDE;
+    constexpr int K_STRIDE = 2;  // one wgmma's 32 bytes, in a descriptor's units
+    PipelineState<STAGES> next = pipe;
+    const int stage = pipe.stage;
+    float row_scales[ROW_SCALES];
+    bool next_has_landed;
+    UNROLL
+    for (int first_column = 0; first_column < COLUMNS; first_column += WGMMA_N) {
+      const bool is_last_wave = first_column + WGMMA_N == COLUMNS;
+      Product product;
+      Scales scales;
+      fence_operand(product);
+      wgmma_fence();
+      UNROLL
+      for (int k = 0; k < 4; k++) {
+        const unsigned rows = row_descriptor + stage * ROWS * ROW_STRIDE + k * K_STRIDE;
+        const unsigned columns =
+            column_descriptor + (stage * COLUMNS + first_column) * ROW_STRIDE + k * K_STRIDE;
+        // A is the tokens and B the weights, or the reverse with SWAP_AB.
+        wgmma<e4m3>(product, rows, columns, /*accumulate=*/k);
+        if (k != PRELOAD_AFTER) {
+          continue;
+        }
+        if (first_column == 0) {
+          UNROLL
+          for (int half = 0; half < ROW_SCALES; half++) {
+            row_scales[half] = shared.row_scales[stage][lane_row(half)];
+          }
+        }
+        read_column_scales<0, PRELOADED_SCALES>(scales, stage, first_column);
+        if (is_last_wave) {
+          next.advance();
+          next_has_landed = next.full().test_wait(next.phase);
+        }
+      }
+      wgmma_commit();
+      if constexpr (ALL_PRELOADED) {
+        multiply_scales(scales, row_scales);
+        fence_operand(scales);
+      }
+      wgmma_wait<0>();
+      fence_operand(product);
+      if constexpr (!ALL_PRELOADED) {
+        read_column_scales<PRELOADED_SCALES, COLUMN_SCALES>(scales, stage, first_column);
+        multiply_scales(scales, row_scales);
+      } else if (is_last_wave) {
+        release_stage();
+      }
+      promote(acc, product, scales, first_column);
+    }
+    if constexpr (!ALL_PRELOADED) {
+      release_stage();
+    }
+    return next_has_landed;
+  }
+
+  // The tile's first stage has landed.
+  void run(Accumulators& acc, int k_blocks) {
+    if (k_blocks == 0) {
+      release_stage();
+    }
+    bool has_landed = true;
+    NO_UNROLL
+    for (int i = 0; i < k_blocks; i++) {
+      if (!has_landed) {
+        pipe.consumer_wait();
+      }
+      has_landed = multiply_k_block(acc);
+    }
+  }
+
+  // The next tile's k-blocks, or -1. Through a shuffle, the compiler knows that loops are uniform.
+  int wait_for_tile() {
+    pipe.consumer_wait();
+    return shfl(shared.tiles[pipe.stage].k_blocks, 0);
+  }
+};

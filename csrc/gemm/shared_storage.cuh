@@ -1,0 +1,33 @@
+// The shared memory of gemm.cu, with as many pipeline stages as fit.
+//
+// Macros: those of epilogue.cuh; SHARED_BUDGET (bytes).
+#pragma once
+#include "gemm/epilogue.cuh"
+
+// A thread has registers for the accumulators and for one wgmma's product beside them, so the
+// widest tile takes its columns in two waves.
+constexpr int MAX_WGMMA_N = 192;
+constexpr int WAVES = COLUMNS <= MAX_WGMMA_N ? 1 : 2;
+constexpr int WGMMA_N = COLUMNS / WAVES;
+
+// Neighbouring columns that share a scale in every tile.
+constexpr int COLUMNS_PER_SCALE = SWAP_AB || MODE == WGRAD ? 1 : const_min(WGMMA_N & -WGMMA_N, 128);
+
+// Scales of single columns are permuted, so that a lane reads four of its own at once.
+constexpr bool PERMUTED_SCALES = COLUMNS_PER_SCALE == 1 && WGMMA_N > 8;
+
+template <int STAGE_COUNT>
+struct StagedStorage {
+  SwizzledTile<ROWS> rows[STAGE_COUNT];
+  SwizzledTile<COLUMNS> columns[STAGE_COUNT];
+  Epilogue epilogue;
+  Tile tiles[STAGE_COUNT];  // each comes with its first k-block
+  Pipeline<STAGE_COUNT> pipeline;
+  alignas(16) float row_scales[STAGE_COUNT][ROWS];
+  alignas(16) float column_scales[STAGE_COUNT][COLUMNS / COLUMNS_PER_SCALE];
+};
+
+constexpr int MAX_STAGES = 12;
+constexpr int STAGES = stages_that_fit<StagedStorage, SHARED_BUDGET, MAX_STAGES>();
+static_assert(STAGES >= 3, "gemm/tiles.py chose a tile that is too large");
+using SharedStorage = StagedStorage<STAGES>;

@@ -1,0 +1,154 @@
+// Builds a chunk's two matrices from the pairs of entries that share a slot:
+//   A[t, j] = sum over slots of k[t] * decay(j -> t) * beta[j] k[j], for j < t
+//   B[t, j] = the same with q[t], for j <= t
+// It also lists the terms with which each token gathers from the chunk's starting bank. For the
+// backward, the terms are of its writes alone, and gather from the final bank's gradient.
+//
+// A warp sums one row of A or B in shared memory, in a fixed order. Bound by the latency of the
+// lists of writes; the work grows with the square of a slot's entries, until they have decayed.
+//
+// Macros: those of chunk.cuh; Operand (the matrices' type).
+#include "memory/chunk.cuh"
+#include "memory/scaling.cuh"
+
+// A lane follows up to this many earlier writes by itself. The whole warp follows a longer run.
+constexpr int SHORT_RUN = 6;
+
+// Writes that have decayed below this are lost in an Operand's rounding, even a chunk's worth.
+constexpr float NEGLIGIBLE_DECAY = sizeof(Operand) == 2 ? 0x1p-32f : 0x1p-48f;
+
+// Each lane adds its entry's pairs with `count` writes.
+inline void add_short_runs(float* row, const Write (&writes)[SHORT_RUN], int count, float weight,
+                           LogDecay log_decay) {
+  UNROLL
+  for (int m = 0; m < SHORT_RUN; m++) {
+    if (!ballot(m < count)) {
+      break;
+    }
+    // Lanes that meet at one token add in lane order.
+    const int lanes_before = __popc(__match_any_sync(ALL_LANES, writes[m].token) & lanes_below());
+    const int own_turn = m < count ? lanes_before : -1;
+    const float term = weight * writes[m].weight * log_decay.decay_since(writes[m].log_decay);
+    for (int turn = 0; ballot(own_turn >= turn); turn++) {
+      if (own_turn == turn) {
+        row[writes[m].token] += term;
+      }
+      __syncwarp();
+    }
+  }
+}
+
+// The whole warp adds one entry's pairs, from the latest write back. Their tokens are distinct.
+inline void add_long_run(float* row, const Write* writes, int begin, int end, float weight,
+                         LogDecay log_decay) {
+  constexpr int BATCH = 4;
+  const int lane = lane_id();
+  float decay = 1.f;  // of the earliest write so far
+  for (int top = end - 1; top >= begin && shfl(decay, 31) >= NEGLIGIBLE_DECAY; top -= 32 * BATCH) {
+    Write batch[BATCH];
+    UNROLL
+    for (int j = 0; j < BATCH; j++) {
+      batch[j] = writes[max(top - lane - j * 32, begin)];
+    }
+    UNROLL
+    for (int j = 0; j < BATCH; j++) {
+      decay = log_decay.decay_since(batch[j].log_decay);
+      if (top - lane - j * 32 >= begin) {
+        row[batch[j].token] += weight * batch[j].weight * decay;
+      }
+    }
+  }
+  __syncwarp();
+}
+
+// Sums the pairs of a token's writes or reads. visit(n, slot, position, weight, log_decay) sees
+// each.
+template <class Visit>
+void sum_pairs(float* row, int entries, const int* slots, const EntryWeight* weights,
+               const int* positions, const EarlierWrites* earlier_writes, const Write* writes,
+               Visit visit) {
+  for (int n = lane_id(); n < entries; n += 32) {
+    const int slot = slots[n];
+    const int position = positions[n];
+    const float weight = weights[n].weight;
+    const EarlierWrites earlier = slot < 0 ? EarlierWrites{} : earlier_writes[position];
+    const int count = earlier.end - earlier.begin;
+    const int short_count = count <= SHORT_RUN ? count : 0;
+    Write own[SHORT_RUN];
+    UNROLL
+    for (int m = 0; m < SHORT_RUN; m++) {
+      own[m] = m < short_count ? writes[earlier.begin + m] : Write{-1};
+    }
+    visit(n, slot, position, weight, earlier.log_decay);
+
+    add_short_runs(row, own, short_count, weight, earlier.log_decay);
+    for (unsigned left = ballot(count > SHORT_RUN); left; left &= left - 1) {
+      const int owner = __ffs(left) - 1;
+      const int end = shfl(earlier.end, owner);
+      const float owner_weight = shfl(weight, owner);
+      const LogDecay log_decay = shfl(earlier.log_decay, owner);
+      add_long_run(row, writes, shfl(earlier.begin, owner), end, owner_weight, log_decay);
+    }
+  }
+}
+
+inline void store_row(Operand* to, const float* row, int width, float factor) {
+  for (int j = lane_id() * 4; j < width; j += 128) {
+    const float4 sums = *(const float4*)(row + j);
+    const float scaled[] = {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor};
+    Vec<Operand, 4>::store(to + j, scaled);
+  }
+}
+
+// Rows are written up to the end of their diagonal block of 128. `run_extents` is null without a
+// backward. Blocks take A and B in turn, and the longest rows first.
+KERNEL(128, 10)
+pair_matrices(ChunkShape shape, const TokenInfo* __restrict__ tokens, const int* __restrict__ slots,
+              const EntryWeight* __restrict__ weights, const int* __restrict__ positions,
+              const EarlierWrites* __restrict__ earlier_writes, const Write* __restrict__ writes,
+              const int* __restrict__ latest_versions, const RunExtent* __restrict__ run_extents,
+              const float* bounds, GatherTerm* __restrict__ terms, Operand* A, Operand* B,
+              float* b_scales) {
+  const int lane = lane_id();
+  const int blocks_per_chunk = shape.C * 2 / WARPS_PER_BLOCK;
+  const unsigned block = blockIdx.x % blocks_per_chunk;
+  const i64 chunk = blockIdx.x / blocks_per_chunk;
+  const bool is_b = block % 2;
+  const int t = shape.C - 1 - (block / 2 * WARPS_PER_BLOCK + threadIdx.x / 32);
+  const int width = (t / 128 + 1) * 128;
+  const i64 index = chunk * shape.C + t;
+  const i64 first = index * ENTRIES + is_b * WRITES;
+
+  float* row = (float*)dynamic_shared + threadIdx.x / 32 * shape.C;
+  for (int j = lane * 4; j < width; j += 128) {
+    *(float4*)(row + j) = {};
+  }
+  __syncwarp();
+
+  const TokenInfo token = tokens[index];
+  earlier_writes += chunk * shape.entries();
+  writes += chunk * shape.entries();
+  const auto list_term = [&](int n, int slot, int position, float weight, LogDecay log_decay) {
+    if (!run_extents) {
+      const int version =
+          slot < 0 ? -1 : version_before(latest_versions, shape, chunk, token, slot);
+      terms[first + n] = {slot < 0      ? NO_ROW
+                          : version < 0 ? slot
+                                        : ~version,
+                          weight * log_decay.decay()};
+    } else if (!is_b) {
+      const bool reaches_final_bank = slot >= 0 && token.end > shape.C;
+      const float decay =
+          reaches_final_bank ? run_extents[chunk * shape.entries() + position].decay_to_end : 0.f;
+      terms[index * WRITES + n] = {reaches_final_bank ? slot : NO_ROW, token.beta * weight * decay};
+    }
+  };
+  sum_pairs(row, is_b ? READS : WRITES, slots + first, weights + first, positions + first,
+            earlier_writes, writes, list_term);
+
+  const float scale = is_b ? scale_for<15>(bounds[chunk * 2] * bounds[chunk * 2 + 1]) : 1.f;
+  if (is_b && t == 0 && lane == 0) {
+    b_scales[chunk] = scale;
+  }
+  store_row((is_b ? B : A) + index * shape.C, row, width, 1.f / scale);
+}

@@ -1,0 +1,62 @@
+// Weighted sums of rows, of which each lane of a warp names one.
+//
+// Macros: VEC (columns for a lane).
+#pragma once
+#include "common/tensor.cuh"
+#include "common/warp.cuh"
+
+constexpr int ROWS_IN_FLIGHT = 8;  // for each lane
+
+// Each lane gives one row, or null, and its weight. Each group of ROW_LANES lanes takes some of the
+// rows, and adds their vectors at `column` to its `sum`. visit(first, vectors) sees each batch.
+template <int ROW_LANES, class T, class Visit>
+void add_rows(float* sum, const T* row, float weight, int column, bool inside, Visit visit) {
+  constexpr int GROUPS = 32 / ROW_LANES;
+  const int group = lane_id() / ROW_LANES;
+  const unsigned present = ballot(row);
+  NO_UNROLL
+  for (int first = 0; first < 32 && present >> first; first += ROWS_IN_FLIGHT * GROUPS) {
+    Vec<T, VEC> vectors[ROWS_IN_FLIGHT];
+    UNROLL
+    for (int j = 0; j < ROWS_IN_FLIGHT; j++) {
+      const T* from = shfl(row, first + j * GROUPS + group);
+      vectors[j].load(from + column, from && inside);
+    }
+    __syncwarp();  // keeps the compiler from sinking a load to its use
+    UNROLL
+    for (int j = 0; j < ROWS_IN_FLIGHT; j++) {
+      const float row_weight = shfl(weight, first + j * GROUPS + group);
+      UNROLL
+      for (int i = 0; i < VEC; i++) {
+        sum[i] += row_weight * vectors[j][i];
+      }
+    }
+    visit(first, vectors);
+  }
+}
+
+template <int ROW_LANES, class T>
+void add_rows(float* sum, const T* row, float weight, int column, bool inside) {
+  add_rows<ROW_LANES>(sum, row, weight, column, inside, [](int, Vec<T, VEC>*) {});
+}
+
+// The same for a whole warp, which also gives deliver(lane, dot) each row's product with `other`.
+template <class T, class Other, class Deliver>
+void add_rows_and_dot(float* sum, const T* row, float weight, int column, bool inside,
+                      const Other& other, Deliver deliver) {
+  using Reduce = ReduceScatter<ROWS_IN_FLIGHT, 1>;
+  add_rows<32>(sum, row, weight, column, inside, [&](int first, Vec<T, VEC>* vectors) {
+    float dots[ROWS_IN_FLIGHT] = {};
+    UNROLL
+    for (int j = 0; j < ROWS_IN_FLIGHT; j++) {
+      UNROLL
+      for (int c = 0; c < VEC; c++) {
+        dots[j] += vectors[j][c] * other[c];
+      }
+    }
+    Reduce::run(dots);
+    if (lane_id() % (32 / ROWS_IN_FLIGHT) == 0) {
+      deliver(first + Reduce::first(), dots[0]);
+    }
+  });
+}

@@ -1,0 +1,42 @@
+"""Plans the writing of new keys and values into the paged cache."""
+
+from ..runtime.builder import PlanBuilder
+from ..runtime.cuda_kernel import cuda_kernel
+from ..runtime.spec import TensorSpec
+from .inputs import Append, is_latent
+
+_ELEMENTS_PER_THREAD = 8
+
+
+def plan_append(
+    plan: PlanBuilder, k_cache: TensorSpec, v_cache: TensorSpec, x: Append[TensorSpec]
+) -> None:
+    tokens, heads, D = x.k.shape
+    pages, page_size, _, Dv = v_cache.shape
+    value_size = 0 if is_latent(k_cache, v_cache) else Dv
+    append = cuda_kernel(
+        "attention/append.cu",
+        "append_kv",
+        threads=256,
+        pdl=True,
+        Value=x.k.dtype,
+        Cache=k_cache.dtype,
+        Slot=x.slots.dtype,
+    )
+    launch = append.over_threads(
+        tokens * heads * (D + value_size) // _ELEMENTS_PER_THREAD,
+        k_cache=k_cache,
+        v_cache=v_cache,
+        k=plan.aligned_rows(x.k),
+        v=plan.aligned_rows(x.v),
+        slots=x.slots,
+        k_scale=x.k_scale and x.k_scale.expand(tokens, heads),
+        v_scale=x.v_scale and x.v_scale.expand(tokens, heads),
+        tokens=tokens,
+        heads=heads,
+        key_size=D,
+        value_size=value_size,
+        page_size=page_size,
+        capacity=pages * page_size,
+    )
+    plan.launch(launch)

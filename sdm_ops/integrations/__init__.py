@@ -1,0 +1,3 @@
+"""Internal: what connects the ops to other libraries."""
+
+__all__: list[str] = []

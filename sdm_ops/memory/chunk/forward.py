@@ -1,0 +1,140 @@
+"""Plans the forward sweep of the chunked form. For each chunk, from its starting bank M:
+
+u  = X (v - k M)        gather, then solve
+y  = q M + B u          the second term for all chunks at the end
+M' = decay M + beta k u
+"""
+
+from collections.abc import Iterator
+
+import torch
+
+from ...runtime.builder import PlanBuilder
+from ...runtime.cuda_kernel import relaunch
+from ...runtime.plan import Launch
+from ...runtime.sizes import ceil_div
+from ...runtime.spec import TensorSpec
+from ..inputs import Requests, Residuals, Tokens
+from ..sequences import find_sequences
+from ..tiles import vector_width
+from .matmul import Triangle, plan_matmul
+from .prepare import prepare
+from .records import Chunking, Prepared, Sweep
+from .stages import Scaled, plan_update, product_of_scales, to_operand, update_launches
+
+# For each row. At 16 bytes a lane, a slab of 65,536 slots then stays in L2.
+_GATHER_LANES = 16
+
+
+def _gather(
+    prepared: Prepared,
+    y: TensorSpec,
+    rhs: TensorSpec,
+    rhs_amax: TensorSpec,
+    banks: TensorSpec,
+    versions: TensorSpec | None,
+    v: TensorSpec,
+) -> Launch:
+    chunking, vec = prepared.chunking, vector_width(banks, _GATHER_LANES)
+    gather = chunking.kernel(
+        "forward/gather", pdl=True, Bank=banks.dtype, Value=v.dtype, VEC=vec, LANES=_GATHER_LANES
+    )
+    slabs = ceil_div(chunking.shape.D, _GATHER_LANES * vec)
+    return gather.over_warps(
+        chunking.streams * slabs * chunking.shape.C,
+        shape=chunking.shape,
+        n=0,
+        tokens=prepared.tokens,
+        terms=prepared.matrices.terms,
+        banks=banks,
+        versions=versions,
+        v=v,
+        y=y,
+        rhs=rhs,
+        rhs_amax=rhs_amax,
+    )
+
+
+def _equal_chunks(chunking: Chunking) -> Iterator[tuple[slice, slice, tuple[int, int]]]:
+    """The whole chunks, and then any part of one: the chunks, their tokens, and both counts."""
+    _, T, _, _, C, _ = chunking.shape
+    whole, rest = divmod(T, C)
+    if whole:
+        yield slice(whole), slice(whole * C), (whole, C)
+    if rest:
+        yield slice(whole, None), slice(whole * C, None), (1, rest)
+
+
+def _add_readings_within_chunks(
+    plan: PlanBuilder, y: TensorSpec, prepared: Prepared, u: Scaled
+) -> None:
+    """y += B u"""
+    chunking, matrices = prepared.chunking, prepared.matrices
+    scales = product_of_scales(plan, matrices.b_scales, u.scales)
+    heads = (chunking.B, chunking.shape.H)
+    operands = [x.unflatten(0, heads) for x in (matrices.B, u.values, scales)]
+    for chunks, tokens, counts in _equal_chunks(chunking):
+        out = y[:, tokens].unflatten(1, counts).permute(0, 3, 1, 2, 4)
+        B, values, part_scales = (x[:, :, chunks] for x in operands)
+        plan_matmul(plan, out, B, values, Triangle.LOWER_A, part_scales, add=True)
+
+
+def plan_sweep(
+    plan: PlanBuilder,
+    y: TensorSpec,
+    banks: TensorSpec,
+    v: TensorSpec,
+    prepared: Prepared,
+    u_values: TensorSpec | None = None,
+) -> Scaled:
+    """Fills `y`, and returns the residuals u. They go to `u_values`, if that is given."""
+    chunking = prepared.chunking
+    _, _, S, D, C, N = chunking.shape
+    u_values = u_values or chunking.empty(plan, chunking.operand, C, D)
+    u = Scaled(u_values, chunking.zeros(plan, torch.float32))
+    rhs = plan.empty((chunking.streams, C, D), torch.float32)
+    rhs_amax = chunking.zeros(plan, torch.float32)
+    rhs_operand = plan.empty(rhs.shape, chunking.operand)
+    versions = prepared.runs.latest_versions and plan.empty((chunking.streams, S, D), banks.dtype)
+
+    gather = _gather(prepared, y, rhs, rhs_amax, banks, versions, v)
+    scale_rhs = to_operand(prepared, rhs_operand, u.scales, chunking.by_token(rhs), rhs_amax)
+    update = update_launches(plan, prepared, banks, versions, u.scales, vector_width(banks))
+    for n in range(N):
+        residuals = u.values[:, n]
+        plan.launch(relaunch(gather, n=n))
+        plan.launch(relaunch(scale_rhs, n=n))
+        plan_matmul(plan, residuals, prepared.matrices.X[:, n], rhs_operand, Triangle.LOWER_A)
+        if prepared.sweep is Sweep.IN_PLACE or n + 1 < N:
+            plan_update(plan, update, n, residuals)
+    _add_readings_within_chunks(plan, y, prepared, u)
+    return u
+
+
+def plan_scan(
+    plan: PlanBuilder,
+    y: TensorSpec,
+    final: TensorSpec | None,
+    kept: Residuals[TensorSpec],
+    bank: TensorSpec,
+    x: Tokens[TensorSpec],
+    cu_seqlens: TensorSpec | None,
+) -> None:
+    B, T, H, D = x.v.shape
+    S = bank.shape[-2]
+    banks = plan.copy(final, bank) if final else plan.unit_stride(bank).expand(B, H, S, D)
+    if 0 in y.shape:
+        return
+    sequences = find_sequences(plan, x, Requests(cu_seqlens))
+    prepared = prepare(plan, x, sequences, S, Sweep.IN_PLACE if final else Sweep.READ_ONLY)
+
+    chunking = prepared.chunking
+    C, N = chunking.shape.C, chunking.shape.N
+    whole_chunks = T == N * C
+    u_values = kept.u.view(chunking.streams, N, C, D) if whole_chunks else None
+    u = plan_sweep(plan, y, banks, x.v, prepared, u_values)
+    if not whole_chunks:
+        plan.copy(kept.u, u.values.view(B, H, N * C, D)[:, :, :T])
+    for chunks, tokens, counts in _equal_chunks(chunking):
+        out = kept.scales.view(chunking.streams, T)[:, tokens].unflatten(1, counts)
+        plan.copy(out, u.scales[:, chunks, None])

@@ -1,0 +1,116 @@
+"""The dense products of the chunked form: one batched matmul that skips a triangle of tiles."""
+
+import enum
+
+import torch
+import triton.language as tl
+
+from ...runtime.builder import PlanBuilder
+from ...runtime.sizes import ceil_div
+from ...runtime.spec import TensorSpec
+from ...runtime.triton_kernel import triton_kernel
+
+
+class Triangle(enum.IntEnum):
+    """What is triangular. Past the diagonal blocks of 128, it is neither read nor written."""
+
+    LOWER_A = 2
+    UPPER_A = 3
+    LOWER_B = 4
+    LOWER_OUT = 5
+
+
+_LOWER_A = tl.constexpr(int(Triangle.LOWER_A))
+_UPPER_A = tl.constexpr(int(Triangle.UPPER_A))
+_LOWER_B = tl.constexpr(int(Triangle.LOWER_B))
+_LOWER_OUT = tl.constexpr(int(Triangle.LOWER_OUT))
+
+
+@triton_kernel(varying=["batch_sizes", "M", "triangle"])
+def triangular_matmul(  # type: ignore[no-untyped-def]
+    out, a, b, scales, out_strides, a_strides, b_strides, batch_sizes, M, N, K, triangle, sign,
+    ADD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """A program owns one tile. `batch_sizes` has the inner two of three. Bound by tensor cores."""
+    tiles_down = (M + BLOCK_M - 1) // BLOCK_M
+    tiles_across = (N + BLOCK_N - 1) // BLOCK_N
+    batch = (tl.program_id(0) // (tiles_down * tiles_across)).to(tl.int64)
+    tile_row = tl.program_id(0) // tiles_across % tiles_down
+    # Tiles differ in depth. Alternating their order pairs deep with shallow ones on an SM.
+    top = tl.where(batch % 2 == 0, tiles_down - 1 - tile_row, tile_row) * BLOCK_M
+    left = tl.program_id(0) % tiles_across * BLOCK_N
+    if (triangle == _LOWER_OUT) & (left >= top + BLOCK_M):
+        return
+    k_begin = tl.where(triangle == _UPPER_A, top, tl.where(triangle == _LOWER_B, left, 0))
+    k_end = tl.where(triangle == _LOWER_A, tl.minimum(top + BLOCK_M, K), K)
+
+    z0 = batch // (batch_sizes[0] * batch_sizes[1])
+    z1 = batch // batch_sizes[1] % batch_sizes[0]
+    z2 = batch % batch_sizes[1]
+    i = top + tl.arange(0, BLOCK_M)
+    j = left + tl.arange(0, BLOCK_N)
+    k = tl.multiple_of(k_begin, BLOCK_K) + tl.arange(0, BLOCK_K)
+    a += z0 * a_strides[0] + z1 * a_strides[1] + z2 * a_strides[2]
+    b += z0 * b_strides[0] + z1 * b_strides[1] + z2 * b_strides[2]
+    acc = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
+    for _ in range(k_begin, k_end, BLOCK_K):
+        a_pointers = a + i[:, None] * a_strides[3] + k[None, :] * a_strides[4]
+        b_pointers = b + k[:, None] * b_strides[3] + j[None, :] * b_strides[4]
+        a_tile = tl.load(a_pointers, k[None, :] < K, 0.0)
+        b_tile = tl.load(b_pointers, (k[:, None] < K) & (j[None, :] < N), 0.0)
+        acc = tl.dot(a_tile, b_tile, acc, input_precision="tf32x3")
+        k += BLOCK_K
+
+    acc *= sign if scales is None else sign * tl.load(scales + batch)
+    out += z0 * out_strides[0] + z1 * out_strides[1] + z2 * out_strides[2]
+    out += i[:, None].to(tl.int64) * out_strides[3] + j[None, :]
+    inside = (i[:, None] < M) & (j[None, :] < N)
+    if ADD:
+        acc += tl.load(out, inside).to(tl.float32)
+    tl.store(out, acc.to(out.dtype.element_ty), inside)
+
+
+def plan_matmul(
+    plan: PlanBuilder,
+    out: TensorSpec,
+    a: TensorSpec,
+    b: TensorSpec,
+    triangle: Triangle,
+    scales: TensorSpec | None = None,
+    sign: float = 1.0,
+    add: bool = False,
+) -> None:
+    """`out (+)= sign * scales * a @ b`, over up to three batch dimensions, with a scale for each.
+
+    `a` has a multiple of 128 rows, of which `out` may leave off the last.
+    """
+    missing = 5 - len(out.shape)
+    outer, middle, inner, M, N = (1,) * missing + out.shape
+    batches = outer * middle * inner
+    if a.dtype != torch.float32 and batches * M * N > 128**3 and N >= 128:
+        block, block_k, stages = 128, 64, 3
+    else:
+        block, block_k, stages = 64, 128 // a.itemsize, 4
+    launch = triangular_matmul(
+        batches * ceil_div(M, block) * ceil_div(N, block),
+        warps=4,
+        stages=stages,
+        out=out,
+        a=a,
+        b=b,
+        scales=scales and plan.contiguous(scales),
+        out_strides=(0,) * missing + out.strides,
+        a_strides=(0,) * missing + a.strides,
+        b_strides=(0,) * missing + b.strides,
+        batch_sizes=(middle, inner),
+        M=M,
+        N=N,
+        K=a.shape[-1],
+        triangle=int(triangle),
+        sign=sign,
+        ADD=add,
+        BLOCK_M=block,
+        BLOCK_N=block,
+        BLOCK_K=block_k,
+    )
+    plan.launch(launch)

@@ -1,0 +1,144 @@
+"""What the stages of the chunked form pass on. csrc/memory/chunk.cuh declares the C++ records.
+
+Every table starts with `[streams, N]`, and the comments give the rest. `E` is a token's entries.
+"""
+
+import enum
+from typing import Any, NamedTuple
+
+import torch
+
+from ...runtime.builder import PlanBuilder
+from ...runtime.cuda_kernel import CudaKernel, cuda_kernel
+from ...runtime.spec import TensorSpec
+
+TASK_ENTRIES = 128
+
+# Each C++ record's size in 32-bit words. A test holds these to the source.
+RECORD_WORDS = {
+    "int": 1,
+    "TokenInfo": 5,
+    "EntryWeight": 2,
+    "SortedEntry": 2,
+    "Write": 4,
+    "EarlierWrites": 4,
+    "Update": 4,
+    "GatherTerm": 2,
+    "BackwardEntry": 4,
+    "RunExtent": 4,
+}
+
+
+class Sweep(enum.Enum):
+    """What will be done with the prepared chunks."""
+
+    IN_PLACE = enum.auto()  # the bank is updated
+    READ_ONLY = enum.auto()  # updated rows go to a table, with one version of each
+    BACKWARD = enum.auto()  # the same, with every version
+
+
+class ChunkShape(NamedTuple):
+    """As in chunk.cuh."""
+
+    H: int
+    T: int
+    S: int
+    D: int
+    C: int  # tokens in a chunk
+    N: int  # chunks in a stream
+
+
+class Chunking:
+    """How some tokens are cut into chunks. A stream is one head of one row of the batch."""
+
+    def __init__(
+        self, shape: ChunkShape, B: int, writes: int, reads: int, operand: torch.dtype
+    ) -> None:
+        self.shape = shape
+        self.B = B
+        self.streams = B * shape.H
+        self.chunks = self.streams * shape.N
+        self.writes = writes  # of a token, padded
+        self.reads = reads
+        self.entries = shape.C * (writes + reads)  # of a chunk
+        self.tasks = self.entries // TASK_ENTRIES
+        self.groups = self.entries // 32
+        self.operand = operand
+
+    def kernel(self, file: str, name: str | None = None, /, **options: Any) -> CudaKernel:
+        """The kernel of csrc/memory/`file`.cu, which by default has that file's name."""
+        return cuda_kernel(
+            f"memory/{file}.cu",
+            name or file.rpartition("/")[2],
+            WRITES=self.writes,
+            READS=self.reads,
+            TASK_ENTRIES=TASK_ENTRIES,
+            **options,
+        )
+
+    def table(self, plan: PlanBuilder, record: str, count: int) -> TensorSpec:
+        """`count` uninitialised records for each chunk."""
+        return plan.empty((self.streams, self.shape.N, count, RECORD_WORDS[record]), torch.int32)
+
+    def empty(self, plan: PlanBuilder, dtype: torch.dtype, *sizes: int) -> TensorSpec:
+        return plan.empty((self.streams, self.shape.N, *sizes), dtype)
+
+    def zeros(self, plan: PlanBuilder, dtype: torch.dtype, *sizes: int) -> TensorSpec:
+        return plan.zeros((self.streams, self.shape.N, *sizes), dtype)
+
+    def by_token(self, x: TensorSpec) -> TensorSpec:
+        """Views `[streams, T, width]` as `[B, T, H, width]`."""
+        return x.unflatten(0, (self.B, self.shape.H)).permute(0, 2, 1, 3)
+
+
+class PackedEntries(NamedTuple):
+    """The tokens' writes and reads, in their own order, without padding or bad values."""
+
+    tokens: TensorSpec  # [C] TokenInfo
+    slots: TensorSpec  # [C * E] int
+    weights: TensorSpec  # [C * E] EntryWeight
+    bounds: TensorSpec  # [2] float: the largest |beta * k|, and the largest sum of a token's |q|
+
+
+class SortedEntries(NamedTuple):
+    """The same in order of slot."""
+
+    entries: TensorSpec  # [C * E] SortedEntry
+    positions: TensorSpec  # [C * E] int: where each packed entry went
+    task_starts: TensorSpec  # [tasks + 1] int
+
+
+class Runs(NamedTuple):
+    """What follows from scanning each slot's entries in order."""
+
+    writes: TensorSpec  # [C * E] Write
+    earlier_writes: TensorSpec  # [C * E] EarlierWrites
+    updates: TensorSpec  # [C * E] Update
+    update_counts: TensorSpec  # [tasks] int
+    hot_update_groups: TensorSpec  # the table of hot_groups.cuh
+    latest_versions: TensorSpec | None  # [S] int, where the bank must not change
+    versions_per_chunk: int  # 0 where each takes the place of the last
+    # Only for the backward.
+    backward_entries: TensorSpec | None  # [C * E] BackwardEntry
+    extents: TensorSpec | None  # [C * E] RunExtent
+    hot_entry_groups: TensorSpec | None
+
+
+class PairMatrices(NamedTuple):
+    """How a chunk's tokens depend on each other, and on its starting bank."""
+
+    X: TensorSpec  # [C, C] operand: (I + A)^-1
+    B: TensorSpec  # [C, C] operand
+    b_scales: TensorSpec  # [] float
+    terms: TensorSpec  # [C * E] GatherTerm, or for the backward those of the writes alone
+
+
+class Prepared(NamedTuple):
+    """All of the chunked form that depends on neither the bank nor the values."""
+
+    sweep: Sweep
+    chunking: Chunking
+    tokens: TensorSpec  # [C] TokenInfo
+    sorted: SortedEntries
+    runs: Runs
+    matrices: PairMatrices

@@ -1,0 +1,45 @@
+"""The memory layer's linear layers, and running several of them as one launch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..runtime.torch_internals import has_forward_hooks
+from .ops import _memory_project
+
+
+def init_normal(weight: Tensor, dim: int) -> None:
+    std = dim**-0.5
+    nn.init.trunc_normal_(weight, std=std, a=-3 * std, b=3 * std)
+
+
+class Projection(nn.Linear):
+    """Initialises itself, so that resetting the modules of a model in any order gives the same."""
+
+    def reset_parameters(self) -> None:
+        init_normal(self.weight, self.in_features)
+        nn.init.zeros_(self.bias)
+
+
+def _is_plain(parameter: Tensor, x: Tensor) -> bool:
+    same_kind = parameter.dtype == x.dtype and parameter.device == x.device
+    return type(parameter) is nn.Parameter and same_kind
+
+
+def fused(x: Tensor, layers: Sequence[Any]) -> Tensor | None:
+    """The layers' results on `x [B, T, dim]`, side by side from `inputs.first_columns` on.
+
+    It is None if something has wrapped, hooked or cast a layer, which must then be called itself.
+    """
+    if x.is_meta or any(type(it) is not Projection or has_forward_hooks(it) for it in layers):
+        return None
+    device_type = x.device.type
+    if torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) != x.dtype:
+        return None
+    weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
+    if not all(_is_plain(parameter, x) for parameter in (*weights, *biases)):
+        return None
+    joined = _memory_project(x.flatten(0, 1), weights, biases)
+    return joined.view(*x.shape[:2], joined.shape[-1])

@@ -1,0 +1,75 @@
+"""Compiles CUDA sources with NVRTC, and Triton kernels with Triton. Neither needs a GPU."""
+
+import functools
+import io
+import re
+import tempfile
+import threading
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from .cache import Binary, cached
+from .device import Card
+
+_NVRTC_OPTIONS = {
+    "name": "sdm_ops.cu",
+    "std": "c++17",
+    "device_as_default_execution_space": True,
+    "ptxas_options": ["-v"],
+}
+_SHARED_SIZE_SYMBOL = re.compile(rb"shared_storage_bytesILi(\d+)E")  # see csrc/common/base.cuh
+
+_triton_lock = threading.Lock()
+
+
+def exported_shared_bytes(binary: bytes) -> int:
+    found = _SHARED_SIZE_SYMBOL.search(binary)
+    return int(found[1]) if found else 0
+
+
+def run_nvrtc(source: str, arch: str, line_info: bool = False) -> Binary:
+    from cuda.core import Program, ProgramOptions  # slow to import
+
+    options = ProgramOptions(arch=arch, lineinfo=line_info or None, **_NVRTC_OPTIONS)
+    log = io.StringIO()
+    cubin = bytes(Program(source, "c++", options).compile("cubin", logs=log).code)
+    return Binary(cubin, exported_shared_bytes(cubin), {"log": log.getvalue()})
+
+
+@functools.cache
+def nvrtc_version() -> str:
+    """In full, as it stamps its binaries. `nvrtcVersion` leaves out the patch number."""
+    stamp = re.search(rb"release [\d.]+, V([\d.]+)", run_nvrtc("", "sm_80").cubin)
+    if stamp is None:
+        raise RuntimeError("sdm_ops needs NVRTC 12.8 or later")
+    return stamp[1].decode()
+
+
+def compile_cuda(title: str, source: str, card: Card, line_info: bool = False) -> Binary:
+    key = f"NVRTC {nvrtc_version()} {_NVRTC_OPTIONS} {card.arch} {line_info}\n{source}"
+    return cached(f"{title} for {card.arch}", key, lambda: run_nvrtc(source, card.arch, line_info))
+
+
+@functools.cache
+def _triton_workspace() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="sdm_ops_triton_")
+
+
+def _run_triton(source: ASTSource, card: Card, options: dict[str, int]) -> Binary:
+    """Triton insists on writing its own cache, so for this compile that is a temporary folder."""
+    with _triton_lock, triton.knobs.cache.scope():
+        # Assigning the attribute would change the environment too, under the other threads.
+        vars(triton.knobs.cache)["dir"] = _triton_workspace().name
+        compiled = triton.compile(source, GPUTarget("cuda", card.capability, 32), options)
+    assert not compiled.metadata.global_scratch_size, "the launcher passes no scratch"
+    listings = {name: compiled.asm[name] for name in ("ttgir", "ptx")}
+    return Binary(compiled.asm["cubin"], compiled.metadata.shared, listings)
+
+
+def compile_triton(title: str, source: Any, card: Card, options: dict[str, int]) -> Binary:
+    facts = (source.fn.cache_key, source.signature, source.constants, source.attrs, options)
+    key = f"Triton {triton.__version__} {card.arch} {facts}"
+    return cached(f"{title} for {card.arch}", key, lambda: _run_triton(source, card, options))

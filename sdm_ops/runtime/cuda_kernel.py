@@ -1,0 +1,88 @@
+"""The kernels in csrc/, as planners use them."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .cache import Binary
+from .compile import compile_cuda
+from .device import Card
+from .plan import Launch
+from .signature import C_TYPES, Packing, Signature
+from .sizes import ceil_div
+from .sources import SOURCES, expand_includes
+
+Macro = torch.dtype | int | str
+
+WARPS_PER_BLOCK = 4  # as in csrc/common/warp.cuh
+
+
+class CudaKernel:
+    """The kernel `name` of csrc/`path`, with these macros. Get one from `cuda_kernel`.
+
+    Calling it with a number of blocks, and with its arguments by name, gives a `Launch`.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        name: str,
+        *,
+        threads: int = 32 * WARPS_PER_BLOCK,
+        pdl: bool = False,
+        cluster: int = 1,
+        **macros: Macro,
+    ) -> None:
+        self.path = path
+        self.name = name
+        self.threads = threads
+        self.pdl = pdl
+        self.cluster = cluster
+        self.config: dict[str, Any] = {
+            macro: int(value) if isinstance(value, int) else C_TYPES.get(value, value)
+            for macro, value in sorted(macros.items())
+        }
+        self.signature = Signature(path, name, macros)
+        self.layout = [(p.offset, p.size) for p in self.signature.parameters.values()]
+
+    def __repr__(self) -> str:
+        macros = " ".join(f"{macro}={value}" for macro, value in self.config.items())
+        return f"{self.name} ({macros})"
+
+    def source(self, sources: Mapping[str, str] = SOURCES) -> str:
+        defines = "".join(f"#define {macro} {value}\n" for macro, value in self.config.items())
+        return defines + expand_includes(self.path, sources)
+
+    def compile(self, card: Card, line_info: bool = False) -> Binary:
+        return compile_cuda(repr(self), self.source(), card, line_info)
+
+    def __call__(self, blocks: int, shared_bytes: int = 0, /, **arguments: Any) -> Launch:
+        self.signature.check_complete(arguments)
+        packing = Packing(bytearray(self.signature.size), {}, {})
+        self.signature.pack(arguments, packing)
+        data, holes, tensor_maps = packing
+        return Launch(self, blocks, shared_bytes, arguments, bytes(data), holes, tensor_maps)
+
+    def over_warps(self, warps: int, shared_bytes: int = 0, /, **arguments: Any) -> Launch:
+        """For a kernel that finds its work by `global_warp_id()`."""
+        return self(ceil_div(warps, WARPS_PER_BLOCK), shared_bytes, **arguments)
+
+    def over_threads(self, threads: int, /, **arguments: Any) -> Launch:
+        return self(ceil_div(threads, self.threads), **arguments)
+
+
+cuda_kernel = functools.cache(CudaKernel)
+
+
+def relaunch(launch: Launch, **changes: Any) -> Launch:
+    """A launch with a few other arguments, which spares a loop from packing the rest again."""
+    kernel, blocks, shared_bytes, arguments, packed, holes, tensor_maps = launch
+    assert isinstance(kernel, CudaKernel)
+    packing = Packing(bytearray(packed), holes.copy(), tensor_maps.copy())
+    kernel.signature.pack(changes, packing)
+    data, holes, tensor_maps = packing
+    return Launch(
+        kernel, blocks, shared_bytes, arguments | changes, bytes(data), holes, tensor_maps
+    )

@@ -1,0 +1,49 @@
+"""The CUDA driver, through cuda-python."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+@functools.cache
+def bindings() -> Any:
+    """Imported on first use, since it is slow to import."""
+    return importlib.import_module("cuda.bindings.driver")
+
+
+def unwrap(result: tuple[Any, ...]) -> Any:
+    """The value of a driver call, which returns its status first."""
+    status, *values = result
+    if status:
+        raise RuntimeError(f"sdm_ops: CUDA call failed with {status.name}")
+    return values[0] if len(values) == 1 else values
+
+
+@functools.cache
+def _primary_context(index: int) -> Any:
+    driver = bindings()
+    return unwrap(driver.cuDevicePrimaryCtxRetain(unwrap(driver.cuDeviceGet(index))))
+
+
+def has_context(index: int) -> bool:
+    """Whether this thread's current context is one of that device's, perhaps a green one."""
+    status, device = bindings().cuCtxGetDevice()
+    return not status and int(device) == index
+
+
+@contextlib.contextmanager
+def context_of(index: int) -> Iterator[None]:
+    """A new thread has no context, and the caller's current device may be another one."""
+    if has_context(index):
+        yield
+        return
+    with torch.cuda.device(index):
+        unwrap(bindings().cuCtxPushCurrent(_primary_context(index)))
+        try:
+            yield
+        finally:
+            bindings().cuCtxPopCurrent()

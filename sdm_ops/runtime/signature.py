@@ -1,0 +1,170 @@
+"""Reads a CUDA kernel's parameters from its source, and checks and packs arguments for them.
+
+| Parameter                | Argument                                         |
+|--------------------------|--------------------------------------------------|
+| `int`, `unsigned`, `i64` | An int that fits, or a bool                      |
+| `float`                  | A float                                          |
+| `T*`                     | A `TensorSpec` of T, or None                     |
+| `Strided<T, N>`          | The same, with N or more dimensions              |
+| `TENSOR_MAP`             | A `TensorMapSpec`, or None                       |
+| A struct of `int`        | A NamedTuple with the same fields, in that order |
+
+A table of records, such as `TokenInfo*`, is any tensor of 4-byte elements.
+"""
+
+import functools
+import re
+import struct
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from .plan import Holes
+from .sizes import round_up
+from .sources import expand_includes
+from .tma import TENSOR_MAP_BYTES, TensorMapSpec
+
+C_TYPES: dict[Any, str] = {
+    torch.float32: "float",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float8_e4m3fn: "e4m3",
+    torch.int32: "int",
+    torch.int64: "i64",
+}
+_DTYPES = {name: dtype for dtype, name in C_TYPES.items()}
+_RECORD_DTYPES = (torch.int32, torch.float32)
+_SCALAR_FORMATS = {"int": "i", "unsigned": "I", "i64": "q", "float": "f"}
+_WORD = 8
+
+
+class Packing(NamedTuple):
+    """A launch's arguments, while they are being packed."""
+
+    data: bytearray
+    holes: Holes
+    tensor_maps: dict[int, TensorMapSpec]
+
+
+class _Scalar:
+    def __init__(self, offset: int, format: str) -> None:
+        self.offset = offset
+        self.format = struct.Struct(format)
+        self.size = self.format.size
+
+    def pack(self, value: Any, packing: Packing) -> None:
+        self.format.pack_into(packing.data, self.offset, value)
+
+
+class _Struct(_Scalar):
+    def __init__(self, offset: int, fields: tuple[str, ...]) -> None:
+        super().__init__(offset, f"{len(fields)}i")
+        self.fields = fields
+
+    def pack(self, value: Any, packing: Packing) -> None:
+        if value._fields != self.fields:
+            raise TypeError(f"its fields are {self.fields}")
+        self.format.pack_into(packing.data, self.offset, *value)
+
+
+class _Tensor:
+    """An address, and then `rank` strides."""
+
+    def __init__(self, offset: int, dtypes: tuple[torch.dtype, ...], rank: int) -> None:
+        self.offset = offset
+        self.dtypes = dtypes
+        self.rank = rank
+        self.strides = struct.Struct(f"{rank}q")
+        self.size = _WORD + self.strides.size
+
+    def pack(self, value: Any, packing: Packing) -> None:
+        word = self.offset // _WORD
+        if value is None:
+            packing.holes.pop(word, None)
+            return
+        if value.dtype not in self.dtypes:
+            raise TypeError(f"it points to {self.dtypes[0]}")
+        packing.holes[word] = (word, value.buffer, value.offset)
+        if self.rank:
+            self.strides.pack_into(packing.data, self.offset + _WORD, *value.strides[: self.rank])
+
+
+class _TensorMap:
+    size = TENSOR_MAP_BYTES
+
+    def __init__(self, offset: int) -> None:
+        self.offset = offset
+
+    def pack(self, value: Any, packing: Packing) -> None:
+        if type(value) is TensorMapSpec:
+            packing.tensor_maps[self.offset] = value
+        elif value is not None:
+            raise TypeError("it is a tensor map")
+
+
+_Parameter = _Scalar | _Tensor | _TensorMap
+
+
+@functools.cache
+def _code(path: str) -> str:
+    return re.sub(r"//.*", "", expand_includes(path))
+
+
+@functools.cache
+def _declarations(path: str, name: str) -> dict[str, str]:
+    """Each parameter's type, by name, without its qualifiers."""
+    found = re.search(rf"\nKERNEL\(.*\)\n{name}\(([^)]*)\)", _code(path))
+    if found is None:
+        raise TypeError(f"sdm_ops: {path} has no kernel named {name}")
+    parameters = re.split(r",(?![^<]*>)", re.sub(r"\b(const|__restrict__)\b", "", found[1]))
+    pairs = (parameter.rsplit(None, 1) for parameter in parameters)
+    return {parameter: "".join(c_type.split()) for c_type, parameter in pairs}
+
+
+def _struct_fields(path: str, name: str) -> tuple[str, ...]:
+    found = re.search(rf"\nstruct {name} \{{\s*int ([\w,\s]+);", _code(path))
+    if found is None:
+        raise TypeError(f"sdm_ops: a kernel's parameter cannot be a {name}")
+    return tuple(found[1].replace(",", " ").split())
+
+
+def _parameter(path: str, c_type: str, offset: int, macros: Mapping[str, Any]) -> _Parameter:
+    if c_type in _SCALAR_FORMATS:
+        return _Scalar(offset, _SCALAR_FORMATS[c_type])
+    if c_type == "TENSOR_MAP":
+        return _TensorMap(offset)
+    if tensor := re.fullmatch(r"Strided<(\w+),(\d)>|(.*)\*", c_type):
+        element = tensor[1] or tensor[3]
+        dtype = macros.get(element) or _DTYPES.get(element)
+        return _Tensor(offset, (dtype,) if dtype else _RECORD_DTYPES, int(tensor[2] or 0))
+    return _Struct(offset, _struct_fields(path, c_type))
+
+
+class Signature:
+    """In the packed form, each parameter starts on a word of 8 bytes."""
+
+    def __init__(self, path: str, name: str, macros: Mapping[str, Any]) -> None:
+        self.name = name
+        self.declarations = _declarations(path, name)
+        self.parameters: dict[str, _Parameter] = {}
+        self.size = 0
+        for parameter, c_type in self.declarations.items():
+            self.parameters[parameter] = _parameter(path, c_type, self.size, macros)
+            self.size += round_up(self.parameters[parameter].size, _WORD)
+
+    def check_complete(self, arguments: Mapping[str, Any]) -> None:
+        if arguments.keys() != self.parameters.keys():
+            missing = sorted(self.parameters.keys() - arguments.keys())
+            unknown = sorted(arguments.keys() - self.parameters.keys())
+            raise TypeError(f"sdm_ops: kernel {self.name} lacks {missing}, and has no {unknown}")
+
+    def pack(self, arguments: Mapping[str, Any], packing: Packing) -> None:
+        parameters = self.parameters
+        try:
+            for name, value in arguments.items():
+                parameters[name].pack(value, packing)
+        except (AttributeError, KeyError, OverflowError, TypeError, struct.error) as error:
+            declared = f"{self.declarations.get(name, 'no parameter')} {name}"
+            message = f"sdm_ops: kernel {self.name} takes {declared}, got {value!r}: {error}"
+            raise TypeError(message) from None

@@ -1,0 +1,128 @@
+"""Every use of PyTorch's private API, so that a new version of PyTorch breaks only this file.
+
+A test keeps such names out of the rest of the package.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_C: Any = torch._C
+
+# Dispatch.
+
+DispatchMode = TorchDispatchMode
+AFTER_AUTOGRAD = _C._after_autograd_keyset
+AFTER_VERSION_BUMP = _C._after_ADInplaceOrView_keyset
+below_autograd = _C._AutoDispatchBelowAutograd
+below_version_bump = _C._AutoDispatchBelowADInplaceOrView
+no_autocast = _C._DisableAutocast
+increment_versions = _C._increment_version
+
+_only_backend_is_left: dict[int, bool] = {}
+
+
+def only_backend_is_left(keyset: Any) -> bool:
+    """Whether no mode, subclass or transform lies between autograd and the CPU or CUDA kernel."""
+    bits = keyset.raw_repr()
+    if bits not in _only_backend_is_left:
+        next_key = (keyset & AFTER_AUTOGRAD).remove(_C.DispatchKey.ADInplaceOrView)
+        backends = (_C.DispatchKey.CPU, _C.DispatchKey.CUDA)
+        _only_backend_is_left[bits] = next_key.highestPriorityTypeId() in backends
+    return _only_backend_is_left[bits]
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Keeps Dynamo from tracing `function` and all that it calls, at no cost to a call.
+
+    `torch.compiler.disable` would import Dynamo, which takes seconds, and wrap each call.
+    """
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def schema_of(overload: Any) -> Any:
+    return overload._schema
+
+
+# Autograd.
+
+any_requires_grad = _C._any_requires_grad
+
+# Like one of PyTorch's own nodes, it acts on one level of `torch.func`'s transforms at a time.
+AutogradNode: Any = _SingleLevelFunction
+allow_autograd_nodes = enable_single_level_autograd_function
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+@contextlib.contextmanager
+def differentiation_enabled() -> Iterator[None]:
+    """Inside a node's forward, lets the outer levels of `torch.func` differentiate it in turn."""
+    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+        yield
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def allow_in_place_history(view: Tensor) -> None:
+    """Autograd refuses to record a write to a view from `unbind`, or one made under `no_grad`."""
+    if view._base is not None:
+        _C._autograd._set_creation_meta(view, _C._autograd.CreationMeta.DEFAULT)
+
+
+# Modules and pytrees.
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+register_pytree_node = _pytree.register_pytree_node
+GetAttrKey: Any = _pytree.GetAttrKey
+
+
+# CUDA.
+
+# A CPU build of PyTorch lacks this.
+current_raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
+
+# `os.environ.get` raises and catches a KeyError for an unset name, which costs a microsecond.
+raw_environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+
+
+# The bench's baselines and timer.
+
+scaled_mm = torch._scaled_mm
+grouped_mm = torch._grouped_mm
+spin_gpu = torch.cuda._sleep
+
+
+@functools.cache
+def dtensor() -> Any:
+    """What a sharding rule is made of. It is slow to import, so it waits until it is asked for."""
+    from torch.distributed.tensor import DTensor, _dtensor_spec, _op_schema
+
+    return SimpleNamespace(
+        DTensorSpec=_dtensor_spec.DTensorSpec,
+        OpSpec=_op_schema.OpSpec,
+        OpStrategy=_op_schema.OpStrategy,
+        RuntimeSchemaInfo=_op_schema.RuntimeSchemaInfo,
+        register_op_strategy=DTensor._op_dispatcher.sharding_propagator.register_op_strategy,
+    )
