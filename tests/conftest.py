@@ -75,6 +75,7 @@ def kernels_for(arch=None):
     card = card_of(0) if HAS_GPU else HOPPER
     card = KNOWN_CARDS[arch]._replace(sms=card.sms) if arch else card
     executor = GpuExecutor(0, card) if HAS_GPU else Emulator(card)
+    executor.allocate = executor.empty_strided  # which `_poisoned_memory` reaches
     with running_on(lambda device: executor if device == executor.device else None):
         yield Backend(executor.device.type, executor)
 

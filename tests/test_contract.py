@@ -253,7 +253,8 @@ def test_profilers_modes_and_subclasses_see_the_op(contract, backend):
         def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
             seen.append(op.name())
             with torch._C._DisableTorchDispatch():
-                return op(*args, **kwargs or {})
+                args = tree_map_only(Subclass, lambda t: t.as_subclass(torch.Tensor), args)
+            return op(*args, **kwargs or {})
 
     arguments = make(contract, backend.device)
     subclassed = tree_map_only(

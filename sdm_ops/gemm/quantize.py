@@ -28,7 +28,7 @@ def _kernel(name: str, dtype: torch.dtype, block_rows: int, column_major: bool) 
 def _as_matrices(plan: PlanBuilder, x: TensorSpec, one_matrix: bool) -> TensorSpec:
     """`[batch, rows, columns]`."""
     if len(x.shape) == 2:
-        return x.as_strided((1, *x.shape), (0, *x.strides))
+        return x[None]
     if one_matrix:
         return plan.reshape(x, 1, math.prod(x.shape[:-1]), x.shape[-1])
     return plan.reshape(x, math.prod(x.shape[:-2]), *x.shape[-2:])

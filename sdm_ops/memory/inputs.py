@@ -35,7 +35,8 @@ class Tokens(NamedTuple, Generic[TensorLike]):
     q: TensorLike  # [B, T, H, R]
 
     def g_per_write(self) -> Any:
-        return self.g if self.g.dim() == 4 else self.g[..., None].expand(*self.k.shape)
+        g: Any = self.g
+        return g if g.dim() == 4 else g.as_strided(self.k.shape, (*g.stride(), 0))
 
     def floats(self) -> tuple[TensorLike, ...]:
         return self.k, self.v, self.beta, self.g, self.q
@@ -78,7 +79,7 @@ def first_columns(widths: Sequence[int]) -> list[int]:
 
 def check_topk(check: Checker, scores: Tensor, factors: Sequence[int], k: int) -> None:
     check.tensor("scores", scores, None, FLOATS)
-    if not factors or any(is_known(size < 1) for size in factors):
+    if not factors or is_known(min(factors) < 1):
         raise check.error("factors", "to be one or more positive sizes", list(factors))
     if scores.dim() == 0 or is_known(scores.shape[-1] != sum(factors)):
         expected = f"of shape [..., sum(factors)={sum(factors)}]"

@@ -192,7 +192,7 @@ def _memory_scan_backward(
 ) -> list[Tensor]:
     """The gradients of bank, k, v, beta, g and q. `u` and `u_units` are the `Residuals`."""
     x, kept = Tokens(k_idx, k, v, beta, g, q_idx, q), Residuals(u, u_units)
-    out = Gradients._make(call.empty(like.shape, like.dtype) for like in (bank, *x.floats()))
+    out: Gradients[Tensor] = Gradients._make(call.empty(like.shape, like.dtype) for like in (bank, *x.floats()))
     call.run(
         reference.scan_backward, plan_scan_backward, out, bank, x, cu_seqlens, kept, dy, d_final
     )

@@ -1,5 +1,6 @@
 """Checks of shapes, dtypes and strides. Messages name the op, the argument and the fault."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .backend import uses_kernels
+from .spec import TensorSpec
 
 
 def is_known(condition: Any) -> bool:
@@ -44,19 +46,22 @@ class Checker:
         """`dims` names each dimension, or is None for any shape."""
         if x.device != self.device:
             raise self.error(name, f"on {self.device}", x.device)
-        self.dtype(name, x.dtype, dtypes)
-        if dims is not None and not self._matches(dims, x.shape):
-            known = ", ".join(f"{d}={self.sizes[d]}" if d in self.sizes else d for d in dims)
-            raise self.error(name, f"of shape [{known}]", list(x.shape))
-
-    def _matches(self, dims: Sequence[str], shape: Sequence[int]) -> bool:
+        if x.dtype not in dtypes or x.dtype is torch.float64:
+            self.dtype(name, x.dtype, dtypes)
+        if dims is None:
+            return
+        shape, sizes = x.shape, self.sizes
         if len(dims) != len(shape):
-            return False
-        for dim, size in zip(dims, shape, strict=True):
-            expected = self.sizes.setdefault(dim, size)
-            if expected is not size and is_known(expected != size):
-                return False
-        return True
+            raise self._shape_error(name, dims, shape)
+        for i, dim in enumerate(dims):
+            if dim not in sizes:
+                sizes[dim] = shape[i]
+            elif (differs := sizes[dim] != shape[i]) is not False and is_known(differs):
+                raise self._shape_error(name, dims, shape)
+
+    def _shape_error(self, name: str, dims: Sequence[str], shape: Sequence[int]) -> ValueError:
+        known = ", ".join(f"{d}={self.sizes[d]}" if d in self.sizes else d for d in dims)
+        return self.error(name, f"of shape [{known}]", list(shape))
 
     def dtype(self, name: str, got: torch.dtype, dtypes: Sequence[torch.dtype]) -> None:
         """No kernel takes float64."""
@@ -66,13 +71,13 @@ class Checker:
             raise TypeError(error_message(self.op, name, expected, got))
 
     def within(self, name: str, value: int, low: int, high: int) -> None:
-        if is_known((value < low) | (value > high)):
+        if (outside := (value < low) | (value > high)) is not False and is_known(outside):
             raise self.error(name, f"from {low} to {high}", value)
 
     def writable(self, name: str, x: Tensor, by_rows: bool = True) -> None:
         """Refuses a tensor that kernels could not update in place, `by_rows` or by elements."""
         shape, strides = x.shape, x.stride()
-        if _is_symbolic(x) or 0 in shape:
+        if _is_symbolic(x) or x.is_contiguous():
             return
         reach = 1
         for stride, size in sorted(zip(strides, shape, strict=True)):
@@ -91,13 +96,15 @@ class Checker:
         if _is_symbolic(x) or 0 in shape:
             return
         start = int(x.storage_offset()) % count
-        odd_strides = [s for s, n in zip(strides[:-1], shape, strict=False) if s % count and n > 1]
+        odd_strides = math.gcd(*strides[:-1]) % count and any(
+            stride % count and size > 1 for stride, size in zip(strides[:-1], shape, strict=False)
+        )
         if start or odd_strides or strides[-1] != 1:
             expected = f"with a last stride of 1, and rows that start at multiples of {count}"
             raise self.error(name, expected, f"strides {strides} from {start} past one")
 
 
-def _is_symbolic(x: Tensor) -> bool:
-    if not isinstance(x, Tensor):
+def _is_symbolic(x: Any) -> bool:
+    if type(x) is TensorSpec:
         return False
     return any(isinstance(n, torch.SymInt) for n in (*x.shape, *x.stride(), x.storage_offset()))

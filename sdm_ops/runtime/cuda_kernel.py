@@ -59,18 +59,25 @@ class CudaKernel:
         return compile_cuda(repr(self), self.source(), card, line_info)
 
     def __call__(self, blocks: int, shared_bytes: int = 0, /, **arguments: Any) -> Launch:
-        self.signature.check_complete(arguments)
-        packing = Packing(bytearray(self.signature.size), {}, {})
-        self.signature.pack(arguments, packing)
-        data, holes, tensor_maps = packing
-        return Launch(self, blocks, shared_bytes, arguments, bytes(data), holes, tensor_maps)
+        return self._launch(blocks, shared_bytes, arguments)
 
     def over_warps(self, warps: int, shared_bytes: int = 0, /, **arguments: Any) -> Launch:
         """For a kernel that finds its work by `global_warp_id()`."""
-        return self(ceil_div(warps, WARPS_PER_BLOCK), shared_bytes, **arguments)
+        return self._launch(ceil_div(warps, WARPS_PER_BLOCK), shared_bytes, arguments)
 
     def over_threads(self, threads: int, /, **arguments: Any) -> Launch:
-        return self(ceil_div(threads, self.threads), **arguments)
+        return self._launch(ceil_div(threads, self.threads), 0, arguments)
+
+    def _launch(self, blocks: int, shared_bytes: int, arguments: dict[str, Any]) -> Launch:
+        signature = self.signature
+        if len(arguments) != len(signature.parameters):
+            raise signature.mismatch(arguments)
+        packing = Packing(bytearray(signature.size), {}, {})
+        signature.pack(arguments, packing)
+        packed = bytes(packing.data)
+        return Launch(
+            self, blocks, shared_bytes, arguments, packed, packing.holes, packing.tensor_maps
+        )
 
 
 cuda_kernel = functools.cache(CudaKernel)
@@ -80,9 +87,8 @@ def relaunch(launch: Launch, **changes: Any) -> Launch:
     """A launch with a few other arguments, which spares a loop from packing the rest again."""
     kernel, blocks, shared_bytes, arguments, packed, holes, tensor_maps = launch
     assert isinstance(kernel, CudaKernel)
-    packing = Packing(bytearray(packed), holes.copy(), tensor_maps.copy())
-    kernel.signature.pack(changes, packing)
-    data, holes, tensor_maps = packing
+    data, holes, tensor_maps = bytearray(packed), holes.copy(), tensor_maps.copy()
+    kernel.signature.pack(changes, Packing(data, holes, tensor_maps))
     return Launch(
         kernel, blocks, shared_bytes, arguments | changes, bytes(data), holes, tensor_maps
     )

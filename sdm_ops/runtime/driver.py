@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from .torch_internals import current_device
+
 
 @functools.cache
 def bindings() -> Any:
@@ -29,19 +31,19 @@ def _primary_context(index: int) -> Any:
     return unwrap(driver.cuDevicePrimaryCtxRetain(unwrap(driver.cuDeviceGet(index))))
 
 
-def has_context(index: int) -> bool:
-    """Whether this thread's current context is one of that device's, perhaps a green one."""
+def is_current(index: int) -> bool:
+    """Whether PyTorch's device is that one, and so is this thread's context, perhaps a green one."""
     status, device = bindings().cuCtxGetDevice()
-    return not status and int(device) == index
+    return not status and int(device) == index == current_device()
 
 
 @contextlib.contextmanager
 def context_of(index: int) -> Iterator[None]:
     """A new thread has no context, and the caller's current device may be another one."""
-    if has_context(index):
-        yield
-        return
     with torch.cuda.device(index):
+        if is_current(index):
+            yield
+            return
         unwrap(bindings().cuCtxPushCurrent(_primary_context(index)))
         try:
             yield

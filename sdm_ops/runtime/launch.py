@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,11 +14,11 @@ from torch import Tensor
 from . import tma
 from .cache import Binary
 from .device import Card, card_of
-from .driver import bindings, context_of, has_context, unwrap
+from .driver import bindings, context_of, is_current, unwrap
 from .plan import Allocate, Kernel, Launch, Plan, TorchStep
 from .plan_cache import PlanCache
 from .spec import TensorSpec
-from .torch_internals import current_raw_stream, no_autocast
+from .torch_internals import current_raw_stream, empty_on_current_gpu, no_autocast
 
 _COMPILER_THREADS = 8
 
@@ -40,6 +41,7 @@ class Executor:
         self.device = device
         self.card = card
         self.plans = PlanCache()
+        self.allocate: Callable[..., Tensor] = self.empty_strided
 
     def prepare(self, plan: Plan) -> None:
         """Called once for each new plan, before it first runs."""
@@ -60,8 +62,8 @@ class Executor:
                 self.launch(step, tensors, addresses)
             elif kind is Allocate:
                 buffer, shape, strides, dtype = step
-                tensors[buffer] = self.allocate(shape, strides, dtype)
-                addresses[buffer] = tensors[buffer].data_ptr()
+                tensors[buffer] = tensor = self.allocate(shape, strides, dtype)
+                addresses[buffer] = tensor.data_ptr()
             elif kind is TorchStep:
                 with no_autocast():
                     step.function(*materialise(step.arguments, tensors))
@@ -69,9 +71,9 @@ class Executor:
                 tensors[step.buffer] = None
         if type(outputs) is int:
             return tensors[outputs]
-        return outputs and type(outputs)([tensors[buffer] for buffer in outputs])
+        return outputs and type(outputs)(map(tensors.__getitem__, outputs))
 
-    def allocate(self, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+    def empty_strided(self, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
 
@@ -91,6 +93,8 @@ class ArgumentBuffer:
         words = self.words
         for word, buffer, offset in launch.holes.values():
             words[word] = addresses[buffer] + offset
+        if not launch.tensor_maps:
+            return
         for start, (tensor, tiling) in launch.tensor_maps.items():
             encoded = encode_map(tiling, addresses[tensor.buffer] + tensor.offset)
             self.bytes[start : start + tma.TENSOR_MAP_BYTES] = encoded
@@ -160,6 +164,7 @@ class GpuExecutor(Executor):
 
     def __init__(self, index: int, card: Card | None = None) -> None:
         super().__init__(torch.device("cuda", index), card or card_of(index))
+        self.allocate = empty_on_current_gpu
         self._index = index
         self._launch_kernel = bindings().cuLaunchKernelEx
         self._loaded: set[Kernel] = set()
@@ -167,7 +172,7 @@ class GpuExecutor(Executor):
 
     def prepare(self, plan: Plan) -> None:
         """Compiles the plan's new kernels side by side."""
-        kernels = {launch.kernel for launch in plan.launches()} - self._loaded
+        kernels = {step.kernel for step in plan.steps if type(step) is Launch} - self._loaded
         if not kernels:
             return
         # The pool refuses work once the main thread has ended. The loop below then compiles.
@@ -183,7 +188,7 @@ class GpuExecutor(Executor):
         self._loaded |= kernels
 
     def run(self, plan: Plan, tensors: list[Any], addresses: list[Any]) -> Any:
-        if has_context(self._index):
+        if is_current(self._index):
             return Executor.run(self, plan, tensors, addresses)
         with context_of(self._index):
             return Executor.run(self, plan, tensors, addresses)

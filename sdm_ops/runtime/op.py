@@ -40,10 +40,11 @@ def _describe(arguments: Sequence[Any], tensors: list[Tensor], addresses: list[i
     """All of the arguments that a plan depends on. Also lists their tensors and addresses."""
     description: list[Any] = []
     for x in arguments:
-        if isinstance(x, Tensor):
-            address = x.data_ptr()
+        if x is None:
+            description.append(x)
+        elif isinstance(x, Tensor):
             tensors.append(x)
-            addresses.append(address)
+            addresses.append(address := x.data_ptr())
             description += (x.shape, x.stride(), x.dtype, x.get_device(), address % MAX_ALIGNMENT)
         elif type(x) is not list:
             description.append(x)
@@ -135,7 +136,8 @@ class Op:
         if self.may_alias:
             first, second = self.may_alias
             description.append(addresses[first] == addresses[second])
-        key = (self, *description)
+        description.append(self)
+        key = tuple(description)
         plan, overlap_tests = executor.plans.get(key) or self._plan(
             executor, key, arguments, tensors
         )
@@ -174,7 +176,7 @@ class Op:
             if arguments[first].data_ptr() == arguments[second].data_ptr():
                 specs[second].buffer = first
         device = specs[0].device
-        check = Checker(self.title, device, kernels=True)
+        check = Checker(self.title, device, True)
         builder = builder_type(card, device, len(specs))
         result = self.body(PlanningCall(check, builder), *converted)
         for spec in specs:
@@ -191,7 +193,7 @@ class Op:
         if logger.isEnabledFor(logging.DEBUG):
             logger.debug("planned %s%s\n%s", self.name, tuple(to_specs(arguments, [])), plan)
         executor.prepare(plan)
-        planned = PlannedCall(plan, overlap.overlap_tests(tensors, self.mutated))
+        planned = plan, overlap.overlap_tests(tensors, self.mutated)
         executor.plans.add(key, planned)
         return planned
 

@@ -5,29 +5,25 @@ within the span of a mutated tensor is copied first.
 """
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from .sizes import span
 
-
-class OverlapTest(NamedTuple):
-    """Two tensors overlap if `low < addresses[read] - addresses[written] < high`."""
-
-    read: int
-    written: int
-    low: int
-    high: int
+# (read, written, low, high): they overlap if low < addresses[read] - addresses[written] < high.
+OverlapTest = tuple[int, int, int, int]
 
 
 def overlap_tests(tensors: Sequence[Tensor], mutated: Collection[int]) -> list[OverlapTest]:
     """All that does not depend on the addresses, which a plan can therefore keep."""
     if not mutated:
         return []
-    spans = [span(x.shape, x.stride()) * x.itemsize for x in tensors]
+    spans = [
+        x.nbytes if x.is_contiguous() else span(x.shape, x.stride()) * x.itemsize for x in tensors
+    ]
     return [
-        OverlapTest(read, written, -read_span, spans[written])
+        (read, written, -read_span, spans[written])
         for written in mutated
         for read, read_span in enumerate(spans)
         if read_span and read not in mutated

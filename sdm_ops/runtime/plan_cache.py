@@ -3,7 +3,6 @@
 import collections
 import threading
 from collections.abc import Hashable
-from typing import NamedTuple
 
 from .overlap import OverlapTest
 from .plan import Plan
@@ -11,13 +10,7 @@ from .plan import Plan
 # A step takes about 2 KB, and a plan has from two steps to thousands.
 MAX_STEPS = 2**15
 
-
-class PlannedCall(NamedTuple):
-    plan: Plan
-    overlap_tests: list[OverlapTest]
-
-    def size(self) -> int:
-        return len(self.plan.steps) + 1
+PlannedCall = tuple[Plan, list[OverlapTest]]
 
 
 class PlanCache:
@@ -35,9 +28,10 @@ class PlanCache:
     def add(self, description: Hashable, planned: PlannedCall) -> None:
         with self._lock:
             if self._plans.setdefault(description, planned) is planned:
-                self.steps += planned.size()
+                self.steps += len(planned[0].steps) + 1
             while self.steps > MAX_STEPS and len(self._plans) > 1:
-                self.steps -= self._plans.popitem(last=False)[1].size()
+                _, (oldest, _) = self._plans.popitem(last=False)
+                self.steps -= len(oldest.steps) + 1
 
     def clear(self) -> None:
         with self._lock:

@@ -16,7 +16,7 @@ import functools
 import re
 import struct
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -39,12 +39,17 @@ _SCALAR_FORMATS = {"int": "i", "unsigned": "I", "i64": "q", "float": "f"}
 _WORD = 8
 
 
-class Packing(NamedTuple):
+class Packing:
     """A launch's arguments, while they are being packed."""
 
-    data: bytearray
-    holes: Holes
-    tensor_maps: dict[int, TensorMapSpec]
+    __slots__ = ("data", "holes", "tensor_maps")
+
+    def __init__(
+        self, data: bytearray, holes: Holes, tensor_maps: dict[int, TensorMapSpec]
+    ) -> None:
+        self.data = data
+        self.holes = holes
+        self.tensor_maps = tensor_maps
 
 
 class _Scalar:
@@ -73,13 +78,14 @@ class _Tensor:
 
     def __init__(self, offset: int, dtypes: tuple[torch.dtype, ...], rank: int) -> None:
         self.offset = offset
+        self.word = offset // _WORD
         self.dtypes = dtypes
         self.rank = rank
         self.strides = struct.Struct(f"{rank}q")
         self.size = _WORD + self.strides.size
 
     def pack(self, value: Any, packing: Packing) -> None:
-        word = self.offset // _WORD
+        word = self.word
         if value is None:
             packing.holes.pop(word, None)
             return
@@ -153,11 +159,10 @@ class Signature:
             self.parameters[parameter] = _parameter(path, c_type, self.size, macros)
             self.size += round_up(self.parameters[parameter].size, _WORD)
 
-    def check_complete(self, arguments: Mapping[str, Any]) -> None:
-        if arguments.keys() != self.parameters.keys():
-            missing = sorted(self.parameters.keys() - arguments.keys())
-            unknown = sorted(arguments.keys() - self.parameters.keys())
-            raise TypeError(f"sdm_ops: kernel {self.name} lacks {missing}, and has no {unknown}")
+    def mismatch(self, arguments: Mapping[str, Any]) -> TypeError:
+        missing = sorted(self.parameters.keys() - arguments.keys())
+        unknown = sorted(arguments.keys() - self.parameters.keys())
+        return TypeError(f"sdm_ops: kernel {self.name} lacks {missing}, and has no {unknown}")
 
     def pack(self, arguments: Mapping[str, Any], packing: Packing) -> None:
         parameters = self.parameters

@@ -25,7 +25,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     """Those of a tensor with no gaps, whose dimensions lie in `order` from the outermost."""
     strides = [0] * len(shape)
     stride = 1
-    for dim in reversed(order or range(len(shape))):
+    for dim in order[::-1] if order else range(len(shape) - 1, -1, -1):
         strides[dim] = stride
         stride *= shape[dim] or 1
     return tuple(strides)

@@ -55,9 +55,10 @@ class TensorSpec:
         return (self.buffer << 64) + self.misalignment + self.offset
 
     def is_contiguous(self) -> bool:
-        expected = 1
-        for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
-            if size > 1 and stride != expected:
+        expected, dim = 1, len(self.shape)
+        for size in self.shape[::-1]:
+            dim -= 1
+            if size > 1 and self.strides[dim] != expected:
                 return 0 in self.shape
             expected *= size
         return True
@@ -68,9 +69,9 @@ class TensorSpec:
 
     def alignment(self) -> int:
         """The most bytes, up to MAX_ALIGNMENT, that divide every row into aligned pieces."""
-        elements = math.gcd(self.shape[-1], *self.leading_strides())
-        address = self.misalignment + self.offset
-        return math.gcd(MAX_ALIGNMENT, address, elements * self.dtype.itemsize)
+        strides = self.leading_strides() if 1 in self.shape else self.strides[:-1]
+        step = math.gcd(self.shape[-1], *strides) * self.dtype.itemsize
+        return math.gcd(MAX_ALIGNMENT, self.misalignment + self.offset, step)
 
     def as_strided(
         self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int = 0
@@ -83,6 +84,8 @@ class TensorSpec:
 
     def __getitem__(self, index: Any) -> "TensorSpec":
         """Takes integers, slices, `None` and one `...`."""
+        if index is None:
+            return self.as_strided((1, *self.shape), (0, *self.strides))
         index = index if isinstance(index, tuple) else (index,)
         shape: list[int] = []
         strides: list[int] = []
@@ -116,14 +119,18 @@ class TensorSpec:
 
     def expand(self, *shape: int) -> "TensorSpec":
         added = len(shape) - len(self.shape)
-        kept = zip(self.shape, shape[added:], self.strides, strict=True)
-        strides = [stride if old == new else 0 for old, new, stride in kept]
-        return self.as_strided(shape, (0,) * added + tuple(strides))
+        strides = [0] * len(shape)
+        for dim, size in enumerate(self.shape):
+            if size == shape[added + dim]:
+                strides[added + dim] = self.strides[dim]
+        return self.as_strided(shape, tuple(strides))
 
     def try_view(self, shape: Sequence[int]) -> "TensorSpec | None":
         """The same elements in another shape, or None if that takes a copy."""
         if shape == self.shape:
             return self
+        if shape == (1, *self.shape):
+            return self[None]
         # From the innermost dimension out, `left` elements at `stride` are still to be given out.
         old = list(zip(self.shape, self.strides, strict=True)) if self.numel() else []
         strides = []

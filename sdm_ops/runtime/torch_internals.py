@@ -100,8 +100,12 @@ GetAttrKey: Any = _pytree.GetAttrKey
 
 # CUDA.
 
-# A CPU build of PyTorch lacks this.
-current_raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
+# A CPU build of PyTorch lacks these two.
+current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+current_device: Any = getattr(_C, "_cuda_getDevice", None)
+
+# `torch.empty_strided(shape, strides, dtype)` without the dispatcher, which halves its cost.
+empty_on_current_gpu = _C._dynamo.guards._empty_strided_cuda
 
 # `os.environ.get` raises and catches a KeyError for an unset name, which costs a microsecond.
 raw_environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]

@@ -96,24 +96,39 @@ _specialised = functools.cache(TritonKernel)
 _type = functools.cache(_Type)  # quicker than making one
 
 
+def _integer_type(value: int, varies: bool) -> _Type:
+    """By Triton's own rules."""
+    if value == 1 and not varies:
+        return _type("constexpr", False, 1)
+    return _type("i32" if -(2**31) <= value < 2**31 else "i64", not varies and value % 16 == 0)
+
+
+@functools.lru_cache(4096)
+def _integers(values: int | tuple[int, ...], varies: bool) -> tuple[Any, list[int]]:
+    """The types of one or several, and those among them that are passed."""
+    if not isinstance(values, tuple):
+        types, passed = _integers((values,), varies)
+        return types[0], passed
+    types = tuple([_integer_type(value, varies) for value in values])
+    return types, [x for x, kind in zip(values, types, strict=True) if kind.name != "constexpr"]
+
+
 def _classify(value: Any, varies: bool, words: list[Any], holes: Holes) -> Any:
-    """The type of a run-time argument, by Triton's own rules. Also appends what is to be passed."""
-    if isinstance(value, int):
-        if value == 1 and not varies:
-            return _type("constexpr", False, 1)
-        words.append(value)
-        return _type("i32" if -(2**31) <= value < 2**31 else "i64", not varies and value % 16 == 0)
+    """The type of a run-time argument. Also appends what is to be passed."""
     if type(value) is TensorSpec:
         holes[len(words)] = (len(words), value.buffer, value.offset)
         words.append(0)
-        return _type(_POINTER_TYPES[value.dtype], value.data_ptr() % MAX_ALIGNMENT == 0)
+        aligned = (value.misalignment + value.offset) % MAX_ALIGNMENT == 0
+        return _type(_POINTER_TYPES[value.dtype], aligned)
+    if isinstance(value, (int, tuple)):
+        types, passed = _integers(value, varies)
+        words += passed
+        return types
     if value is None:
         return _type("constexpr")
     if isinstance(value, float):
         words.append(value)
         return _type("fp32")
-    if isinstance(value, tuple):
-        return tuple([_classify(item, varies, words, holes) for item in value])
     raise TypeError(f"sdm_ops: a Triton kernel cannot take {value!r}")
 
 
@@ -134,7 +149,7 @@ class TritonFunction:
         words: list[Any] = []
         holes: Holes = {}
         types = [
-            _Type("constexpr", False, arguments[name])
+            _type("constexpr", False, arguments[name])
             if name in self.constexprs
             else _classify(arguments[name], name in self.varying, words, holes)
             for name in self.parameters

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import sdm_ops
 
-from ...runtime.backend import reference_ops
+from ...runtime.backend import executor_for, reference_ops
 from ..examples import EXAMPLES, Draw
 from . import memory, timing
 from .case import Case, Workload, normal, relative_error
@@ -64,6 +64,8 @@ def _sdpa() -> Call:
 
 
 def _without_gradients(calls: Any, sustained: bool) -> float:
+    executor: Any = executor_for(normal(1))
+    executor.plans.clear()  # so that a new size is new
     with torch.no_grad():
         return timing.on_host(calls, sustained)
 
