@@ -296,6 +296,10 @@ memory_decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Sequence*
   const bool owns_column = threadIdx.x < SLAB && own_column < D;
 
   const Inputs in = {k_idx, k, v, beta, g, q_idx, q, b, h, S, D, W, R};
+  // Never true. It keeps the divisions above before the wait, where they overlap the last kernel.
+  if (job >= gridDim.x) {
+    return;
+  }
   pdl_wait_then_launch();
   Fetched next = in.fetch(begin, own_column);
 #if RAGGED
