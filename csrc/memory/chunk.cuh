@@ -1,5 +1,5 @@
 // The records that the stages of the chunked delta rule pass on. docs/memory-kernels.md has the
-// maths, and memory/chunk/prepare.py the shape of each table.
+// maths, and memory/chunk/records.py the shape of each table.
 //
 // A stream is one head of one row of the batch: N chunks of C tokens. Each token has ENTRIES
 // entries, its writes and then its reads. A chunk's entries are sorted by (slot, token, writes
@@ -28,6 +28,8 @@ struct TokenInfo {
   int end;
   float beta;
   float fill;  // added to its output: 0, or NaN for bad input
+
+  int first_in_chunk() const { return max(begin, 0); }
 };
 
 // An entry's k or q, and its g.

@@ -120,6 +120,8 @@ def _classify(value: Any, varies: bool, words: list[Any], holes: Holes) -> Any:
         words.append(0)
         aligned = (value.misalignment + value.offset) % MAX_ALIGNMENT == 0
         return _type(_POINTER_TYPES[value.dtype], aligned)
+    if isinstance(value, tuple) and not isinstance(value[0], int):
+        return tuple([_classify(item, varies, words, holes) for item in value])
     if isinstance(value, (int, tuple)):
         types, passed = _integers(value, varies)
         words += passed

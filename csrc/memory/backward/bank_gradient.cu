@@ -1,6 +1,5 @@
 // Takes the bank's gradient back through chunk n, for one slab of `width` columns:
-//   d_bank[slot] = decay * d_bank[slot] + sum over the run of decay(start -> t) * (q dy[t] - k
-//   dv[t])
+//   d_bank[slot] = decay * d_bank[slot] + sum over the run of decay(0 -> t) * (q dy[t] - k dv[t])
 // On the way, each entry's dy or -dv is multiplied with the slot's starting row, as is d_bank.
 //
 // A warp owns one task, and goes from its last entry to its first. Bound by GPU memory and L2.
@@ -139,8 +138,6 @@ bank_gradient(ChunkShape shape, int n, int width, const TokenInfo* tokens,
   const i64 chunk = i64(stream) * shape.N + n;
   const i64 offset = chunk * shape.entries();
   const Task task(task_starts, shape, chunk, global_warp_id() % shape.tasks());
-  const float dv_scale = -dv_scales[chunk];
-  const float dy_scale = dy_scales[chunk];
   tokens += chunk * shape.C;
   sorted += offset;
   entries += offset;
@@ -148,16 +145,17 @@ bank_gradient(ChunkShape shape, int n, int width, const TokenInfo* tokens,
   const HotGroups hot(hot_groups, shape, chunk);
   const bool any_hot = hot_sums && hot.count();
 
-  const auto step_of = [&](int i, bool& is_read) {
+  const auto step_of = [&](int i, float& scale) {
     const BackwardEntry entry = entries[i];
     const TokenInfo token = tokens[entry.token];
     const int slot = sorted[i].slot;
     const int version = version_before(latest_versions, shape, chunk, token, slot);
     const float decay = entry.log_decay.decay();
     const bool passes_back = !PACKED || version >= 0;
-    is_read = entry.is_read;
-    const float weight = entry.weight * decay * (is_read ? dy_scale : dv_scale);
-    Step step = {nullptr, dv_dy.at(is_read, stream, entry.token), slot, 0, weight, decay};
+    scale = (entry.is_read ? dy_scales : dv_scales)[chunk * shape.C + entry.token];
+    scale = entry.is_read ? scale : -scale;
+    const float weight = entry.weight * decay * scale;
+    Step step = {nullptr, dv_dy.at(entry.is_read, stream, entry.token), slot, 0, weight, decay};
     if (i + 1 == task.end || entries[i + 1].starts_run) {
       step.start_row =
           version < 0 ? banks.at(token.bank, stream % shape.H, slot) : versions.at(stream, version);
@@ -207,11 +205,10 @@ bank_gradient(ChunkShape shape, int n, int width, const TokenInfo* tokens,
 
     // Each lane works out one step for all.
     Step step = {};
-    bool is_read = false;
+    float own_scale = 0.f;  // of the step's dy or -dv
     if (top - lane >= bottom) {
-      step = step_of(top - lane, is_read);
+      step = step_of(top - lane, own_scale);
     }
-    const unsigned read_lanes = ballot(is_read);
     __syncwarp();
     steps[lane] = step;
     __syncwarp();
@@ -223,7 +220,8 @@ bank_gradient(ChunkShape shape, int n, int width, const TokenInfo* tokens,
       Reduce::run(dots);
       const int j = first + Reduce::first() / 2;
       const int which = Reduce::first() % 2;
-      const float scale = which ? 1.f : read_lanes >> j & 1 ? dy_scale : dv_scale;
+      const float gradient_scale = shfl(own_scale, j);
+      const float scale = which ? 1.f : gradient_scale;
       // The only addition to this address in the launch, so the order is that of the slabs.
       if (lane % (16 / BATCH) == 0 && top - j >= bottom) {
         atomicAdd(start_dots + (top - j) * 2 + which, dots[0] * scale);

@@ -1,5 +1,5 @@
 // Writes dv out from its operand, whose scale differs for each slab of columns, and brings that
-// operand to one scale for its chunk. A warp owns one token. Bound by GPU memory.
+// operand to one scale for its token. A warp owns one token. Bound by GPU memory.
 //
 // Macros: those of chunk.cuh; Value (dv's type), Operand.
 #include "memory/chunk.cuh"
@@ -12,15 +12,14 @@ finish_dv(ChunkShape shape, int slab_width, Operand* operand, Strided<const floa
           const float* common_scales, Strided<Value, 3> dv) {
   const unsigned stream = global_warp_id() / (shape.N * shape.C);
   const unsigned t = global_warp_id() % (shape.N * shape.C);
-  const unsigned chunk = global_warp_id() / shape.C;
   if (t >= shape.T) {
     return;
   }
   operand += i64(global_warp_id()) * shape.D;
   Value* to = dv.at(stream / shape.H, t, stream % shape.H);
-  const float reciprocal = 1.f / common_scales[chunk];
+  const float reciprocal = 1.f / common_scales[global_warp_id()];
   for (int first = 0; first < shape.D; first += slab_width) {
-    const float scale = slab_scales.at(first / slab_width)[chunk];
+    const float scale = slab_scales.at(first / slab_width)[global_warp_id()];
     const int end = min(first + slab_width, shape.D);
     const int column = first + lane_id();
     Operand x[PER_LANE];

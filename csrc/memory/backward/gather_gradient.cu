@@ -8,9 +8,10 @@
 #include "memory/scaling.cuh"
 
 KERNEL(128)
-gather_gradient(ChunkShape shape, int n, int width, const GatherTerm* __restrict__ terms,
-                Strided<const Bank, 2> d_banks, Strided<const Operand, 2> u, const float* u_scales,
-                Strided<float, 2> rhs, float* rhs_amax, float* end_dots) {
+gather_gradient(ChunkShape shape, int n, int width, const TokenInfo* tokens,
+                const GatherTerm* __restrict__ terms, Strided<const Bank, 2> d_banks,
+                Strided<const Operand, 2> u, const float* u_scales, Strided<float, 2> rhs,
+                float* rhs_amax, float* end_dots) {
   pdl_wait_then_launch();
   const int lane = lane_id();
   const int t = global_warp_id() % shape.C;
@@ -22,7 +23,8 @@ gather_gradient(ChunkShape shape, int n, int width, const GatherTerm* __restrict
 
   Vec<Operand, VEC> residual;
   residual.load(u.at(stream, t) + column, inside);
-  const float u_scale = u_scales[chunk];
+  const float u_scale = u_scales[chunk * shape.C + t];
+  const int sequence_start = tokens[chunk * shape.C + t].first_in_chunk();
   float sum[VEC] = {};
   UNROLL
   for (int i = 0; i < VEC; i++) {
@@ -52,7 +54,7 @@ gather_gradient(ChunkShape shape, int n, int width, const GatherTerm* __restrict
     if (inside) {
       rhs.at(stream, t)[column + i] = sum[i];
     }
-    amax = fmaxf(amax, fabsf(sum[i]));
+    amax = max_keeping_nan(amax, fabsf(sum[i]));
   }
-  raise_amax(rhs_amax + chunk, amax);
+  raise_amax(rhs_amax + chunk * shape.C, sequence_start, amax);
 }

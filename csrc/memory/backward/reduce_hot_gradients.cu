@@ -27,8 +27,9 @@ reduce_hot_gradients(ChunkShape shape, int n, int width, int warps_per_stream,
     const TokenInfo token = tokens[chunk * shape.C + entry.token];
     const int slot = sorted[first].slot;
     const int version = version_before(latest_versions, shape, chunk, token, slot);
-    const float dv_scale = -dv_scales[chunk];
-    const float dy_scale = dy_scales[chunk];
+    // A run lies in one sequence, so all the lanes have the same scales.
+    const float dv_scale = -dv_scales[chunk * shape.C + entry.token];
+    const float dy_scale = dy_scales[chunk * shape.C + entry.token];
     const float weight =
         entry.weight * entry.log_decay.decay() * (entry.is_read ? dy_scale : dv_scale);
     const unsigned read_lanes = ballot(entry.is_read);

@@ -86,5 +86,5 @@ gather(ChunkShape shape, int n, const TokenInfo* __restrict__ tokens,
       Vec<Value, KEPT>::store(y.at(b, position, h) + own_column, reading);
     }
   }
-  raise_amax(rhs_amax + chunk, amax);
+  raise_amax(rhs_amax + chunk * shape.C, token.first_in_chunk(), amax);
 }

@@ -35,7 +35,8 @@ reduce_hot_updates(ChunkShape shape, int n, int width, int warps_per_stream, con
     const Update update = updates[chunk * shape.entries() + group * 32 + lane];
     const float decay_from_here = suffix_product(update.decay);
     const float decay_after = shfl(decay_from_here, lane + 1);
-    const float weight = update.weight * u_scales[chunk] * (lane < 31 ? decay_after : 1.f);
+    const float u_scale = u_scales[chunk * shape.C + update.token];
+    const float weight = update.weight * u_scale * (lane < 31 ? decay_after : 1.f);
     HotSum<VEC> sum = {};
     add_rows<32>(sum.x, u.at(stream, update.token), weight, column, column < width);
     hot_sums[((stream * shape.groups() + group) * slabs + job % slabs) * 32 + lane] = sum;

@@ -68,7 +68,6 @@ update(ChunkShape shape, int n, int width, const TokenInfo* tokens, const Update
   const int column = (slab * 32 + lane) * VEC;
   const i64 chunk = i64(stream) * shape.N + n;
   const int count = update_counts[chunk * shape.tasks() + task];
-  const float u_scale = u_scales[chunk];
   const int begin = Task(task_starts, shape, chunk, task).begin;
   const int end = begin + count;
   updates += chunk * shape.entries();
@@ -79,6 +78,7 @@ update(ChunkShape shape, int n, int width, const TokenInfo* tokens, const Update
     const Update update = updates[i];
     const bool ends_run = i + 1 == end || updates[i + 1].starts_run;
     const TokenInfo token = tokens[chunk * shape.C + update.token];
+    const float u_scale = u_scales[chunk * shape.C + update.token];
     Bank* in_bank = banks.at(token.bank, stream % shape.H, update.slot);
     Step step = {nullptr, u.at(stream, update.token), nullptr, update.weight * u_scale,
                  update.decay};

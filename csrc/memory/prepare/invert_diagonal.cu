@@ -3,7 +3,7 @@
 // columns, which it solves PANEL rows at a time. Bound by reads of shared memory.
 //
 // Macros: Operand (the matrices' type).
-#include "common/numeric.cuh"
+#include "memory/scaling.cuh"
 
 constexpr int SIZE = 128;
 constexpr int PANEL = 16;
@@ -13,12 +13,16 @@ struct SharedStorage {
 };
 EXPORT_SHARED_SIZE(SharedStorage);
 
+// `overflows` gets NaN for each row with an element that does not fit, which is left as zero, and 0
+// for the other rows.
 KERNEL(SIZE)
-invert_diagonal(Operand* A, int C) {
+invert_diagonal(Operand* A, int C, float* overflows) {
   __shared__ __align__(16) float panel[SIZE][PANEL + 4];  // rows of A, transposed
   auto& solved = ((SharedStorage*)dynamic_shared)->solved;
   const int column = threadIdx.x;
   A += i64(blockIdx.x) * SIZE * C + blockIdx.x % (C / SIZE) * SIZE + column;
+  overflows += i64(blockIdx.x) * SIZE;
+  overflows[column] = 0.f;
 
   Operand next[PANEL];
   UNROLL
@@ -57,7 +61,11 @@ invert_diagonal(Operand* A, int C) {
     // Solve within the panel. Later rows use the rounded value, and so make up for its rounding.
     UNROLL
     for (int j = 0; j < PANEL; j++) {
-      const Operand rounded = from_float<Operand>(x[j]);
+      const bool fits = fabsf(x[j]) <= MAX_OPERAND<Operand>;
+      const Operand rounded = from_float<Operand>(fits ? x[j] : 0.f);
+      if (!fits) {
+        overflows[top + j] = not_a_number();
+      }
       A[(top + j) * C] = rounded;
       solved[top + j][column] = rounded;
       UNROLL

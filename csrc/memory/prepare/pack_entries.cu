@@ -60,8 +60,8 @@ struct LaneEntries {
   }
 };
 
-// `bounds[chunk]` gets the largest |beta * k| and the largest sum of a token's |q|, whose product
-// bounds the chunk's matrix B.
+// `bounds[chunk]` gets each sequence's largest |beta * k|, and then its largest sum of a token's
+// |q|. Their product bounds its part of the matrix B.
 KERNEL(128)
 pack_entries(ChunkShape shape, int W, int R, int first_token, Strided<const WriteSlot, 4> k_idx,
              Strided<const Key, 4> k, Strided<const Beta, 3> beta, Strided<const Gate, 4> g,
@@ -133,9 +133,10 @@ pack_entries(ChunkShape shape, int W, int R, int first_token, Strided<const Writ
     weights[i64(index) * ENTRIES + i * 32 + lane] = own.weights[i];
   }
   query_sum = warp_sum(query_sum);
-  raise_amax(bounds + index / shape.C * 2, largest_key);
+  bounds += i64(index / shape.C) * 2 * shape.C;
+  raise_amax(bounds, token.first_in_chunk(), largest_key);
   __syncthreads();
-  raise_amax(bounds + index / shape.C * 2 + 1, query_sum);
+  raise_amax(bounds + shape.C, token.first_in_chunk(), query_sum);
   if (lane == 0) {
     tokens[index] = token;
   }

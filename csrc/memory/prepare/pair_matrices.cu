@@ -126,6 +126,8 @@ pair_matrices(ChunkShape shape, const TokenInfo* __restrict__ tokens, const int*
   __syncwarp();
 
   const TokenInfo token = tokens[index];
+  bounds += chunk * 2 * shape.C + token.first_in_chunk();
+  const float scale = is_b ? scale_for<15>(bounds[0] * bounds[shape.C]) : 1.f;
   earlier_writes += chunk * shape.entries();
   writes += chunk * shape.entries();
   const auto list_term = [&](int n, int slot, int position, float weight, LogDecay log_decay) {
@@ -146,9 +148,8 @@ pair_matrices(ChunkShape shape, const TokenInfo* __restrict__ tokens, const int*
   sum_pairs(row, is_b ? READS : WRITES, slots + first, weights + first, positions + first,
             earlier_writes, writes, list_term);
 
-  const float scale = is_b ? scale_for<15>(bounds[chunk * 2] * bounds[chunk * 2 + 1]) : 1.f;
-  if (is_b && t == 0 && lane == 0) {
-    b_scales[chunk] = scale;
+  if (is_b && lane == 0) {
+    b_scales[index] = scale;
   }
-  store_row((is_b ? B : A) + index * shape.C, row, width, 1.f / scale);
+  store_row((is_b ? B : A) + index * shape.C, row, width, reciprocal_of_scale(scale));
 }

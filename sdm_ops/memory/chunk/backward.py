@@ -25,8 +25,9 @@ from .stages import (
     Scaled,
     hot_sums,
     hot_warps_per_stream,
+    initial_amax,
     plan_update,
-    product_of_scales,
+    sequence_scales,
     to_operand,
     update_launches,
 )
@@ -38,7 +39,7 @@ class _State(NamedTuple):
     prepared: Prepared
     u: Scaled
     dv_dy: TensorSpec  # [2, streams, N, C, D] operands: the gradients at the writes and the reads
-    dy_scales: TensorSpec  # [streams, N]
+    dy_scales: TensorSpec  # [streams, N, C]
     start_dots: TensorSpec  # [streams, N, C * E, 2]: each sorted entry's, with its starting row
     end_dots: TensorSpec  # [streams, N, C, writes]: each write's u with its row's final gradient
 
@@ -51,7 +52,7 @@ class _Slab(NamedTuple):
     banks: TensorSpec  # [B, H, S, width]
     d_banks: TensorSpec  # [streams, S, width], as it stands in the reverse sweep
     d_initial: TensorSpec | None  # [H, S, width] float32, for packed documents
-    dv_scales: TensorSpec  # [streams, N]
+    dv_scales: TensorSpec  # [streams, N, C]
 
 
 def _start(
@@ -62,17 +63,17 @@ def _start(
     streams, (_, _, _, D, C, N) = chunking.streams, chunking.shape
     u = Scaled(
         plan.reshape(plan.pad(kept.u, 2, N * C), streams, N, C, D),
-        plan.contiguous(kept.scales[..., ::C]).view(streams, N),
+        plan.contiguous(plan.pad(kept.scales, 2, N * C)).view(streams, N, C),
     )
     state = _State(
         prepared,
         u,
         dv_dy=plan.empty((2, streams, N, C, D), chunking.operand),
-        dy_scales=chunking.zeros(plan, torch.float32),
+        dy_scales=chunking.per_token(plan),
         start_dots=chunking.zeros(plan, torch.float32, chunking.entries, 2),
         end_dots=chunking.zeros(plan, torch.float32, C, chunking.writes),
     )
-    amax = chunking.zeros(plan, torch.float32)
+    amax = chunking.zeros(plan, torch.float32, C)
     find_amax = chunking.kernel(
         "forward/to_operand", "find_amax", Value=dy.dtype, Operand=chunking.operand
     )
@@ -113,6 +114,7 @@ def _gather_gradient(state: _State, slab: _Slab, rhs_amax: TensorSpec) -> Launch
         shape=chunking.shape,
         n=0,
         width=slab.banks.shape[-1],
+        tokens=state.prepared.tokens,
         terms=state.prepared.matrices.terms,
         d_banks=slab.d_banks,
         u=None,
@@ -178,10 +180,10 @@ def _reverse_sweep(plan: PlanBuilder, state: _State, slab: _Slab) -> None:
     versions = _replay_writes(plan, state, slab)
 
     rhs = chunking.empty(plan, torch.float32, C, width)
-    scales = product_of_scales(plan, matrices.b_scales, state.dy_scales)
+    scales = sequence_scales(plan, prepared, state.dy_scales, matrices.b_scales)
     plan_matmul(plan, rhs, matrices.B.mT, dv_dy[1], Triangle.UPPER_A, scales)
 
-    rhs_amax = chunking.zeros(plan, torch.float32)
+    rhs_amax = initial_amax(plan, prepared)
     rhs_operand = plan.empty((chunking.streams, C, width), chunking.operand)
     gather = _gather_gradient(state, slab, rhs_amax)
     first_rhs = chunking.by_token(rhs[:, 0])
@@ -207,11 +209,11 @@ def _sweep_slabs(
     d_final: TensorSpec | None,
     packed: bool,
 ) -> tuple[TensorSpec, int]:
-    """Fills `d_bank`. Returns dv's scales, `[slabs, streams, N]`, and the width of a slab."""
+    """Fills `d_bank`. Returns dv's scales, `[slabs, streams, N, C]`, and the width of a slab."""
     B, H, S, D = banks.shape
     vec = vector_width(banks)
     slab_width = 32 * vec
-    dv_scales = plan.zeros((ceil_div(D, slab_width), *state.dy_scales.shape), torch.float32)
+    dv_scales = plan.empty((ceil_div(D, slab_width), *state.dy_scales.shape), torch.float32)
     for i, first in enumerate(range(0, D, slab_width)):
         columns = slice(first, first + slab_width)
         out = d_bank[..., columns]
@@ -243,9 +245,9 @@ def _largest_over_slabs(out: Tensor, scales: Tensor) -> None:
 def _finish_dv(
     plan: PlanBuilder, dv: TensorSpec, state: _State, slab_scales: TensorSpec, slab_width: int
 ) -> TensorSpec:
-    """Fills `dv`, and returns the one scale for each chunk that its operand then has."""
+    """Fills `dv`, and returns the one scale for each token that its operand then has."""
     chunking = state.prepared.chunking
-    common_scales = chunking.empty(plan, torch.float32)
+    common_scales = chunking.per_token(plan)
     plan.call(_largest_over_slabs, common_scales, slab_scales)
     finish = chunking.kernel("backward/finish_dv", Value=dv.dtype, Operand=chunking.operand)
     launch = finish.over_warps(
@@ -261,10 +263,6 @@ def _finish_dv(
     return common_scales
 
 
-def _scales_of_pairs(out: Tensor, dv_scales: Tensor, dy_scales: Tensor, u_scales: Tensor) -> None:
-    torch.mul(torch.stack([-dv_scales, dy_scales]), u_scales, out=out)
-
-
 def _sum_over_writes(out: Tensor, per_write: Tensor) -> None:
     out.copy_(per_write.sum(-1))
 
@@ -273,8 +271,10 @@ def _pair_gradients(plan: PlanBuilder, state: _State, dv_scales: TensorSpec) -> 
     """dA = -dv u^T and dB = dy u^T, as `[2, streams, N, C, C]`."""
     streams, N, C, D = state.u.values.shape
     d_pairs = plan.empty((2, streams, N, C, C), torch.float32)
-    scales = plan.empty((2, streams, N), torch.float32)
-    plan.call(_scales_of_pairs, scales, dv_scales, state.dy_scales, state.u.scales)
+    # Only pairs within a sequence are read, so a row's token stands for the column's too.
+    scales = plan.empty((2, streams, N, C), torch.float32)
+    sequence_scales(plan, state.prepared, state.u.scales, dv_scales, -1.0, scales[0])
+    sequence_scales(plan, state.prepared, state.u.scales, state.dy_scales, 1.0, scales[1])
     u = state.u.values.mT.expand(2, streams, N, D, C)
     plan_matmul(plan, d_pairs, state.dv_dy, u, Triangle.LOWER_OUT, scales)
     return d_pairs

@@ -20,7 +20,7 @@ from ..tiles import vector_width
 from .matmul import Triangle, plan_matmul
 from .prepare import prepare
 from .records import Chunking, Prepared, Sweep
-from .stages import Scaled, plan_update, product_of_scales, to_operand, update_launches
+from .stages import Scaled, initial_amax, plan_update, sequence_scales, to_operand, update_launches
 
 # For each row. At 16 bytes a lane, a slab of 65,536 slots then stays in L2.
 _GATHER_LANES = 16
@@ -70,7 +70,7 @@ def _add_readings_within_chunks(
 ) -> None:
     """y += B u"""
     chunking, matrices = prepared.chunking, prepared.matrices
-    scales = product_of_scales(plan, matrices.b_scales, u.scales)
+    scales = sequence_scales(plan, prepared, u.scales, matrices.b_scales)
     heads = (chunking.B, chunking.shape.H)
     operands = [x.unflatten(0, heads) for x in (matrices.B, u.values, scales)]
     for chunks, tokens, counts in _equal_chunks(chunking):
@@ -85,15 +85,14 @@ def plan_sweep(
     banks: TensorSpec,
     v: TensorSpec,
     prepared: Prepared,
-    u_values: TensorSpec | None = None,
+    u: Scaled | None = None,
 ) -> Scaled:
-    """Fills `y`, and returns the residuals u. They go to `u_values`, if that is given."""
+    """Fills `y`, and returns the residuals u. They go to `u`, if that is given."""
     chunking = prepared.chunking
     _, _, S, D, C, N = chunking.shape
-    u_values = u_values or chunking.empty(plan, chunking.operand, C, D)
-    u = Scaled(u_values, chunking.zeros(plan, torch.float32))
+    u = u or Scaled(chunking.empty(plan, chunking.operand, C, D), chunking.per_token(plan))
     rhs = plan.empty((chunking.streams, C, D), torch.float32)
-    rhs_amax = chunking.zeros(plan, torch.float32)
+    rhs_amax = initial_amax(plan, prepared)
     rhs_operand = plan.empty(rhs.shape, chunking.operand)
     versions = prepared.runs.latest_versions and plan.empty((chunking.streams, S, D), banks.dtype)
 
@@ -101,10 +100,10 @@ def plan_sweep(
     scale_rhs = to_operand(prepared, rhs_operand, u.scales, chunking.by_token(rhs), rhs_amax)
     update = update_launches(plan, prepared, banks, versions, u.scales, vector_width(banks))
     for n in range(N):
-        residuals = u.values[:, n]
+        X, residuals = prepared.matrices.X[:, n], u.values[:, n]
         plan.launch(relaunch(gather, n=n))
         plan.launch(relaunch(scale_rhs, n=n))
-        plan_matmul(plan, residuals, prepared.matrices.X[:, n], rhs_operand, Triangle.LOWER_A)
+        plan_matmul(plan, residuals, X, rhs_operand, Triangle.LOWER_A, overflows=u.scales[:, n])
         if prepared.sweep is Sweep.IN_PLACE or n + 1 < N:
             plan_update(plan, update, n, residuals)
     _add_readings_within_chunks(plan, y, prepared, u)
@@ -128,13 +127,11 @@ def plan_scan(
     sequences = find_sequences(plan, x, Requests(cu_seqlens))
     prepared = prepare(plan, x, sequences, S, Sweep.IN_PLACE if final else Sweep.READ_ONLY)
 
-    chunking = prepared.chunking
-    C, N = chunking.shape.C, chunking.shape.N
-    whole_chunks = T == N * C
-    u_values = kept.u.view(chunking.streams, N, C, D) if whole_chunks else None
-    u = plan_sweep(plan, y, banks, x.v, prepared, u_values)
-    if not whole_chunks:
+    C, N = prepared.chunking.shape.C, prepared.chunking.shape.N
+    if T == N * C:
+        u = Scaled(kept.u.view(B * H, N, C, D), kept.scales.view(B * H, N, C))
+        plan_sweep(plan, y, banks, x.v, prepared, u)
+    else:
+        u = plan_sweep(plan, y, banks, x.v, prepared)
         plan.copy(kept.u, u.values.view(B, H, N * C, D)[:, :, :T])
-    for chunks, tokens, counts in _equal_chunks(chunking):
-        out = kept.scales.view(chunking.streams, T)[:, tokens].unflatten(1, counts)
-        plan.copy(out, u.scales[:, chunks, None])
+        plan.copy(kept.scales, u.scales.view(B, H, N * C)[:, :, :T])

@@ -25,10 +25,17 @@ _UPPER_A = tl.constexpr(int(Triangle.UPPER_A))
 _LOWER_B = tl.constexpr(int(Triangle.LOWER_B))
 _LOWER_OUT = tl.constexpr(int(Triangle.LOWER_OUT))
 
+# As bits of float32, which order as magnitudes do, with NaN last: MAX_OPERAND of scaling.cuh.
+_MAX_HALF_OPERAND = tl.constexpr(0x477FE000)
+_MAX_FLOAT_OPERAND = tl.constexpr(0x7E967699)
+_MAGNITUDE_BITS = tl.constexpr(0x7FFFFFFF)
+_NAN_BITS = tl.constexpr(0x7FC00000)
+
 
 @triton_kernel(varying=["batch_sizes", "M", "triangle"])
 def triangular_matmul(  # type: ignore[no-untyped-def]
-    out, a, b, scales, out_strides, a_strides, b_strides, batch_sizes, M, N, K, triangle, sign,
+    out, a, b, scales, overflows, out_strides, a_strides, b_strides, row_strides, batch_sizes,
+    M, N, K, triangle, sign,
     ADD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """A program owns one tile. `batch_sizes` has the inner two of three. Bound by tensor cores."""
@@ -61,7 +68,14 @@ def triangular_matmul(  # type: ignore[no-untyped-def]
         acc = tl.dot(a_tile, b_tile, acc, input_precision="tf32x3")
         k += BLOCK_K
 
-    acc *= sign if scales is None else sign * tl.load(scales + batch)
+    rows = z0 * row_strides[0] + z1 * row_strides[1] + z2 * row_strides[2] + i
+    acc *= sign if scales is None else sign * tl.load(scales + rows)[:, None]
+    if overflows is not None:
+        most = _MAX_FLOAT_OPERAND if out.dtype.element_ty == tl.float32 else _MAX_HALF_OPERAND
+        fits = tl.max(acc.to(tl.int32, bitcast=True) & _MAGNITUDE_BITS, 1) <= most
+        acc = tl.where(fits[:, None], acc, 0.0)
+        nans = tl.full((BLOCK_M,), _NAN_BITS, tl.int32).to(tl.float32, bitcast=True)
+        tl.store(overflows + rows, nans, ~fits)
     out += z0 * out_strides[0] + z1 * out_strides[1] + z2 * out_strides[2]
     out += i[:, None].to(tl.int64) * out_strides[3] + j[None, :]
     inside = (i[:, None] < M) & (j[None, :] < N)
@@ -77,13 +91,17 @@ def plan_matmul(
     b: TensorSpec,
     triangle: Triangle,
     scales: TensorSpec | None = None,
+    overflows: TensorSpec | None = None,
     sign: float = 1.0,
     add: bool = False,
 ) -> None:
-    """`out (+)= sign * scales * a @ b`, over up to three batch dimensions, with a scale for each.
+    """`out (+)= sign * scales * a @ b`, over up to three batch dimensions.
 
-    `a` has a multiple of 128 rows, of which `out` may leave off the last.
+    `a` has a multiple of 128 rows, of which `out` may leave off the last. Give one of `scales` and
+    `overflows`, with a float for each row of `a`, or neither. With `overflows`, a row that does not
+    fit an operand is stored as zeros, and its float becomes NaN.
     """
+    by_row = scales or overflows
     missing = 5 - len(out.shape)
     outer, middle, inner, M, N = (1,) * missing + out.shape
     batches = outer * middle * inner
@@ -98,10 +116,12 @@ def plan_matmul(
         out=out,
         a=a,
         b=b,
-        scales=scales and plan.contiguous(scales),
+        scales=scales,
+        overflows=overflows,
         out_strides=(0,) * missing + out.strides,
         a_strides=(0,) * missing + a.strides,
         b_strides=(0,) * missing + b.strides,
+        row_strides=(0,) * missing + by_row.strides[:-1] if by_row else (0, 0, 0),
         batch_sizes=(middle, inner),
         M=M,
         N=N,

@@ -36,7 +36,7 @@ def _pack_entries(
         tokens=chunking.table(plan, "TokenInfo", chunking.shape.C),
         slots=chunking.table(plan, "int", chunking.entries),
         weights=chunking.table(plan, "EntryWeight", chunking.entries),
-        bounds=chunking.zeros(plan, torch.float32, 2),
+        bounds=chunking.zeros(plan, torch.float32, 2, chunking.shape.C),
     )
     launch = chunking.kernel("prepare/pack_entries", **tiles.input_types(x)).over_warps(
         chunking.chunks * chunking.shape.C,
@@ -144,20 +144,21 @@ def _scan_runs(
     return runs
 
 
-def _invert(plan: PlanBuilder, chunking: Chunking, A: TensorSpec) -> None:
+def _invert(plan: PlanBuilder, chunking: Chunking, A: TensorSpec, overflows: TensorSpec) -> None:
     """Turns A into X = (I + A)^-1 in place, doubling the inverted diagonal blocks."""
     C, half = chunking.shape.C, tiles.MIN_CHUNK
     invert = cuda_kernel(
         "memory/prepare/invert_diagonal.cu", "invert_diagonal", threads=half, Operand=A.dtype
     )
-    plan.launch(invert(chunking.chunks * C // half, A=A, C=C))
+    plan.launch(invert(chunking.chunks * C // half, A=A, C=C, overflows=overflows))
     while half < C:
         # X21 = -X22 A21 X11, by way of the unused corner above the diagonal.
         shape = (chunking.chunks, C // (2 * half), half, half)
         strides = (C * C, 2 * half * (C + 1), C, 1)
         x11, spare, x21, x22 = (A.as_strided(shape, strides, half * i) for i in (0, 1, C, C + 1))
-        plan_matmul(plan, spare, x21, x11, Triangle.LOWER_B)
-        plan_matmul(plan, x21, x22, spare, Triangle.LOWER_A, sign=-1.0)
+        lower_rows = overflows.as_strided(shape[:3], (C, 2 * half, 1), half)
+        plan_matmul(plan, spare, x21, x11, Triangle.LOWER_B, overflows=lower_rows)
+        plan_matmul(plan, x21, x22, spare, Triangle.LOWER_A, overflows=lower_rows, sign=-1.0)
         half *= 2
 
 
@@ -169,7 +170,8 @@ def _pair_matrices(
     out = PairMatrices(
         X=chunking.empty(plan, chunking.operand, C, C),
         B=chunking.empty(plan, chunking.operand, C, C),
-        b_scales=chunking.empty(plan, torch.float32),
+        x_overflows=chunking.per_token(plan),
+        b_scales=chunking.per_token(plan),
         terms=chunking.table(plan, "GatherTerm", term_count),
     )
     launch = chunking.kernel("prepare/pair_matrices", Operand=chunking.operand).over_warps(
@@ -188,7 +190,7 @@ def _pair_matrices(
         b_scales=out.b_scales,
     )
     plan.launch(launch)
-    _invert(plan, chunking, out.X)
+    _invert(plan, chunking, out.X, out.x_overflows)
     return out
 
 

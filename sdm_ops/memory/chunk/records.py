@@ -83,6 +83,10 @@ class Chunking:
     def empty(self, plan: PlanBuilder, dtype: torch.dtype, *sizes: int) -> TensorSpec:
         return plan.empty((self.streams, self.shape.N, *sizes), dtype)
 
+    def per_token(self, plan: PlanBuilder) -> TensorSpec:
+        """An uninitialised float for each token."""
+        return plan.empty((self.streams, self.shape.N, self.shape.C), torch.float32)
+
     def zeros(self, plan: PlanBuilder, dtype: torch.dtype, *sizes: int) -> TensorSpec:
         return plan.zeros((self.streams, self.shape.N, *sizes), dtype)
 
@@ -97,7 +101,7 @@ class PackedEntries(NamedTuple):
     tokens: TensorSpec  # [C] TokenInfo
     slots: TensorSpec  # [C * E] int
     weights: TensorSpec  # [C * E] EntryWeight
-    bounds: TensorSpec  # [2] float: the largest |beta * k|, and the largest sum of a token's |q|
+    bounds: TensorSpec  # [2, C] float, at a sequence's first token: the factors of a bound on B
 
 
 class SortedEntries(NamedTuple):
@@ -129,7 +133,8 @@ class PairMatrices(NamedTuple):
 
     X: TensorSpec  # [C, C] operand: (I + A)^-1
     B: TensorSpec  # [C, C] operand
-    b_scales: TensorSpec  # [] float
+    x_overflows: TensorSpec  # [C] float: NaN for a row of X that did not fit, and 0 otherwise
+    b_scales: TensorSpec  # [C] float
     terms: TensorSpec  # [C * E] GatherTerm, or for the backward those of the writes alone
 
 

@@ -6,13 +6,13 @@ Each is planned once, for chunk 0, and `relaunch` then moves it on from chunk to
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from ...runtime.builder import PlanBuilder
 from ...runtime.cuda_kernel import WARPS_PER_BLOCK, relaunch
 from ...runtime.plan import Launch
 from ...runtime.sizes import ceil_div, round_up
 from ...runtime.spec import TensorSpec
+from ..tiles import MAX_CHUNK
 from .records import Chunking, Prepared
 
 _MIN_HOT_CHUNK = 1024  # in a shorter one, no run is long enough to be worth a launch
@@ -20,20 +20,39 @@ _HOT_WARPS = 4096  # which mostly find nothing to do
 
 
 class Scaled(NamedTuple):
-    """An operand of the dense products."""
+    """An operand of the dense products. csrc/memory/scaling.cuh explains its scales."""
 
     values: TensorSpec  # [streams, N, C, width], divided by their scale
-    scales: TensorSpec  # [streams, N]
+    scales: TensorSpec  # [streams, N, C]
 
 
-def _multiply(out: Tensor, a: Tensor, b: Tensor) -> None:
-    torch.mul(a, b, out=out)
-
-
-def product_of_scales(plan: PlanBuilder, a: TensorSpec, b: TensorSpec) -> TensorSpec:
-    out = plan.empty(a.shape, a.dtype)
-    plan.call(_multiply, out, a, b)
+def sequence_scales(
+    plan: PlanBuilder,
+    prepared: Prepared,
+    scales: TensorSpec,
+    factors: TensorSpec | None = None,
+    sign: float = 1.0,
+    out: TensorSpec | None = None,
+) -> TensorSpec:
+    """`sign * scales * factors` for each token, with a NaN in `scales` spread over its sequence."""
+    chunking = prepared.chunking
+    out = out or chunking.per_token(plan)
+    launch = chunking.kernel("sequence_scales", threads=256, pdl=True, MAX_CHUNK=MAX_CHUNK)(
+        chunking.chunks,
+        C=chunking.shape.C,
+        tokens=prepared.tokens,
+        scales=scales,
+        factors=factors,
+        sign=sign,
+        out=out,
+    )
+    plan.launch(launch)
     return out
+
+
+def initial_amax(plan: PlanBuilder, prepared: Prepared) -> TensorSpec:
+    """For what X will multiply: zeros, but NaN for the sequences whose part of X overflowed."""
+    return sequence_scales(plan, prepared, prepared.matrices.x_overflows)
 
 
 def to_operand(
