@@ -3,7 +3,10 @@
 Importing this module registers `attn_implementation="sdm_ops"`.
 """
 
-from .integrations.transformers import PagedCache, use_fp8_linear
-from .integrations.transformers import _PagedLayer as _PagedLayer  # pickles of 0.1.0 name it here
+from .integrations.transformers import attention as _attention  # noqa: F401
+from .integrations.transformers.cache import PagedCache, PagedLayer
+from .integrations.transformers.fp8 import use_fp8_linear
 
 __all__ = ["PagedCache", "use_fp8_linear"]
+
+_PagedLayer = PagedLayer  # as pickles of 0.1.0 name it

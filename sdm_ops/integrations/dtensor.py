@@ -22,7 +22,7 @@ _DTENSOR = torch_internals.dtensor()
 # Where a tensor is on one axis of the mesh: split along a dimension, in terms to sum, or whole.
 _Place = int | Partial | None
 _Arguments = dict[str, Any]  # by name, with a DTensorSpec for each tensor
-_STATE = {"pool", "k_cache", "v_cache", "out", "lse"}  # arguments that are never moved
+_STATE = {"pool", "k_cache", "v_cache", "kv_cache", "out", "lse"}  # arguments that are never moved
 _TOKENS = dict.fromkeys(("k_idx", "k", "v", "beta", "g", "q_idx", "q"), 2)
 
 
@@ -42,7 +42,7 @@ def _by_rows(x: _Arguments, names: list[str], outputs: int, unit: int = 0) -> li
 def _caches(x: _Arguments) -> dict[str, int]:
     """With the scales, unless they broadcast over the heads."""
     scales = [n for n in ("k_scale", "v_scale") if x.get(n) and math.prod(x[n].shape[-1:]) > 1]
-    return {"k_cache": 2, "v_cache": 2, **dict.fromkeys(scales, -1)}
+    return {"k_cache": 2, "v_cache": 2, "kv_cache": 3, **dict.fromkeys(scales, -1)}
 
 
 def _attention(x: _Arguments) -> list[_Split]:
@@ -101,6 +101,7 @@ _SPLITS: dict[str, Callable[[_Arguments], list[_Split]]] = {
     "paged_attention": _attention,
     "paged_attention_out": _attention,
     "append_kv": lambda x: [_Split(_caches(x) | {"k": 1, "v": 1}, [])],
+    "append_kv_joined": lambda x: [_Split(_caches(x) | {"k": 1, "v": 1}, [])],
     "merge_attention": lambda x: [_Split({"outs": 2, "lses": 2}, [1, 1])],
     "fp8_quantize": lambda x: _by_rows(x, ["x"], 2, BLOCK * (x.get("block_rows") == BLOCK)),
     **dict.fromkeys(("fp8_gemm", "fp8_gemm_grouped", "fp8_gemm_masked", "fp8_wgrad"), _product),

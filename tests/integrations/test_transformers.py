@@ -1,6 +1,7 @@
 """Hugging Face models on our attention, cache and FP8 layers, against stock transformers."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -10,8 +11,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from sdm_ops import FP8Linear
 from sdm_ops.transformers import PagedCache, use_fp8_linear
 
-from .compare import assert_close, relative_error
-from .perplexity import MODEL, perplexity
+from ..compare import assert_close, relative_error
+from ..perplexity import MODEL, perplexity
+from .test_every_model import on_our_attention
+from .toy_models import build
 
 SMALL = dict(vocab_size=96, hidden_size=64, intermediate_size=96, num_hidden_layers=2)
 SMALL |= dict(num_attention_heads=4, num_key_value_heads=2, head_dim=16, initializer_range=0.2)
@@ -94,15 +97,46 @@ def test_at_full_depth_the_logits_are_as_exact_as_those_of_stock_transformers(dt
     assert errors[0] <= 1.25 * errors[1]
 
 
-def test_beams_and_drafts_edit_only_the_page_table():
-    stock, ours = pair()
+@pytest.mark.parametrize("cache", [PagedCache, lambda: None], ids=["paged", "stock cache"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+def test_beams_and_drafts_give_the_same_tokens(family, cache):
+    stock, ours = pair(family)
     repeating = torch.tensor([[5, 6, 7] * 4])
     for options in (
         dict(batch(), num_beams=3),
         dict(input_ids=repeating, prompt_lookup_num_tokens=3),
     ):
-        got = ours.generate(**options, max_new_tokens=12, past_key_values=PagedCache())
+        got = ours.generate(**options, max_new_tokens=12, past_key_values=cache())
         assert torch.equal(got, stock.generate(**options, max_new_tokens=12))
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "gemma3n_text", "qwen3_5_text", "lfm2_moe"])
+def test_latent_shared_and_hybrid_caches_take_beams_drafts_and_copies(model_type):
+    ours = on_our_attention(stock := build(model_type))
+    repeating = torch.tensor([[5, 6, 7] * 4])
+    for options in (
+        dict(batch(), num_beams=3),
+        dict(input_ids=repeating, prompt_lookup_num_tokens=3),
+    ):
+        try:
+            expected = stock.generate(**options, max_new_tokens=6)
+        except ValueError:  # it takes no drafts
+            continue
+        got = ours.generate(**options, max_new_tokens=6, past_key_values=PagedCache())
+        assert torch.equal(got, expected)
+
+    with torch.no_grad():
+        ours(repeating[:, :-1], past_key_values=(prefix := PagedCache()))
+        (cache := pickle.loads(pickle.dumps(prefix))).batch_repeat_interleave(2)
+        got = ours(repeating[:, -1:].repeat(2, 1), past_key_values=cache).logits
+        assert relative_error(got, stock(repeating).logits[:, -1:].repeat(2, 1, 1)) < 1e-4
+
+
+@torch.no_grad()
+def test_the_cache_serves_stock_attention_too():
+    (stock, _), ids, cache = pair(), batch()["input_ids"][:1], PagedCache()
+    stock(ids[:, :5], past_key_values=cache)
+    assert_close(stock(ids[:, 5:], past_key_values=cache).logits, stock(ids).logits[:, 5:])
 
 
 @torch.no_grad()
@@ -120,9 +154,7 @@ def test_a_prefix_can_be_copied_shared_and_reset():
 
 
 def test_what_cannot_be_served_is_refused():
-    (stock, ours), ids = pair(attention_dropout=0.1), batch()["input_ids"][:1, :4]
-    with pytest.raises(AttributeError, match='expected attn_implementation="sdm_ops"'):
-        stock(ids, past_key_values=PagedCache())
+    (_, ours), ids = pair(attention_dropout=0.1), batch()["input_ids"][:1, :4]
     for cause, options in (
         ("static", dict(past_key_values=transformers.StaticCache(ours.config, 16))),
         ("packed", dict(position_ids=torch.tensor([[0, 1, 0, 1]]), use_cache=False)),
