@@ -3,7 +3,13 @@
 The names in `__all__` are the public interface. The subpackages are internal.
 """
 
-from .attention.ops import append_kv, merge_attention, paged_attention, paged_attention_out
+from .attention.ops import (
+    append_kv,
+    append_kv_joined,
+    merge_attention,
+    paged_attention,
+    paged_attention_out,
+)
 from .blocksparse.functions import (
     blocksparse_dds,
     blocksparse_dsd,
@@ -24,6 +30,7 @@ from .gemm.ops import (
 from .memory.config import MemoryConfig
 from .memory.layer import SparseDeltaMemory
 from .memory.ops import memory_scan, memory_step, product_key_topk
+from .runtime.op import ops_to_save
 
 __version__ = "0.2.0"
 
@@ -34,6 +41,7 @@ __all__ = [
     "MemoryConfig",
     "SparseDeltaMemory",
     "append_kv",
+    "append_kv_joined",
     "blocksparse_dds",
     "blocksparse_dsd",
     "blocksparse_sdd",
@@ -47,6 +55,7 @@ __all__ = [
     "memory_scan",
     "memory_step",
     "merge_attention",
+    "ops_to_save",
     "paged_attention",
     "paged_attention_out",
     "product_key_topk",

@@ -245,7 +245,7 @@ CONTRACTS = {
     "ragged prefill": Contract(
         "memory_step",
         _ragged,
-        bad_arguments=_BAD_STEP,
+        bad_arguments=(*_BAD_STEP, ("max_seqlen", lambda a: dict(max_seqlen=-1))),
         bad_values=(*_BAD_SLOTS, *_BAD_OFFSETS, ("rows", (1,), 7, (0, slice(2, 8)))),
     ),
     "drafts": Contract(
@@ -281,6 +281,16 @@ CONTRACTS = {
         bad_arguments=_BAD_CACHES,
         bad_values=(("slots", (2,), 49 * 16, slice(0)),),
     ),
+    "append joined": Contract(
+        "append_kv_joined",
+        lambda n, seed: _append(n, seed, "append_kv_joined"),
+        bad_arguments=(
+            ("kv_cache", lambda a: dict(kv_cache=a["kv_cache"][:, :, :1])),
+            ("kv_cache", lambda a: dict(kv_cache=a["kv_cache"][:, :, :1].expand_as(a["kv_cache"]))),
+            ("v", lambda a: dict(v=a["v"][..., :32])),
+        ),
+        bad_values=(("slots", (2,), 49 * 16, slice(0)),),
+    ),
     "merge": Contract(
         "merge_attention",
         lambda n, seed: _example(
@@ -293,6 +303,8 @@ CONTRACTS = {
         any_rank=("x",),
         bad_arguments=(
             ("block_rows", lambda a: dict(block_rows=64)),
+            ("min_amax", lambda a: dict(min_amax=-1.0)),
+            ("min_amax", lambda a: dict(min_amax=float("nan"))),
             ("x", lambda a: dict(x=a["x"][:, :24])),
         ),
     ),

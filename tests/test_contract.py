@@ -1,5 +1,6 @@
 """What is true of every op. Each test runs for every row of contracts.py."""
 
+import collections
 import concurrent.futures
 import inspect
 import io
@@ -8,6 +9,7 @@ import re
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -40,7 +42,7 @@ def tensors_of(arguments):
     return {name: t for name, t in arguments.items() if torch.is_tensor(t)}
 
 
-def effects(contract, arguments, function=None):
+def effects(contract, arguments, function=None, backward=True):
     """All that a call gives: its outputs, the mutated tensors and the gradients."""
     outputs = [
         t for t in tree_leaves((function or contract.overload)(**arguments)) if t is not None
@@ -50,7 +52,7 @@ def effects(contract, arguments, function=None):
     live = [t for t in outputs if t.requires_grad and t.numel()]
     leaves = [arguments[name] for name in contract.differentiable]
     incoming = [torch.arange(t.numel(), device=t.device).cos().view(t.shape).to(t) for t in live]
-    grads = torch.autograd.grad(live, leaves, incoming) if leaves else ()
+    grads = torch.autograd.grad(live, leaves, incoming) if leaves and backward else ()
     return [t.detach() for t in (*outputs, *(arguments[name] for name in contract.mutated), *grads)]
 
 
@@ -94,10 +96,11 @@ def test_every_registered_op_has_a_row(device):
         layer, x = sdm_ops.SparseDeltaMemory(sdm_ops.MemoryConfig(8, 1, 64)), torch.ones(1, 1, 8)
         layer.step(x, layer.new_pool(1), torch.tensor([0]))
         reached.add("sdm::_no_gradient")  # test_a_gradient_is_right_or_refused reaches it
+        reached.add("sdm::_fp8_gemm_in_package")  # and test_workflows.py this, in AOTInductor
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("sdm::")}
     assert registered == reached
     assert {n[5:] for n in registered if not n.startswith("sdm::_")} <= set(sdm_ops.__all__)
-    assert {name for name in sdm_ops.__all__ if name.islower()} <= EXAMPLES.keys()
+    assert {n for n in sdm_ops.__all__ if hasattr(torch.ops.sdm, n)} <= EXAMPLES.keys()
 
 
 def test_function_and_op_agree(contract, device):
@@ -190,6 +193,130 @@ def test_export_saves_and_loads(contract, device, strict):
     torch.export.save(program, file := io.BytesIO())
     loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
     assert_as_eager(effects(contract, other, through(loaded)), contract, device, 7)
+
+
+def test_compiles_under_a_default_device_on_inputs_that_require_grad(contract, device):
+    """As a model in eval mode does outside `no_grad`. Nobody calls backward."""
+    arguments = make(contract, device)
+    for name, t in tensors_of(arguments).items():
+        if t.is_floating_point() and t.dtype != E4M3 and name not in contract.mutated:
+            t.requires_grad_()
+    compiled = torch.compile(Caller(contract, arguments), fullgraph=True, backend="aot_eager")
+    with torch.device(device):
+        got = effects(contract, arguments, through(compiled), backward=False)
+    expected = effects(contract, make(contract, device), backward=False)
+    for a, b in zip(got, expected, strict=True):
+        assert_same_bits(a, b)
+
+
+def test_no_size_limit_becomes_a_guard(contract):
+    """Sizes that depend on data cannot be guarded on at all."""
+    arguments = make(contract, "cpu", 7)
+    small, large = (tensors_of(make(contract, "cpu", size)) for size in (7, 11))
+    mode = FakeTensorMode(shape_env=(shape_env := ShapeEnv()))
+    unknown = collections.defaultdict(shape_env.create_unbacked_symint)
+    with mode:
+        fakes = {
+            name: torch.empty(
+                [
+                    a if a == b else unknown[a]
+                    for a, b in zip(t.shape, large[name].shape, strict=True)
+                ],
+                dtype=t.dtype,
+            )
+            for name, t in small.items()
+        }
+        contract.overload(**arguments | fakes)
+    assert unknown and not shape_env.guards
+    asserted = [a.expr for each in shape_env.deferred_runtime_asserts.values() for a in each]
+    assert all(expression.lhs == 0 for expression in asserted)  # that sizes are not negative
+
+
+def first_effect(contract, arguments, name):
+    """The op as a function of one tensor, to its first float result or else what it writes."""
+
+    def function(x):
+        given = arguments | {n: arguments[n].clone() for n in contract.mutated}
+        given[name] = x.clone() if name in contract.mutated else x
+        results = [*tree_leaves(contract.overload(**given)), *map(given.get, contract.mutated)]
+        result = next(t for t in results if t is not None and t.is_floating_point()).float()
+        return result.where(contract.live(arguments), 0) if contract.live else result
+
+    return function
+
+
+def test_a_gradient_is_right_or_refused(contract, device):
+    """Each way of differentiating gives what `backward` gives, or an error that names the op."""
+    arguments = {
+        n: t.detach() if torch.is_tensor(t) else t for n, t in make(contract, device).items()
+    }
+    title = OPS[contract.op].title if contract.op in OPS else contract.op
+    for name, x in tensors_of(arguments).items():
+        if not x.is_floating_point() or x.dtype == E4M3 or name in contract.mutated[1:]:
+            continue
+        function = first_effect(contract, arguments, name)
+
+        def loss(x, function=function):
+            return function(x).cos().sum() + x.sum()
+
+        def by_backward(x, loss=loss):
+            return torch.autograd.grad(loss(x := x.clone().requires_grad_()), x)[0]
+
+        with pytest.raises(NotImplementedError, match=f"{title} has no forward-mode derivative"):
+            torch.func.jvp(function, (x,), (x,))
+        if name in contract.differentiable:
+            assert_same_bits(torch.func.grad(loss)(x), by_backward(x))
+            continue
+        for differentiate in (by_backward, torch.func.grad(loss)):
+            with pytest.raises(RuntimeError, match=f"({title}|weight) has no autograd formula"):
+                differentiate(x)
+
+
+def test_a_second_derivative_is_right_or_refused(contract):
+    arguments = make(contract, "cpu")
+    for name in contract.differentiable:
+        x = arguments[name]
+        loss = first_effect(contract, arguments, name)(x).square().sum()
+        (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+        try:
+            (second,) = torch.autograd.grad(gradient.float().square().sum(), x)
+        except RuntimeError as error:
+            assert "has no autograd formula" in str(error)
+        else:
+            assert second.any()
+
+
+def test_vmap_is_right_or_refused(contract, device):
+    arguments = {
+        n: t.detach() if torch.is_tensor(t) else t for n, t in make(contract, device).items()
+    }
+    name = next(
+        n
+        for n, t in tensors_of(arguments).items()
+        if n not in contract.mutated and t.is_floating_point()
+    )
+    function = first_effect(contract, arguments, name)
+    xs = torch.stack([arguments[name], make(contract, device, seed=2)[name].detach()])
+    if contract.mutated:
+        with pytest.raises(RuntimeError, match=contract.op):
+            torch.vmap(function)(xs)
+    else:
+        assert_same_bits(torch.vmap(function)(xs), torch.stack([function(x) for x in xs]))
+
+
+@pytest.mark.parametrize("name", [name for name, c in CONTRACTS.items() if c.mutated])
+def test_an_input_that_lies_in_a_mutated_tensor_is_read_first(name, backend):
+    contract = CONTRACTS[name]
+    for source, x in tensors_of(make(contract, backend.device)).items():
+        arguments = make(contract, backend.device)
+        state = arguments[contract.mutated[0]].flatten()
+        if source in contract.mutated or x.dtype != state.dtype or x.numel() > len(state):
+            continue
+        for inside in (state[: x.numel()], state[-x.numel() :]):
+            arguments[source] = inside.view(x.shape).copy_(x)
+            apart = tree_map_only(torch.Tensor, torch.clone, arguments)
+            for a, b in zip(effects(contract, arguments), effects(contract, apart), strict=True):
+                assert_same_bits(a, b)
 
 
 def test_int64_indices_give_the_same_bits(contract, device):

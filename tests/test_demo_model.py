@@ -128,3 +128,14 @@ def test_a_full_server_refuses_a_request():
     with pytest.raises(RuntimeError, match="free row"):
         server.join(Request([2], 2))
     assert [r.tokens[0] for r in server.step()] == [1]
+
+
+def test_a_prefill_that_raises_loses_no_row(plain, monkeypatch):
+    model = frozen("cpu", torch.float64, fp8=False)
+    server = Server(model, 1, 64, chunk=8)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(model, "step", lambda *_: 1 / 0)
+        server.join(Request([1, 2, 3], 5))
+    (served,) = server.serve([Request([1, 2, 3], 5)])
+    (expected,) = Server(model, 1, 64, chunk=8).serve([Request([1, 2, 3], 5)])
+    assert served.tokens == expected.tokens

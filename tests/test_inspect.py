@@ -23,7 +23,7 @@ def test_every_kernel_builds_and_fits(arch):
     records = python("-m", "tests.compile_all", arch, *[] if all_sizes else ["--quick"])
     kernels = [json.loads(line) for line in records.splitlines()]
     sources = "".join(SOURCES.values())
-    absent = set() if arch == "sm_90" else {"fp8_gemm"}
+    absent = {"empty"} if arch == "sm_90" else {"empty", "fp8_gemm"}
     absent |= set() if KNOWN_CARDS[arch].has_fp8 else {"quantize", "quantize_with_transpose"}
     names = set(re.findall(r"\nKERNEL\(.*\)\n(\w+)", sources))
     assert {k["name"] for k in kernels if k["language"] == "CUDA"} == names - absent

@@ -174,6 +174,7 @@ BY_HEAD = {
     "ragged attention": dict(HEADS, sinks=0, k_scale=0),
     "attention out": dict(HEADS, out=1, lse=1),
     "append": dict(k_cache=2, v_cache=2, k=1, v=1),
+    "append joined": dict(kv_cache=3, k=1, v=1),
     "merge": dict(outs=2, lses=2),
     "quantize": dict(x=0),
 }

@@ -40,3 +40,7 @@ def plan_append(
         capacity=pages * page_size,
     )
     plan.launch(launch)
+
+
+def plan_append_joined(plan: PlanBuilder, kv_cache: TensorSpec, x: Append[TensorSpec]) -> None:
+    plan_append(plan, kv_cache[:, :, 0], kv_cache[:, :, 1], x)

@@ -209,6 +209,17 @@ def check_append(check: Checker, k_cache: Tensor, v_cache: Tensor, x: Append[Ten
     check.writable("v_cache", v_cache)
 
 
+def check_append_joined(check: Checker, kv_cache: Tensor, x: Append[Tensor]) -> None:
+    check.tensor("k", x.k, ("tokens", "Hkv", "D"), _value_types(check))
+    check.sizes["K and V"] = 2
+    dims = ("pages", "page_size", "K and V", "Hkv", "D")
+    check.tensor("kv_cache", kv_cache, dims, (x.k.dtype, E4M3))
+    _check_cache_sizes(check)
+    _check_head_size(check, "kv_cache", kv_cache, MAX_VALUE_SIZE)
+    _check_new_tokens(check, x, "D")
+    check.writable("kv_cache", kv_cache)
+
+
 def check_slots(op: str, cache: Tensor, slots: Tensor) -> None:
     capacity = cache.shape[0] * cache.shape[1]
     check_entries(op, "slots", slots, slots >= capacity, f"below {capacity}")

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..runtime.call import Call
 from ..runtime.op import op
 from . import inputs, reference
-from .cache import plan_append
+from .cache import plan_append, plan_append_joined
 from .decode import plan_attention
 from .inputs import Append, Attention
 from .merge import plan_merge
@@ -143,6 +143,8 @@ def append_kv(
 ) -> None:
     """Stores new keys and values in a paged cache, in place. It has no gradient.
 
+    Under `torch.compile`, use `append_kv_joined` for caches that share an allocation.
+
     Args:
         k_cache: `[pages, page_size, Hkv, D]`, as for `paged_attention`.
         v_cache: `[pages, page_size, Hkv, Dv]`. If it is `k_cache[..., :Dv]`, only `k` is stored.
@@ -168,6 +170,36 @@ def append_kv(
     inputs.check_append(call.check, k_cache, v_cache, x)
     call.check_values(inputs.check_slots, k_cache, slots)
     call.fill(reference.append, plan_append, k_cache, v_cache, x)
+
+
+@op(mutates=["kv_cache"])
+def append_kv_joined(
+    call: Call,
+    kv_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slots: Tensor,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+) -> None:
+    """`append_kv`, into one tensor that holds both caches. It takes and raises what that op does.
+
+    Use it under `torch.compile` wherever K and V share an allocation.
+
+    Args:
+        kv_cache: `[pages, page_size, 2, Hkv, D]`, with K before V. Its leading strides are free,
+            so a view of any other order of those dimensions serves.
+
+    Example:
+        >>> kv_cache, k = torch.zeros(2, 4, 16, 2, 64).movedim(0, 2), torch.ones(1, 2, 64)
+        >>> append_kv_joined(kv_cache, k, 2 * k, torch.tensor([3 * 16 + 5]))
+        >>> kv_cache[3, 5, :, 0, 0].tolist()
+        [1.0, 2.0]
+    """
+    x = Append(k, v, slots, k_scale, v_scale)
+    inputs.check_append_joined(call.check, kv_cache, x)
+    call.check_values(inputs.check_slots, kv_cache, slots)
+    call.fill(reference.append_joined, plan_append_joined, kv_cache, x)
 
 
 @op()

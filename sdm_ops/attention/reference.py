@@ -77,6 +77,10 @@ def append(k_cache: Tensor, v_cache: Tensor, x: Append[Tensor]) -> None:
         _store(v_cache, x.v, x.v_scale, x.slots)
 
 
+def append_joined(kv_cache: Tensor, x: Append[Tensor]) -> None:
+    append(kv_cache[:, :, 0], kv_cache[:, :, 1], x)
+
+
 def merge(out: Tensor, lse: Tensor, outs: Tensor, lses: Tensor) -> None:
     lses = lses.to(torch.promote_types(outs.dtype, torch.float32))
     weights = _softmax(lses, 0)[..., None]

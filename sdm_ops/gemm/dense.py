@@ -60,7 +60,7 @@ def _plan_hopper(
     tiles_down = ceil_div(problem.M, tile.block_m * tile.multicast) * out.shape[0]
     if x.mode is Mode.OFFSETS:
         tiles_down += problem.G  # each group may end in a part of a tile
-    blocks = min(tiles_down * tiles_across, max(1, plan.card.sms // tile.cluster)) * tile.cluster
+    blocks = min(tiles_down * tiles_across, tiles.resident_clusters(plan.card, tile)) * tile.cluster
     weights_per_load = tile.block_n // tile.multicast
 
     gemm = cuda_kernel(

@@ -18,6 +18,8 @@ ROW_MULTIPLE = 16  # TMA needs rows of whole 16 bytes
 MAX_SIZE = 2**30
 MAX_GROUPS = 2**16
 DEFAULT_MIN_AMAX = 1e-4
+LEAST_MIN_AMAX = 2.0**-117  # whose scale is still a normal float32
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 class Mode(enum.IntEnum):
@@ -54,7 +56,10 @@ class ScaleRule(NamedTuple):
 
     block_rows: int = 1
     pow2: bool = False
-    min_amax: float = DEFAULT_MIN_AMAX
+    min_amax: float = LEAST_MIN_AMAX
+
+    def floor(self) -> float:
+        return max(self.min_amax, LEAST_MIN_AMAX)
 
     def scale_layout(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], list[int] | None]:
         """The shape of the scales for values of `shape`, and the order of its dimensions in memory.
@@ -67,7 +72,7 @@ class ScaleRule(NamedTuple):
         return (*rows[:-1], ceil_div(rows[-1], BLOCK), ceil_div(K, BLOCK)), None
 
 
-# How the linear layers quantise their operands.
+# How the linear layers quantise their operands. Gradients can be of any size, so no floor matters.
 ACTIVATIONS = ScaleRule(block_rows=1)
 WEIGHTS = ScaleRule(block_rows=BLOCK)
 
@@ -156,6 +161,8 @@ def _check_activations(check: Checker, x: Tensor, least_rank: int) -> None:
 def check_quantize(check: Checker, x: Tensor, rule: ScaleRule) -> None:
     if rule.block_rows not in (1, BLOCK):
         raise check.error("block_rows", "to be 1 or 128", rule.block_rows)
+    if not 0 <= rule.min_amax <= _FLOAT32_MAX:
+        raise check.error("min_amax", "to be a finite float32, at least 0", rule.min_amax)
     _check_activations(check, x, 1 if rule.block_rows == 1 else 2)
 
 

@@ -8,14 +8,30 @@ from torch import Tensor, nn
 
 from ..runtime.checks import Checker
 from ..runtime.dtypes import E4M3, FLOATS
-from .inputs import ROW_MULTIPLE, name_block_counts
+from ..runtime.sizes import ceil_div
+from .inputs import BLOCK, ROW_MULTIPLE, name_block_counts
 from .linear_ops import _quantize_fp8_gemm, fp8_linear
+from .ops import fp8_quantize
+from .reference import dequantize
+
+
+def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """As `fp8_linear` does on each call."""
+    return fp8_quantize(weight.detach(), BLOCK, min_amax=0.0)
+
+
+def _holds_e4m3_values(weight: Tensor) -> bool:
+    """A checkpoint may have been cast as a whole, its FP8 weights too."""
+    if weight.dtype == E4M3 or weight.is_meta:
+        return True
+    return torch.equal(weight.to(E4M3).to(weight.dtype), weight)
 
 
 class FP8Linear(nn.Linear):
     """An `nn.Linear`, with the same parameters, whose forward and gradients multiply in FP8.
 
-    It follows autocast. `from_quantized` makes a frozen one, which keeps only FP8 weights.
+    It follows autocast. `from_quantized` makes a frozen one, which keeps only FP8 weights. Either
+    kind loads the other's state dict, or an `nn.Linear`'s, by quantising or dequantising it.
 
     Args:
         in_features: A multiple of 16.
@@ -33,6 +49,9 @@ class FP8Linear(nn.Linear):
     """
 
     weight_scale_inv: Tensor | None
+    # A checkpoint in shards may bring a quantised weight and its scales in two calls.
+    _lacks_scales = False
+    _has_scales_ahead = False
 
     def __init__(
         self,
@@ -95,7 +114,51 @@ class FP8Linear(nn.Linear):
         scale = self.weight_scale_inv
         if scale is None:
             return fp8_linear(input, self.weight, self.bias)
+        if self._lacks_scales:
+            raise RuntimeError("FP8Linear: its FP8 weight was loaded without a weight_scale_inv")
         return _quantize_fp8_gemm(input, self.weight, scale, self.bias)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        """PyTorch would cast a weight between FP8 and a wider dtype, and leave its scales out."""
+        keys = f"{prefix}weight", f"{prefix}weight_scale_inv"
+        errors: list[str] = others[-1]
+        try:
+            converted = self._converted(*(state_dict.pop(key, None) for key in keys))
+        except ValueError as error:
+            errors.append(f"While loading {keys[0]}: {error}")
+            return
+        state_dict |= {key: x for key, x in zip(keys, converted, strict=True) if x is not None}
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
+    def _converted(
+        self, weight: Tensor | None, scale: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """A state dict's weight and scales, either of which may be absent, in this layer's form."""
+        frozen = self.weight_scale_inv is not None
+        if weight is not None and weight.shape != self.weight.shape:
+            raise ValueError(f"size mismatch: expected {self.weight.shape}, got {weight.shape}")
+        if weight is not None and weight.itemsize == 1 and weight.dtype != E4M3:
+            raise ValueError(f"expected a quantised weight in {E4M3}, got {weight.dtype}")
+        blocks = torch.Size(ceil_div(size, BLOCK) for size in self.weight.shape)
+        if scale is not None and scale.shape != blocks:
+            raise ValueError(f"size mismatch: expected scales of {blocks}, got {scale.shape}")
+
+        if weight is None:
+            if frozen and scale is not None:
+                self._has_scales_ahead, self._lacks_scales = not self._lacks_scales, False
+            return None, scale if scale is None else scale.float()
+        if scale is None and weight.dtype == E4M3:
+            if not frozen:
+                raise ValueError("expected an FP8 weight to come with its weight_scale_inv")
+            self._lacks_scales, self._has_scales_ahead = not self._has_scales_ahead, False
+            return weight, None
+
+        self._lacks_scales = self._has_scales_ahead = False
+        if scale is None or not _holds_e4m3_values(weight):
+            return quantize_weight(weight) if frozen else (weight, None)
+        if frozen:
+            return weight.to(E4M3), scale.float()
+        return dequantize(weight, scale.float(), torch.float32).to(self.weight.dtype), None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`.half()` and its like would otherwise widen the FP8 weight and round its scales."""

@@ -98,7 +98,11 @@ def _frozen_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     return dx, d_weight, d_scale, d_bias
 
 
-@op(gradients=Formula(_save_for_frozen, _frozen_gradients), title="FP8Linear")
+@op(
+    gradients=Formula(_save_for_frozen, _frozen_gradients),
+    title="FP8Linear",
+    stands_for="fp8_linear",
+)
 def _quantize_fp8_gemm(
     call: Call, x: Tensor, weight: Tensor, weight_scale_inv: Tensor, bias: Tensor | None
 ) -> Tensor:

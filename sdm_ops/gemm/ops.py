@@ -1,11 +1,14 @@
 """The FP8 quantiser and products. docs/gemm.md is their reference."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..runtime.call import Call
 from ..runtime.dtypes import E4M3, FLOATS
-from ..runtime.op import op
+from ..runtime.op import LIBRARY, OPS, op
+from ..runtime.torch_internals import reroute_in_aot_inductor
 from . import inputs, reference
 from .dense import plan_product
 from .inputs import Mode, Product, ScaleRule
@@ -14,7 +17,11 @@ from .quantize import plan_quantize
 
 @op()
 def fp8_quantize(
-    call: Call, x: Tensor, block_rows: int = 1, pow2: bool = False
+    call: Call,
+    x: Tensor,
+    block_rows: int = 1,
+    pow2: bool = False,
+    min_amax: float = inputs.DEFAULT_MIN_AMAX,
 ) -> tuple[Tensor, Tensor]:
     """Quantises to e4m3 with block scales, so that `x ~ data * scale`. It has no gradient.
 
@@ -23,14 +30,16 @@ def fp8_quantize(
             view is read in place.
         block_rows: 1 for activations or 128 for weights. A block is that many rows by 128 values.
         pow2: Rounds each scale up to a power of two (UE8M0).
+        min_amax: The floor under a block's largest magnitude, `amax`. Values far below it lose
+            their digits, so pass 0 for gradients. The floor is then 2^-117.
 
     Returns:
         `data`, e4m3 in `x`'s shape, and the float32 `scale [..., ceil(rows / block_rows),
-        ceil(K / 128)]`, which is `max(amax, 1e-4) / 448`. A block that holds NaN or infinity
+        ceil(K / 128)]`, which is `max(amax, min_amax) / 448`. A block that holds NaN or infinity
         becomes all NaN.
 
     Raises:
-        ValueError: For a wrong shape or `block_rows`.
+        ValueError: For a wrong shape, `block_rows` or `min_amax`.
         TypeError: For a wrong dtype.
         NotImplementedError: On a GPU before sm_89, as do all the FP8 ops.
 
@@ -39,7 +48,7 @@ def fp8_quantize(
         >>> data[0, 0].item(), scale.tolist()
         (448.0, [[2.0, 2.0], [2.0, 2.0]])
     """
-    rule = ScaleRule(block_rows, pow2)
+    rule = ScaleRule(block_rows, pow2, min_amax)
     inputs.check_quantize(call.check, x, rule)
     scale_shape, order = rule.scale_layout(x.shape)
     data = call.empty(x.shape, E4M3)
@@ -210,3 +219,26 @@ def fp8_wgrad(
     inputs.check_wgrad(call.check, out, x)
     call.check_values(inputs.check_grouping, x)
     call.fill(reference.product, plan_product, out, x)
+
+
+@op(title="fp8_gemm")
+def _fp8_gemm_in_package(
+    call: Call,
+    a: Tensor,
+    a_scale: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None,
+    out_dtype: str,
+) -> Tensor:
+    """`fp8_gemm` in an AOTInductor package, which cannot load a dtype, or reads it as another."""
+    x = Product(Mode.DENSE, a, a_scale, b, b_scale, bias=bias)
+    return _multiply(call, x, getattr(torch, out_dtype))
+
+
+def _with_named_dtype(*arguments: Any) -> Tensor:
+    *tensors, dtype = OPS["fp8_gemm"].with_defaults(arguments)
+    return torch.ops.sdm._fp8_gemm_in_package(*tensors, str(dtype).removeprefix("torch."))
+
+
+reroute_in_aot_inductor(OPS["fp8_gemm"].overload, _with_named_dtype, LIBRARY)

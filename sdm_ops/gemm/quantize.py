@@ -53,7 +53,7 @@ def plan_quantize(
         rows=rows,
         columns=columns,
         padded_columns=data.shape[-1],
-        min_amax=rule.min_amax,
+        min_amax=rule.floor(),
         pow2=rule.pow2,
     )
     plan.launch(launch)
@@ -91,7 +91,7 @@ def quantized_with_transpose(
         rows=rows,
         columns=columns,
         padded_rows=by_columns.data.shape[1],
-        min_amax=rule.min_amax,
+        min_amax=rule.floor(),
     )
     plan.launch(launch)
     return by_rows, by_columns

@@ -41,7 +41,7 @@ def quantize(data: Tensor, scale: Tensor, x: Tensor, rule: ScaleRule) -> None:
     blocks = blocks.unflatten(-1, (-1, BLOCK)).unflatten(-3, (-1, rule.block_rows))
     amax = blocks.abs().amax((-3, -1), keepdim=True)
     # A GPU divides by a plain number through its reciprocal, which rounds differently.
-    scales = amax.clamp(min=rule.min_amax) / amax.new_full((), _E4M3_MAX)
+    scales = amax.clamp(min=rule.floor()) / amax.new_full((), _E4M3_MAX)
     if rule.pow2:
         bits = (scales.view(torch.int32) + _FLOAT_MANTISSA_BITS) & _FLOAT_EXPONENT_BITS
         scales = bits.view(torch.float32)

@@ -7,6 +7,9 @@ from ..runtime.device import Card
 from ..runtime.sizes import ceil_div
 from .inputs import BLOCK, Mode
 
+_SMS_LEFT_OVER = 12  # on an H100, by clusters of three or six, which lie within one group of SMs
+_FAR_BELOW_USUAL = 0.75
+
 
 class Tile(NamedTuple):
     """csrc/gemm/scheduler.cuh explains `multicast` and `split_k`."""
@@ -85,7 +88,8 @@ class CostModel(NamedTuple):
     def estimate(self, card: Card, work: Workload, tile: Tile) -> float:
         area = tile.block_m * tile.block_n / BLOCK**2
         tiles_down = work.groups * ceil_div(work.rows, tile.block_m * tile.multicast)
-        waves = ceil_div(tiles_down * ceil_div(work.N, tile.block_n), resident_clusters(card, tile))
+        tile_count = tiles_down * ceil_div(work.N, tile.block_n)
+        waves = ceil_div(tile_count, _clusters_for_choice(card, tile))
 
         multiplying = self.multiply_fixed + self.multiply_per_area * area
         if work.mode is Mode.WGRAD:
@@ -107,8 +111,22 @@ class CostModel(NamedTuple):
 
 
 def resident_clusters(card: Card, tile: Tile) -> int:
-    # A cluster lies within one group of SMs, so large ones leave some over.
-    return max((card.sms - (12 if tile.split_k > 2 else 0)) // tile.cluster, 1)
+    if card.resident_clusters:
+        return max(card.resident_clusters[tile.cluster - 1], 1)
+    return _usual_clusters(card, tile)
+
+
+def _usual_clusters(card: Card, tile: Tile) -> int:
+    return max((card.sms - (_SMS_LEFT_OVER if tile.split_k > 2 else 0)) // tile.cluster, 1)
+
+
+def _clusters_for_choice(card: Card, tile: Tile) -> int:
+    """The driver's count, where it is far from the usual, as with the H20's small groups of SMs.
+
+    Cards of one type differ a little in that count, but must choose alike: split-K changes bits.
+    """
+    usual, real = _usual_clusters(card, tile), resident_clusters(card, tile)
+    return real if real < _FAR_BELOW_USUAL * usual else usual
 
 
 def tile_height(work: Workload) -> int:

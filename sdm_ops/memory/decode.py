@@ -20,7 +20,7 @@ def plan_decode(
 ) -> None:
     P, H, S, D = pool.shape
     B, T = x.v.shape[:2]
-    offsets, commit, pad_row, rows = requests
+    offsets, commit, pad_row, rows, _ = requests
     assert rows is not None
     lanes = 8 if T == 1 else 16  # for a row: one token needs more blocks to fill the card
     vec = vector_width(pool, lanes)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..runtime.checks import Checker, is_known
@@ -21,6 +22,8 @@ MAX_STEP_TOKENS = 2**30
 PROJECTION_ALIGNMENT = 32  # columns, so that no tile spans two projections
 
 _BANK_DTYPES = {v: [t for t in FLOATS if t == v or t.itemsize > v.itemsize] for v in FLOATS}
+# float16 keeps slow decay that bfloat16 rounds away. A bank's gradient would not fit its range.
+_POOL_DTYPES = _BANK_DTYPES | {torch.bfloat16: [*_BANK_DTYPES[torch.bfloat16], torch.float16]}
 
 
 class Tokens(NamedTuple, Generic[TensorLike]):
@@ -49,6 +52,7 @@ class Requests(NamedTuple, Generic[TensorLike]):
     commit: TensorLike | None = None
     pad_row: int = -1
     rows: TensorLike | None = None
+    max_seqlen: int | None = None
 
 
 class Gradients(NamedTuple, Generic[TensorLike]):
@@ -101,8 +105,10 @@ def _check_tokens(check: Checker, x: Tokens[Tensor]) -> None:
     check.within("R, the last size of q_idx,", check.sizes["R"], 1, MAX_ENTRIES)
 
 
-def _check_bank(check: Checker, name: str, bank: Tensor, dims: str, v: Tensor) -> None:
-    check.tensor(name, bank, dims, _BANK_DTYPES[v.dtype])
+def _check_bank(
+    check: Checker, name: str, bank: Tensor, dims: str, dtypes: Sequence[torch.dtype]
+) -> None:
+    check.tensor(name, bank, dims, dtypes)
     check.within(f"S, the slots of {name},", check.sizes["S"], 1, MAX_SLOTS)
 
 
@@ -118,9 +124,8 @@ def check_scan(
     check: Checker, bank: Tensor, x: Tokens[Tensor], cu_seqlens: Tensor | None, return_bank: bool
 ) -> None:
     _check_tokens(check, x)
-    _check_bank(
-        check, "bank", bank, "BHSD" if bank.dim() > 3 and cu_seqlens is None else "HSD", x.v
-    )
+    dims = "BHSD" if bank.dim() > 3 and cu_seqlens is None else "HSD"
+    _check_bank(check, "bank", bank, dims, _BANK_DTYPES[x.v.dtype])
     check.within("T", check.sizes["T"], 0, MAX_SCAN_TOKENS)
     if cu_seqlens is not None:
         _check_ragged(check, cu_seqlens)
@@ -130,7 +135,7 @@ def check_scan(
 
 def check_step(check: Checker, pool: Tensor, x: Tokens[Tensor], requests: Requests[Tensor]) -> None:
     _check_tokens(check, x)
-    _check_bank(check, "pool", pool, "PHSD", x.v)
+    _check_bank(check, "pool", pool, "PHSD", _POOL_DTYPES[x.v.dtype])
     check.writable("pool", pool)
     check.within("T", check.sizes["T"], 0, MAX_STEP_TOKENS)
     if requests.cu_seqlens is None:
@@ -141,6 +146,8 @@ def check_step(check: Checker, pool: Tensor, x: Tokens[Tensor], requests: Reques
     for name, per_request in (("rows", requests.rows), ("commit", requests.commit)):
         if per_request is not None:
             check.tensor(name, per_request, "N", INDICES)
+    if requests.max_seqlen is not None:
+        check.within("max_seqlen", requests.max_seqlen, 0, MAX_STEP_TOKENS)
 
 
 def check_reset(check: Checker, pool: Tensor, rows: Tensor, bank: Tensor) -> None:
@@ -193,6 +200,10 @@ def check_values(op: str, bank: Tensor, x: Tokens[Tensor], requests: Requests[Te
     starts, lengths = live_lengths(x, requests)
     if requests.rows is not None:
         _check_rows(op, bank, requests.rows, requests, lengths)
+    if requests.cu_seqlens is not None and requests.max_seqlen is not None:
+        too_long = F.pad(lengths > requests.max_seqlen, (1, 0))
+        expected = f"to rise by at most max_seqlen={requests.max_seqlen}"
+        check_entries(op, "cu_seqlens", requests.cu_seqlens, too_long, expected)
 
     live = covered(starts, starts + lengths, B * T).view(B, T, 1, 1)
     for name, slots in (("k_idx", x.k_idx), ("q_idx", x.q_idx)):

@@ -124,6 +124,7 @@ class SparseDeltaMemory(nn.Module):
         rows: Tensor,
         cu_seqlens: Tensor | None = None,
         commit: Tensor | None = None,
+        max_seqlen: int | None = None,
     ) -> Tensor:
         """For serving, with no gradient: continues each request from its bank, in place.
 
@@ -133,6 +134,7 @@ class SparseDeltaMemory(nn.Module):
             rows: `[N]`: each request's row of the pool. A negative one is padding.
             cu_seqlens: `[N + 1]`: makes one row of tokens into ragged requests.
             commit: `[N]`: only a request's first `commit[i]` tokens reach the pool.
+            max_seqlen: With `cu_seqlens`, the most tokens of any request, as for `memory_step`.
 
         Returns:
             `[B, T, dim]`, with zeros for padding.
@@ -142,7 +144,7 @@ class SparseDeltaMemory(nn.Module):
         """
         self._check(x)
         tokens, gate = self._project(x, None, serving=True)
-        y = memory_step(pool, rows, *tokens, cu_seqlens, commit)
+        y = memory_step(pool, rows, *tokens, cu_seqlens, commit, max_seqlen=max_seqlen)
         if cu_seqlens is None:
             return self._output(y, gate, rows[:, None, None] >= 0, serving=True)
         positions = torch.arange(x.shape[1], device=x.device, dtype=cu_seqlens.dtype)
@@ -152,7 +154,11 @@ class SparseDeltaMemory(nn.Module):
 
     @torch.no_grad()
     def new_pool(self, n: int, dtype: torch.dtype | None = None) -> Tensor:
-        """`n` copies of the initial bank, `[n, H, S, D]`, by default in the weights' dtype."""
+        """`n` copies of the initial bank, `[n, H, S, D]`, by default in the weights' dtype.
+
+        Decoding rounds a slot at each write, which in bfloat16 loses a decay slower than about
+        `g = -2e-3`. float16 keeps it to `-2.5e-4` in the same room, and float32 to `-3e-8`.
+        """
         bank = self._bank()
         return bank.new_empty(n, *bank.shape, dtype=dtype).copy_(bank)
 
@@ -227,7 +233,8 @@ class SparseDeltaMemory(nn.Module):
 
     def _output(self, y: Tensor, gate: Tensor | None, live: Tensor | None, serving: bool) -> Tensor:
         if self.readings_norm is not None:
-            y = self.readings_norm(y)
+            # In four dimensions, its backward cannot be traced with a size that depends on data.
+            y = self.readings_norm(y.flatten(0, 1)).view_as(y)
         y = y.flatten(-2)
         if gate is not None:
             y = y * gate.sigmoid()

@@ -142,7 +142,7 @@ def _scan_gradients(ctx: Any, dy: Tensor | None, d_final: Tensor | None, *_: Any
     return d_bank, None, dk, dv, d_beta, dg, None, dq
 
 
-@op(gradients=Formula(_save_for_scan, _scan_gradients), title="memory_scan")
+@op(gradients=Formula(_save_for_scan, _scan_gradients), stands_for="memory_scan")
 def _memory_scan_forward(
     call: Call,
     bank: Tensor,
@@ -192,7 +192,9 @@ def _memory_scan_backward(
 ) -> list[Tensor]:
     """The gradients of bank, k, v, beta, g and q. `u` and `u_units` are the `Residuals`."""
     x, kept = Tokens(k_idx, k, v, beta, g, q_idx, q), Residuals(u, u_units)
-    out: Gradients[Tensor] = Gradients._make(call.empty(like.shape, like.dtype) for like in (bank, *x.floats()))
+    out: Gradients[Tensor] = Gradients._make(
+        call.empty(like.shape, like.dtype) for like in (bank, *x.floats())
+    )
     call.run(
         reference.scan_backward, plan_scan_backward, out, bank, x, cu_seqlens, kept, dy, d_final
     )
@@ -223,18 +225,22 @@ def memory_step(
     cu_seqlens: Tensor | None = None,
     commit: Tensor | None = None,
     pad_row: int = -1,
+    max_seqlen: int | None = None,
 ) -> Tensor:
     """Runs the memory for serving, prefill and decode alike, in place. It has no gradient.
 
     The tensors from `k_idx` to `q` are as in `memory_scan`: `B` requests of `T` tokens.
 
     Args:
-        pool: `[P, H, S, D]`: a bank for each request, with a last stride of 1.
+        pool: `[P, H, S, D]`: a bank for each request, with a last stride of 1. It has `v`'s dtype
+            or a wider one, or float16 under bfloat16, which keeps slower decay.
         rows: `[N]`: request `i` continues from `pool[rows[i]]`. A negative row is padding.
         cu_seqlens: `[N + 1]`: makes one row of tokens, `B = 1`, into ragged requests.
         commit: `[N]`: only a request's first `commit[i]` tokens reach the pool, though `y` covers
             them all. This verifies drafts in speculative decoding.
         pad_row: One more row number that means padding.
+        max_seqlen: With `cu_seqlens`, the most tokens of any request. Up to 16, the call takes the
+            decode path however many requests it has, and `commit` changes no bit of `y`.
 
     Returns:
         `y`, like `v`, with zeros for padding.
@@ -252,7 +258,7 @@ def memory_step(
         [1.0, 1.5, 1.75]
     """
     x = Tokens(k_idx, k, v, beta, g, q_idx, q)
-    requests = Requests(cu_seqlens, commit, pad_row, rows)
+    requests = Requests(cu_seqlens, commit, pad_row, rows, max_seqlen)
     inputs.check_step(call.check, pool, x, requests)
     call.check_values(inputs.check_values, pool, x, requests)
     y = call.empty(v.shape, v.dtype)

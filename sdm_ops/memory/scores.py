@@ -1,10 +1,13 @@
 """What the memory layer does to its slots' scores, before and after top-k."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from ..runtime.checks import is_known
 
 
 def widened(x: Tensor) -> Tensor:
@@ -30,23 +33,32 @@ class Activation(nn.Module):
         return self.function(x if self.scale == 1.0 else x * self.scale)
 
 
-def batch_norm(norm: nn.BatchNorm1d, x: Tensor, live: Tensor | None, serving: bool) -> Tensor:
-    """`norm` over the tokens, leaving padding out. Serving uses the running statistics."""
-    rows = x.flatten(0, 1)
-    if not serving and (live is None or not norm.training):
-        return norm(rows).view_as(x)
-    mean, variance, seen = norm.running_mean, norm.running_var, norm.num_batches_tracked
-    assert mean is not None and variance is not None and seen is not None
-    if live is None or serving:
-        return F.batch_norm(rows, mean, variance, norm.weight, norm.bias, eps=norm.eps).view_as(x)
-    live = live.flatten(0, 1)
+def _batch_statistics(norm: Any, rows: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and variance of the live rows. Also moves the running ones."""
     count = live.sum().clamp(min=1)
-    batch_mean = (widened(rows) * live).sum(0) / count
-    squares = ((rows - batch_mean).square() * live).sum(0)
+    mean = (widened(rows) * live).sum(0) / count
+    squares = ((rows - mean).square() * live).sum(0)
     with torch.no_grad():
-        seen += 1
-        rate = (count > 1) * (1 / seen if norm.momentum is None else norm.momentum)
-        mean += rate * (batch_mean - mean)
-        variance += rate * (squares / (count - 1).clamp(min=1) - variance)
-    scale = norm.weight * (squares / count + norm.eps).rsqrt()
-    return ((x - batch_mean) * scale + norm.bias).to(x.dtype)
+        norm.num_batches_tracked.add_(1)
+        momentum = 1 / norm.num_batches_tracked if norm.momentum is None else norm.momentum
+        rate = (count > 1) * momentum
+        norm.running_mean.add_(rate * (mean - norm.running_mean))
+        norm.running_var.add_(rate * (squares / (count - 1).clamp(min=1) - norm.running_var))
+    return mean, squares / count
+
+
+def batch_norm(norm: Any, x: Tensor, live: Tensor | None, serving: bool) -> Tensor:
+    """A `BatchNorm1d` over the tokens, leaving padding out. Serving uses the running statistics."""
+    rows, learning = x.flatten(0, 1), norm.training and not serving
+    mean, variance = norm.running_mean, norm.running_var
+    # PyTorch's own cannot be traced with a number of rows that depends on data.
+    traceable = is_known(rows.shape[0] > 0) or is_known(rows.shape[0] == 0)
+    if traceable and serving:
+        return F.batch_norm(rows, mean, variance, norm.weight, norm.bias, eps=norm.eps).view_as(x)
+    if traceable and (live is None or not learning):
+        return norm(rows).view_as(x)
+    if learning:
+        live = torch.ones_like(x[..., :1], dtype=torch.bool) if live is None else live
+        mean, variance = _batch_statistics(norm, rows, live.flatten(0, 1))
+    scale = norm.weight * (variance + norm.eps).rsqrt()
+    return ((x - mean) * scale + norm.bias).to(x.dtype)

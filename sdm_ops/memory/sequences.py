@@ -19,7 +19,7 @@ def find_sequences(
 ) -> TensorSpec:
     """A `Sequence` for each of `[B, T]` tokens. `drop_drafts` makes uncommitted ones padding."""
     B, T = x.v.shape[:2]
-    offsets, commit, pad_row, rows = requests
+    offsets, commit, pad_row, rows, _ = requests
     sequences = plan.empty((B, T, _SEQUENCE_WORDS), torch.int32)
     kernel = cuda_kernel(
         "memory/find_sequences.cu",

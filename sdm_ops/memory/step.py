@@ -46,11 +46,13 @@ def _plan_prefill(
 
 
 def _are_short(T: int, requests: Requests[TensorSpec]) -> bool:
-    """A guess for a ragged batch, whose lengths are on the device. Either path is right."""
+    """A ragged batch's lengths are on the device, so this may guess. Either path is right."""
     if requests.cu_seqlens is None:
         return T <= MAX_DECODE_TOKENS
     count = requests.cu_seqlens.shape[0] - 1
     longest = T - (count - 1)  # unless some are empty
+    if requests.max_seqlen is not None:
+        return min(longest, requests.max_seqlen) <= MAX_DECODE_TOKENS
     most_for_drafts = min(_LIKELY_DRAFT_TOKENS * count, _MAX_LIKELY_DRAFT_BATCH)
     return longest <= MAX_DECODE_TOKENS or (requests.commit is not None and most_for_drafts >= T)
 

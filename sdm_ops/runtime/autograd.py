@@ -118,4 +118,4 @@ def differentiate(op: "Op", keyset: Any, arguments: tuple[Any, ...]) -> Any:
         for i in written:
             sources = [x for j, x in enumerate(arguments) if j not in op.mutated]
             SdmWrite.apply(arguments[i], *sources, op)
-    return list(result) if op.signature.return_annotation == list[Tensor] else result
+    return list(result) if op.returns_list else result

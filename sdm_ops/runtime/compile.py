@@ -42,7 +42,13 @@ def run_nvrtc(source: str, arch: str, line_info: bool = False) -> Binary:
 @functools.cache
 def nvrtc_version() -> str:
     """In full, as it stamps its binaries. `nvrtcVersion` leaves out the patch number."""
-    stamp = re.search(rb"release [\d.]+, V([\d.]+)", run_nvrtc("", "sm_80").cubin)
+    from cuda.pathfinder import DynamicLibNotFoundError
+
+    try:
+        stamp = re.search(rb"release [\d.]+, V([\d.]+)", run_nvrtc("", "sm_80").cubin)
+    except DynamicLibNotFoundError as error:
+        advice = "A CUDA build of torch brings it. Beside a CPU build, install the extra `nvrtc`."
+        raise RuntimeError(f"sdm_ops found no NVRTC. {advice}") from error
     if stamp is None:
         raise RuntimeError("sdm_ops needs NVRTC 12.8 or later")
     return stamp[1].decode()

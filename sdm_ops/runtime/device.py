@@ -14,6 +14,9 @@ class Card(NamedTuple):
     capability: int  # 90 for compute capability 9.0
     sms: int
     shared_bytes: int  # the most for one block
+    # For 1, 2, ... blocks, how many such clusters run at once if each block fills an SM. It is the
+    # driver's answer, and empty without one.
+    resident_clusters: tuple[int, ...] = ()
 
     @property
     def is_hopper(self) -> bool:

@@ -32,7 +32,7 @@ def _primary_context(index: int) -> Any:
 
 
 def is_current(index: int) -> bool:
-    """Whether PyTorch's device is that one, and so is this thread's context, perhaps a green one."""
+    """Whether PyTorch's device is that one, and so is the thread's context, perhaps a green one."""
     status, device = bindings().cuCtxGetDevice()
     return not status and int(device) == index == current_device()
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from . import tma
 from .cache import Binary
+from .cuda_kernel import cuda_kernel
 from .device import Card, card_of
 from .driver import bindings, context_of, is_current, unwrap
 from .plan import Allocate, Kernel, Launch, Plan, TorchStep
@@ -21,6 +22,7 @@ from .spec import TensorSpec
 from .torch_internals import current_raw_stream, empty_on_current_gpu, no_autocast
 
 _COMPILER_THREADS = 8
+_MAX_CLUSTER = 8  # blocks
 
 
 def materialise(argument: Any, tensors: list[Any]) -> Any:
@@ -152,6 +154,21 @@ def launch_config(threads: int, cluster: int, pdl: bool) -> Any:
     return config
 
 
+def _with_resident_clusters(index: int) -> Card:
+    """A cluster lies within one group of SMs, and only the driver knows how large those are."""
+    driver, card = bindings(), card_of(index)
+    if not card.is_hopper:
+        return card
+    counts = []
+    with context_of(index):
+        function, _ = load_kernel(cuda_kernel("common/empty.cu", "empty"), index)
+        for size in range(2, _MAX_CLUSTER + 1):
+            config = launch_config(32, size, pdl=False)
+            config.gridDimX, config.sharedMemBytes = size, card.shared_bytes
+            counts.append(unwrap(driver.cuOccupancyMaxActiveClusters(function, config)))
+    return card._replace(resident_clusters=(card.sms, *counts))
+
+
 class _ThreadState(threading.local):
     """The driver reads arguments with the GIL released, so each thread fills buffers of its own."""
 
@@ -163,7 +180,7 @@ class GpuExecutor(Executor):
     """Launches on PyTorch's current stream. With a `card`, it plans as if for that one."""
 
     def __init__(self, index: int, card: Card | None = None) -> None:
-        super().__init__(torch.device("cuda", index), card or card_of(index))
+        super().__init__(torch.device("cuda", index), card or _with_resident_clusters(index))
         self.allocate = empty_on_current_gpu
         self._index = index
         self._launch_kernel = bindings().cuLaunchKernelEx

@@ -28,6 +28,7 @@ from .torch_internals import (
     only_backend_is_left,
     raw_environment,
 )
+from .traced_views import warn_of_shared_allocation
 
 _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
@@ -83,14 +84,17 @@ class Op:
         may_alias: tuple[str, str] | None,
         gradients: autograd.Formula | None,
         title: str | None,
+        stands_for: str | None,
     ) -> None:
         self.body = body
         self.name = body.__name__
-        self.title = title or self.name
+        self.title = title or stands_for or self.name
+        self.stands_for = stands_for
         self.gradients = gradients
         signature = inspect.signature(body)
         parameters = list(signature.parameters.values())[1:]
         self.signature = signature.replace(parameters=parameters)
+        self.returns_list = signature.return_annotation == list[Tensor]
         self.names = [parameter.name for parameter in parameters]
         self.defaults = tuple(parameter.default for parameter in parameters)
         self.mutated = [self.names.index(name) for name in mutates]
@@ -150,7 +154,18 @@ class Op:
         return executor.run(plan, tensors, addresses)
 
     def fake_kernel(self, *arguments: Any) -> Any:
-        return self._run_body(Call, arguments)
+        result = self._run_body(Call, arguments)
+        warn_of_shared_allocation(self.title, {self.names[i]: arguments[i] for i in self.mutated})
+        return result
+
+    def vmap_rule(self, info: Any, dims: Sequence[int | None], *arguments: Any) -> Any:
+        """A loop, as PyTorch's own fallback is. That cannot return a list."""
+        results = []
+        for i in range(info.batch_size):
+            pairs = zip(arguments, dims, strict=True)
+            results.append(self.overload(*(x if d is None else x.select(d, i) for x, d in pairs)))
+        stacked = [torch.stack(same) for same in zip(*results, strict=True)]
+        return stacked, [0] * len(stacked)
 
     def _run_body(self, kind: type[Call], arguments: Sequence[Any]) -> Any:
         call = kind(Checker(self.title, arguments[0].device), arguments[0])
@@ -215,6 +230,8 @@ class Op:
         for backend in ("CPU", "CUDA"):
             LIBRARY.impl(self.name, self.backend_kernel, backend)
         torch.library.register_fake(overload, self.fake_kernel, lib=LIBRARY)
+        if self.returns_list:
+            torch.library.register_vmap(overload, self.vmap_rule, lib=LIBRARY)
         OPS[self.name] = self
         return call
 
@@ -234,6 +251,7 @@ def op(
     may_alias: tuple[str, str] | None = None,
     gradients: autograd.Formula | None = None,
     title: str | None = None,
+    stands_for: str | None = None,
 ) -> Callable[[Callable[Concatenate[Call, _P], _Result]], Callable[_P, _Result]]:
     """Makes a function the body of the op of its name, and replaces it by a call of that op.
 
@@ -244,8 +262,37 @@ def op(
         may_alias: Two tensors whose plan depends on whether they start at one address.
         gradients: The autograd formula. Without one, a backward through the op raises.
         title: The name that errors give, for a helper op that users know by another.
+        stands_for: The public op whose forward this helper is.
     """
-    return lambda body: Op(body, mutates, may_alias, gradients, title).register()
+    return lambda body: Op(body, mutates, may_alias, gradients, title, stands_for).register()
+
+
+def ops_to_save(*functions: Callable[..., Any]) -> list[Any]:
+    """What a selective-checkpoint policy lists, to keep these functions' results for the backward.
+
+    A policy sees the ops that run beneath autograd. For `memory_scan` that is a helper, which also
+    returns what the backward needs.
+
+    Args:
+        functions: Ops of this package, as `sdm_ops.f` or `torch.ops.sdm.f`. `fp8_linear` stands for
+            `FP8Linear` too, frozen or not.
+
+    Raises:
+        ValueError: For anything else.
+
+    Example:
+        >>> from torch.utils.checkpoint import create_selective_checkpoint_contexts
+        >>> kept = [torch.ops.aten.mm.default, *ops_to_save(memory_scan, product_key_topk)]
+        >>> context_fn = lambda: create_selective_checkpoint_contexts(kept)
+    """
+    overloads = []
+    for function in functions:
+        name = getattr(function, "__name__", "").removesuffix(".default")
+        found = [op.overload for op in OPS.values() if name in (op.name, op.stands_for)]
+        if not found:
+            raise ValueError(f"ops_to_save: expected an op of sdm_ops, got {function!r}")
+        overloads += found
+    return overloads
 
 
 @op()

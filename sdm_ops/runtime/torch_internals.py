@@ -6,13 +6,15 @@ A test keeps such names out of the rest of the package.
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils import _pytree
@@ -57,6 +59,40 @@ def schema_of(overload: Any) -> Any:
     return overload._schema
 
 
+# Tracing.
+
+
+def traced_inputs() -> list[Tensor]:
+    """The fake inputs that Dynamo has met so far in the graph that it is tracing."""
+    context: Any = torch._guards.TracingContext.try_get()
+    shape_env = context and context.fake_mode and context.fake_mode.shape_env
+    tracked = (shape_env and shape_env.tracked_fakes) or ()
+    given = [x.fake for x in tracked if getattr(x.source, "member", None) != "_base"]
+    return [fake for fake in given if isinstance(fake, Tensor)]
+
+
+def share_storage(a: Tensor, b: Tensor) -> bool:
+    return _C._is_alias_of(a, b)
+
+
+def example_value(size: Any) -> int:
+    """A size in the call that is being traced, or 0 if it depends on data. It adds no guard."""
+    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
+def reroute_in_aot_inductor(overload: Any, replacement: Callable[..., Any], library: Any) -> None:
+    """Only AOTInductor's graphs get `replacement`, which takes the op's positional arguments."""
+
+    def rule(mode: Any, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        inductor: Any = sys.modules.get("torch._inductor.virtualized")
+        if inductor is None or inductor.V.aot_compilation is not True:
+            return mode.__torch_dispatch__(function, types, arguments, options)
+        with mode:
+            return replacement(*arguments)
+
+    torch.library.register_torch_dispatch(overload, FunctionalTensorMode, rule, lib=library)
+
+
 # Autograd.
 
 any_requires_grad = _C._any_requires_grad
@@ -87,7 +123,25 @@ def allow_in_place_history(view: Tensor) -> None:
         _C._autograd._set_creation_meta(view, _C._autograd.CreationMeta.DEFAULT)
 
 
-# Modules and pytrees.
+# Tensors, modules and pytrees.
+
+
+class LazyTensor(Tensor):
+    """Has a shape, a dtype and a device. Any op on it runs on what `compute` returns."""
+
+    __torch_function__ = _C._disabled_torch_function_impl
+
+    @classmethod
+    def of_shape(cls, shape: tuple[int, ...], like: Tensor) -> Self:
+        return cls._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+    def compute(self) -> Tensor:
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = _pytree.tree_map_only(LazyTensor, lambda x: x.compute(), (args, kwargs))
+        return op(*args, **kwargs or {})
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

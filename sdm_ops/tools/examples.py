@@ -248,6 +248,17 @@ def append_kv(
 
 
 @_example()
+def append_kv_joined(draw: Draw, **options: Any) -> Arguments:
+    arguments = append_kv(draw, **options)
+    pages, page_size, Hkv, D = (cache := arguments.pop("k_cache")).shape
+    del arguments["v_cache"]
+    return {"kv_cache": draw.normal(cache.dtype, pages, page_size, 2, Hkv, D)} | arguments
+
+
+append_kv_joined.__wrapped__ = append_kv  # type: ignore[attr-defined]  # for its options
+
+
+@_example()
 def merge_attention(
     draw: Draw, parts: int = 2, tokens: int = 64, Hq: int = 32, Dv: int = 128,
     dtype: torch.dtype = BF16,

@@ -20,7 +20,7 @@ def dequantize(data, scale, block_rows=1):
     return data.double() * scale.double()[..., rows[:, None] // block_rows, columns // 128]
 
 
-def quantize(x, block_rows=1, pow2=False):
+def quantize(x, block_rows=1, pow2=False, min_amax=1e-4):
     """One block at a time."""
     x = x.detach().float().cpu()
     data = torch.empty_like(x, memory_format=torch.contiguous_format)
@@ -32,7 +32,7 @@ def quantize(x, block_rows=1, pow2=False):
                 slice(i * block_rows, (i + 1) * block_rows),
                 slice(j * 128, j * 128 + 128),
             )
-            unit = x[block].abs().amax((-2, -1)).clamp(min=1e-4) / 448
+            unit = x[block].abs().amax((-2, -1)).clamp(min=max(min_amax, 2**-117)) / 448
             scale[..., i, j] = unit.double().log2().ceil().exp2() if pow2 else unit
             data[block] = x[block] / scale[..., i, j, None, None]
     return data.to(E4M3), scale

@@ -26,29 +26,31 @@ DTYPES = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
     DTYPES,
     st.booleans(),
     st.sampled_from(LAYOUTS),
+    st.sampled_from([(), (0.0,), (0.5,)]),
 )
-def test_any_quantize(backend, transposed, block_rows, lead, rows, K, dtype, pow2, layout):
+def test_any_quantize(backend, transposed, block_rows, lead, rows, K, dtype, pow2, layout, floor):
     x = (torch.randn(*lead, rows, K) * torch.logspace(-7, 3, K)).to(dtype)
     given = x.to(backend.device)
     given = relayout(given.mT.contiguous(), layout).mT if transposed else relayout(given, layout)
-    got = sdm_ops.fp8_quantize(given, block_rows, pow2)
-    for a, b in zip(got, quantize(x, block_rows, pow2), strict=True):
+    got = sdm_ops.fp8_quantize(given, block_rows, pow2, *floor)
+    for a, b in zip(got, quantize(x, block_rows, pow2, *floor), strict=True):
         assert_same_bits(a, b)
     assert got[0].is_contiguous() and (block_rows == 128 or rows == 1 or got[1].stride(-2) == 1)
 
 
+@pytest.mark.parametrize("min_amax", [1e-4, 0.0])
 @pytest.mark.parametrize("pow2", [False, True])
-def test_zeros_and_values_that_are_not_finite(backend, pow2):
+def test_zeros_and_values_that_are_not_finite(backend, pow2, min_amax):
     x = torch.zeros(4, 256, device=backend.device)
     x[0, 3], x[1, 200], x[2, 5] = 1, torch.inf, torch.nan
-    data, scale = sdm_ops.fp8_quantize(x, pow2=pow2)
+    data, scale = sdm_ops.fp8_quantize(x, pow2=pow2, min_amax=min_amax)
     expected = x.clone()
     expected[1, 128:] = expected[2, :128] = torch.nan
     torch.testing.assert_close(dequantize(data, scale).float(), expected, equal_nan=True)
 
 
 def rounded(x, block_rows=1):
-    return dequantize(*quantize(x, block_rows), block_rows)
+    return dequantize(*quantize(x, block_rows, min_amax=0), block_rows)
 
 
 @given(
@@ -72,6 +74,25 @@ def test_any_linear(path, lead, N, K, types, layout):
     assert_product(dx.view(-1, K), rounded(dy), rounded(weight.T, 128))
     assert_product(d_weight, rounded(dy.T), rounded(x.T))
     assert_close(d_bias, dy.double().sum(0))
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e-10, 1e20])
+@pytest.mark.parametrize("which", ["x", "weight", "dy"])
+def test_operands_of_any_size_keep_their_digits(path, which, size):
+    torch.manual_seed(0)
+    given = dict(x=torch.randn(64, 128), weight=torch.randn(48, 128), dy=torch.randn(64, 48))
+    given[which] *= size
+    x, weight, dy = (t.to(path.device, torch.bfloat16).requires_grad_() for t in given.values())
+    y = sdm_ops.fp8_linear(x, weight)
+    dx, d_weight = torch.autograd.grad(y, (x, weight), dy)
+    frozen = FP8Linear.from_quantized(*sdm_ops.fp8_quantize(weight.detach(), 128, min_amax=0.0))
+    frozen_y = frozen(x)
+    (frozen_dx,) = torch.autograd.grad(frozen_y, x, dy)
+    x, weight, dy = x.double(), weight.double(), dy.double()
+    for got, exact in ((y, x @ weight.T), (dx, dy @ weight), (d_weight, dy.T @ x)):
+        assert relative_error(got, exact) < 0.045
+    assert_same_bits(frozen_y, y)
+    assert_same_bits(frozen_dx, dx)
 
 
 def test_the_layer_stands_in_for_a_linear(device):

@@ -140,7 +140,7 @@ def test_bank_far_larger_than_a_chunk(kernels, monkeypatch, offsets):
 
 @pytest.mark.parametrize(("offsets", "decay"), [(None, 0.5), ([0, 150, 160, 1100], 0.001)])
 def test_slots_that_every_token_uses(kernels, offsets, decay):
-    """Their runs are cut into stretches, and with strong decay their pairs are cut short."""
+    """Their runs are cut into hot groups, and with strong decay their pairs are cut short."""
     x = make_tokens(1, 1100, 1, 2048, 8, 4, 4, skew=30, decay=decay)
     x["q_idx"][..., 0] = x["k_idx"][..., 0]
     check_scan(kernels.device, make_bank(1, 2048, 8), x, offsets)

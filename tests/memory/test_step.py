@@ -1,5 +1,7 @@
 """memory_step against the token loop."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import given
@@ -43,7 +45,7 @@ def check_step(device, pool, rows, x, offsets=None, commit=None, pad_row=-1, lay
     assert_same_bits(given.cpu()[untouched], pool[untouched])
 
 
-@pytest.mark.parametrize("types", TYPES, ids=str)
+@pytest.mark.parametrize("types", [*TYPES, (torch.bfloat16, torch.float16, torch.int32)], ids=str)
 @given(shapes(lengths=(1, 3, 16, 17, 200)), OPTIONS, st.sampled_from(LAYOUTS), st.data())
 def test_any_batch(backend, types, shape, options, layout, data):
     B, (_, T, H, S, D, W, R) = data.draw(st.integers(1, 3)), shape
@@ -176,3 +178,47 @@ def test_slots_that_share_their_low_bits_are_told_apart(kernels, commit):
     for name in ("k_idx", "q_idx"):
         x[name] = x[name] // 2 * 2**16 + x[name] % 2
     check_step(kernels.device, make_bank(1, 1, 2**18, 8), [0], x, commit=[commit])
+
+
+@pytest.mark.parametrize("requests", [8, 70])
+def test_with_max_seqlen_commit_changes_no_bit_of_short_ragged_requests(backend, requests):
+    lengths = torch.arange(requests) % 3 * 6 + 4
+    offsets = torch.cat([lengths[:1] * 0, lengths.cumsum(0)]).to(backend.device)
+    x = make_tokens(1, int(offsets[-1]), 1, 20, 8, 4, 4, torch.bfloat16)
+    x = {name: t.to(backend.device) for name, t in x.items()}
+    pool = make_bank(requests, 1, 20, 8, dtype=torch.bfloat16).to(backend.device)
+    rows = torch.arange(requests, device=backend.device)
+    options = dict(cu_seqlens=offsets, max_seqlen=16)
+    verified = sdm_ops.memory_step(pool, rows, **x, commit=rows * 0, **options)
+    assert_same_bits(sdm_ops.memory_step(pool, rows, **x, **options), verified)
+
+
+def test_a_request_longer_than_max_seqlen_is_refused_or_right(backend):
+    pool, (_, x) = torch.zeros(2, 1, 2, 1, device=backend.device), toy(40, backend.device)
+    rows, offsets = x["k_idx"].new_tensor([0, 1]), x["k_idx"].new_tensor([0, 2, 40])
+    if backend.kernels:
+        y = sdm_ops.memory_step(pool, rows, **x, cu_seqlens=offsets, max_seqlen=2)
+        assert_close(y.flatten(), 2 - 0.5 ** torch.tensor([0, 1, *range(38)]))
+    else:
+        with pytest.raises(ValueError, match=r"cu_seqlens\[2\] to rise by at most max_seqlen=2"):
+            sdm_ops.memory_step(pool, rows, **x, cu_seqlens=offsets, max_seqlen=2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "g", "kept"),
+    [
+        (torch.bfloat16, -1e-3, False),
+        (torch.bfloat16, -2e-2, True),
+        (torch.float16, -2e-4, False),
+        (torch.float16, -2e-3, True),
+        (torch.float32, -1e-5, True),
+    ],
+    ids=str,
+)
+def test_the_decay_that_each_pool_dtype_keeps_while_decoding(backend, dtype, g, kept):
+    pool = torch.ones(1, 1, 2, 1, dtype=dtype, device=backend.device)
+    _, x = toy(1, backend.device, dtype=torch.bfloat16)
+    x |= dict(beta=0 * x["beta"], g=torch.full_like(x["g"], g, dtype=torch.float32))
+    for _ in range(100):
+        sdm_ops.memory_step(pool, x["k_idx"].new_zeros(1), **x)
+    assert math.log(pool[0, 0, 1].item()) == pytest.approx(100 * g * kept, rel=0.05)

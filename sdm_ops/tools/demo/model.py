@@ -153,5 +153,9 @@ class Model(nn.Module):
         for block in self.blocks:
             for name, layer in block.named_children():
                 if isinstance(layer, FP8Linear):
-                    setattr(block, name, layer.from_quantized(*fp8_quantize(layer.weight, 128)))
+                    setattr(
+                        block,
+                        name,
+                        layer.from_quantized(*fp8_quantize(layer.weight, 128, min_amax=0.0)),
+                    )
         return self.to(dtype).requires_grad_(False).eval()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
+from ...runtime.sizes import ceil_div
 from .model import PAGE, Batch, Block, Model
 
 _PADDING = (-1, 0, 0)  # a line of inputs that no request owns
@@ -47,8 +48,8 @@ class Server:
         self.free = list(range(rows))
 
         # Each row owns a ring of pages, and reuses those that have left its window.
-        ring = -(-min(model.config.window + chunk, max_length) // PAGE)
-        pages = torch.arange(-(-max_length // PAGE), device=self.device) % ring
+        ring = ceil_div(min(model.config.window + chunk, max_length), PAGE)
+        pages = torch.arange(ceil_div(max_length, PAGE), device=self.device) % ring
         self.page_table = torch.arange(rows, device=self.device)[:, None] * ring + pages
         self.states = model.new_states(rows, rows * ring)
 
@@ -90,12 +91,12 @@ class Server:
             raise ValueError(f"expected tokens from 0 to {self.model.config.vocabulary - 1}")
         if not self.free:
             raise RuntimeError("expected a free row: step until a request has finished")
-        row, prompt = self.free.pop(), request.tokens[:-1]
+        row, prompt = self.free[-1], request.tokens[:-1]  # it stays free if the prefill raises
         self.model.reset_row(self.states, row)
         for start in range(0, len(prompt), self.chunk):
             line = [row, start, *prompt[start : start + self.chunk]]
             self._advance(torch.tensor([line], device=self.device), Block.step)
-        self.running[row] = request
+        self.running[self.free.pop()] = request
 
     def step(self, sample: Sampler = greedy) -> list[Request]:
         """Adds a token to each running request. Returns those that are finished, and have left."""
