@@ -340,6 +340,7 @@ CONTRACTS = {
     "wgrad": Contract(
         "fp8_wgrad",
         _wgrad,
+        overwrites=True,
         accuracy=F16,  # FP8 tensor cores sum in fewer bits than float32 has
         bad_arguments=(*_BAD_OPERANDS, ("out", lambda a: dict(out=a["out"].mT.contiguous().mT))),
         bad_values=(("offsets", (1,), 200, 1), ("offsets", (0,), -128, ...)),

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from .driver import cuda_core
 from .log import logger
 
 _FORMAT = 2
@@ -45,11 +46,10 @@ def _decode(stored: bytes) -> Binary | None:
 
 def cached(title: str, key: str, compile: Callable[[], Binary]) -> Binary:
     """`key` holds all that shapes the result. A damaged or unwritable cache costs a compile."""
-    from cuda.core.utils import FileStreamProgramCache  # slow to import
-
+    open_cache = cuda_core().utils.FileStreamProgramCache
     key = f"{_FORMAT} {key}"
     with contextlib.suppress(OSError):
-        if binary := _decode(FileStreamProgramCache(cache_directory()).get(key, b"")):
+        if binary := _decode(open_cache(cache_directory()).get(key, b"")):
             logger.debug("read from the cache: %s", title)
             return binary
 
@@ -57,5 +57,5 @@ def cached(title: str, key: str, compile: Callable[[], Binary]) -> Binary:
     binary = compile()
     logger.debug("compiled in %.2f s: %s", time.perf_counter() - began, title)
     with contextlib.suppress(OSError):
-        FileStreamProgramCache(cache_directory())[key] = _encode(binary)
+        open_cache(cache_directory())[key] = _encode(binary)
     return binary

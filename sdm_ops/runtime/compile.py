@@ -13,6 +13,7 @@ from triton.compiler import ASTSource
 
 from .cache import Binary, cached
 from .device import Card
+from .driver import cuda_core
 
 _NVRTC_OPTIONS = {
     "name": "sdm_ops.cu",
@@ -31,11 +32,10 @@ def exported_shared_bytes(binary: bytes) -> int:
 
 
 def run_nvrtc(source: str, arch: str, line_info: bool = False) -> Binary:
-    from cuda.core import Program, ProgramOptions  # slow to import
-
-    options = ProgramOptions(arch=arch, lineinfo=line_info or None, **_NVRTC_OPTIONS)
+    core = cuda_core()
+    options = core.ProgramOptions(arch=arch, lineinfo=line_info or None, **_NVRTC_OPTIONS)
     log = io.StringIO()
-    cubin = bytes(Program(source, "c++", options).compile("cubin", logs=log).code)
+    cubin = bytes(core.Program(source, "c++", options).compile("cubin", logs=log).code)
     return Binary(cubin, exported_shared_bytes(cubin), {"log": log.getvalue()})
 
 

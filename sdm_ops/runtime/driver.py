@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,11 +11,21 @@ import torch
 
 from .torch_internals import current_device
 
+_import_lock = threading.Lock()
+
 
 @functools.cache
 def bindings() -> Any:
     """Imported on first use, since it is slow to import."""
     return importlib.import_module("cuda.bindings.driver")
+
+
+@functools.cache
+def cuda_core() -> Any:
+    """`cuda.core`, likewise. It replaces itself on import, so threads must take turns."""
+    with _import_lock:
+        importlib.import_module("cuda.core.utils")
+        return importlib.import_module("cuda.core")
 
 
 def unwrap(result: tuple[Any, ...]) -> Any:

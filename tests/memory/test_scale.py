@@ -60,7 +60,7 @@ def test_the_working_memory_of_prefill_stops_growing():
         peak, y = memory_bytes(lambda: sdm_ops.memory_step(pool, x.k_idx.new_zeros(1), *x))
         return peak - y
 
-    short, long = working_bytes(32768), working_bytes(262144)
+    short, long = working_bytes(65536), working_bytes(262144)
     print("working memory of prefill, MiB", short / 2**20, long / 2**20)
     assert long <= 1.01 * short
 

@@ -34,6 +34,16 @@ def test_import_compiles_nothing_and_leaves_the_gpu_alone(cache):
     assert not cache.exists()
 
 
+def test_threads_may_make_the_first_compile_together(cache):
+    code = """if True:
+        import concurrent.futures
+        from sdm_ops.runtime.compile import run_nvrtc
+        with concurrent.futures.ThreadPoolExecutor(8) as threads:
+            print(len(list(threads.map(run_nvrtc, [""] * 8, ["sm_80"] * 8))))
+    """
+    assert python("-c", code) == "8\n"
+
+
 def compiled(_):
     return KERNEL.compile(CARD)
 

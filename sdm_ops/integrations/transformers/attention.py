@@ -57,8 +57,9 @@ def _mask(
     local_size: int | None = None,
     **_: Any,
 ) -> _Mask:
-    end = kv_offset + kv_length
-    if isinstance(q_offset, Tensor) or q_offset + q_length != end:
+    # A cache's length is a tensor once drafts have been cropped from it.
+    q_offset, kv_offset, end = int(q_offset), int(kv_offset), int(kv_offset + kv_length)
+    if q_offset + q_length != end:
         _refuse("a PagedCache or a dynamic one", "a static cache, or keys that are not the tokens'")
     # transformers clears this flag for any mask that is more than causal, padded and windowed.
     if not allow_is_causal_skip or getattr(config, "attention_chunk_size", None):

@@ -11,6 +11,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from types import CodeType
+from typing import Any
 
 from torch import nn
 

@@ -26,7 +26,7 @@ from .case import normal
 
 _ROWS = (1, 32, 64, 128, 512, 4096)
 _WEIGHTS = ((2112, 7168), (4096, 7168), (7168, 2048), (24576, 1536), (32768, 512))
-_FACTORS = (0.7, 0.85, 0.95, 1.05, 1.2, 1.4)  # by which one constant is tried at a time
+_FACTORS = (0.25, 0.5, 0.7, 0.9, 1.1, 1.4, 2, 4)  # by which one constant is tried at a time
 
 Timings = dict[tiles.Workload, dict[tiles.Tile, float]]
 
