@@ -256,7 +256,9 @@ def test_each_layer_of_one_allocation_gets_its_own_keys_or_there_is_a_warning(
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("static", [False, True])
-def test_reduce_overhead_makes_a_graph_only_for_a_static_pool(static):
+def test_reduce_overhead_makes_a_graph_only_for_a_static_pool(static, monkeypatch):
+    # These caches do not tell a static input from another.
+    monkeypatch.setattr(torch.compiler.config, "force_disable_caches", True)
     layer, x = memory().cuda(), torch.randn(2, 1, 64, device="cuda")
     rows, pool, usual = torch.arange(2, device="cuda"), layer.new_pool(2), layer.new_pool(2)
     if static:

@@ -38,25 +38,16 @@ inline void raise_amax(float* amax, int first, float x) {
     unsigned bits;
   };
   __shared__ OfWarp of_warp[WARPS_PER_BLOCK];
-  const unsigned own_bits = __reduce_max_sync(ALL_LANES, __float_as_uint(x));
+  const int warp = threadIdx.x / 32;
+  unsigned bits = __reduce_max_sync(ALL_LANES, __float_as_uint(x));
   if (lane_id() == 0) {
-    of_warp[threadIdx.x / 32] = {first, own_bits};
+    of_warp[warp] = {first, bits};
   }
   __syncthreads();
-  if (threadIdx.x >= WARPS_PER_BLOCK) {
-    return;
-  }
-  OfWarp own = of_warp[threadIdx.x];
-  bool leads = true;  // its sequence's warps
-  UNROLL
-  for (int warp = 0; warp < WARPS_PER_BLOCK; warp++) {
-    const OfWarp other = of_warp[warp];
-    if (other.first == own.first) {
-      own.bits = max(own.bits, other.bits);
-      leads &= warp >= threadIdx.x;
-    }
-  }
-  if (leads && own.bits) {
-    atomicMax((unsigned*)amax + own.first, own.bits);
+  const OfWarp other = of_warp[lane_id() % WARPS_PER_BLOCK];
+  const bool leads = warp == 0 || of_warp[warp - 1].first != first;
+  bits = __reduce_max_sync(ALL_LANES, other.first == first ? other.bits : 0);
+  if (lane_id() == 0 && leads && bits) {
+    atomicMax((unsigned*)amax + first, bits);
   }
 }
