@@ -64,4 +64,4 @@ def weight_is_read(model: nn.Module, name: str) -> bool:
     path = name.split(".")
     attribute = next((part for part in reversed(path) if not part.isdigit()), None)
     ancestors: Any = (model.get_submodule(".".join(path[:depth])) for depth in range(len(path)))
-    return any(attribute in _read_by(type(ancestor)) for ancestor in ancestors)
+    return any(attribute in _read_by(ancestor.__class__) for ancestor in ancestors)

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -33,6 +34,7 @@ class Sizes(NamedTuple):
 
 
 SIZES = {
+    "text": Sizes(slots="text"),
     "flagship": Sizes(),
     "batch": Sizes(B=4, T=8192),
     "wide": Sizes(B=2, T=8192, W=128),
@@ -40,6 +42,14 @@ SIZES = {
     "repeated": Sizes(slots="repeated"),
     "small": Sizes(4, 8, 4096, 128, 4096, 32),
 }
+
+
+def _text_slots(T: int, H: int) -> list[Tensor]:
+    """`k_idx` and `q_idx` as one head of a trained model chose them. docs/performance.md has more."""
+    recorded = torch.load(Path(__file__).with_name("text_slots.pt"))
+    length = len(recorded["k_idx"])
+    rows = (torch.arange(T)[:, None] + length // 2 * torch.arange(H)) % length
+    return [recorded[name].int()[rows][None].cuda() for name in ("k_idx", "q_idx")]
 
 
 def make_tokens(sizes: Sizes) -> Tokens[Tensor]:
@@ -56,6 +66,8 @@ def make_tokens(sizes: Sizes) -> Tokens[Tensor]:
     (k_idx, k), (q_idx, q) = select(), select()
     if slots == "repeated":
         k_idx = q_idx = k_idx[:, :1].repeat(1, T, 1, 1)
+    if slots == "text":
+        k_idx, q_idx = _text_slots(T, H)
     beta, g = torch.rand(2, B, T, H, device="cuda")
     return Tokens(k_idx, k, normal(B, T, H, D), beta, -0.1 * g, q_idx, q)
 
@@ -231,6 +243,8 @@ def _layer_step(B: int) -> Workload:
 
 
 CASES = {
+    "prefill text": Case(partial(_serve, SIZES["text"]), 8348),
+    "train text": Case(partial(_train, SIZES["text"]), 32416),
     "prefill flagship": Case(partial(_serve, SIZES["flagship"]), 15590),
     "train flagship": Case(partial(_train, SIZES["flagship"]), 55680),
     "prefill batch": Case(partial(_serve, SIZES["batch"]), 14150),
