@@ -22,6 +22,10 @@ _NVRTC_OPTIONS = {
     "ptxas_options": ["-v"],
 }
 _SHARED_SIZE_SYMBOL = re.compile(rb"shared_storage_bytesILi(\d+)E")  # see csrc/common/base.cuh
+_VERSION_PROBE = """
+template <int, int, int> __device__ char version;
+template __device__ char version<__CUDACC_VER_MAJOR__, __CUDACC_VER_MINOR__, __CUDACC_VER_BUILD__>;
+"""
 
 _triton_lock = threading.Lock()
 
@@ -41,17 +45,15 @@ def run_nvrtc(source: str, arch: str, line_info: bool = False) -> Binary:
 
 @functools.cache
 def nvrtc_version() -> str:
-    """In full, as it stamps its binaries. `nvrtcVersion` leaves out the patch number."""
+    """In full, from the name of a symbol. `nvrtcVersion` leaves out the build number."""
     from cuda.pathfinder import DynamicLibNotFoundError
 
     try:
-        stamp = re.search(rb"release [\d.]+, V([\d.]+)", run_nvrtc("", "sm_80").cubin)
+        cubin = run_nvrtc(_VERSION_PROBE, "sm_80").cubin
     except DynamicLibNotFoundError as error:
         advice = "A CUDA build of torch brings it. Beside a CPU build, install the extra `nvrtc`."
         raise RuntimeError(f"sdm_ops found no NVRTC. {advice}") from error
-    if stamp is None:
-        raise RuntimeError("sdm_ops needs NVRTC 12.8 or later")
-    return stamp[1].decode()
+    return b".".join(re.findall(rb"versionILi(\d+)ELi(\d+)ELi(\d+)E", cubin)[0]).decode()
 
 
 def compile_cuda(title: str, source: str, card: Card, line_info: bool = False) -> Binary:
