@@ -29,7 +29,7 @@ from .gemm.ops import (
 )
 from .memory.config import MemoryConfig
 from .memory.layer import SparseDeltaMemory
-from .memory.ops import memory_scan, memory_step, product_key_topk
+from .memory.ops import memory_scan, memory_step, memory_write, product_key_topk
 from .runtime.op import ops_to_save
 
 __version__ = "0.2.0"
@@ -54,6 +54,7 @@ __all__ = [
     "fp8_wgrad",
     "memory_scan",
     "memory_step",
+    "memory_write",
     "merge_attention",
     "ops_to_save",
     "paged_attention",

@@ -91,6 +91,29 @@ def _reset(n, seed):
     return arguments
 
 
+def _without_reads(make):
+    return lambda *given: {n: x for n, x in make(*given).items() if n not in ("q_idx", "q")}
+
+
+def _copy(n, seed):
+    arguments = _example("_memory_copy", seed, B=n, S=50, D=16, dtype=F32)
+    arguments["targets"] -= seed % 2
+    return arguments
+
+
+def _append_journal(n, seed):
+    arguments = _example("_memory_append", seed, tokens=n, D=16, dtype=F32)
+    arguments["slots"][seed % 2 :: 5] = -1
+    return arguments | dict(journal=arguments["journal"].view(F32).clone())
+
+
+def _restore(n, seed):
+    arguments = _example("_memory_restore", seed, B=n, pages=2, S=50, D=16, dtype=F32)
+    arguments["rows"] -= seed % 2
+    arguments["seq_lens"] -= (torch.arange(n) + seed) % 9
+    return arguments
+
+
 def _attention(n, seed, op="paged_attention", **options):
     arguments = _example(op, seed, B=n, Hq=4, Hkv=2, D=64, length=90, **options)
     arguments["seq_lens"] -= (torch.arange(n) * 7 + seed) % 50
@@ -167,6 +190,10 @@ _BAD_TOKENS = (
 _BAD_POOL = (
     ("pool", lambda a: dict(pool=a["pool"][:1].expand_as(a["pool"]))),
     ("pool", lambda a: dict(pool=a["pool"].mT.contiguous().mT)),
+)
+_BAD_JOURNAL = (
+    ("journal", lambda a: dict(journal=a["journal"][..., :-16])),
+    ("journal", lambda a: dict(journal=torch.nn.functional.pad(a["journal"], (0, 1)))),
 )
 _BAD_STEP = (*_BAD_TOKENS, *_BAD_POOL, ("rows", lambda a: dict(rows=a["rows"][1:])))
 _BAD_SLOTS = (
@@ -252,6 +279,17 @@ CONTRACTS = {
         "memory_step",
         _drafts,
         bad_values=(("commit", (2,), 5, 2), ("commit", (2,), -1, 2)),
+    ),
+    "write": Contract(
+        "memory_write", _without_reads(_ragged), bad_arguments=(*_BAD_TOKENS[:1], *_BAD_POOL)
+    ),
+    "short write": Contract("memory_write", _without_reads(_drafts)),
+    "copy": Contract("_memory_copy", _copy, bad_arguments=_BAD_POOL),
+    "append journal": Contract("_memory_append", _append_journal, bad_arguments=_BAD_JOURNAL),
+    "restore": Contract(
+        "_memory_restore",
+        _restore,
+        bad_arguments=(*_BAD_POOL, *_BAD_JOURNAL, ("max_tokens", lambda a: dict(max_tokens=2**25))),
     ),
     "reset": Contract("_memory_reset", _reset, bad_arguments=_BAD_POOL),
     "attention": Contract(

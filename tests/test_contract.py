@@ -290,11 +290,8 @@ def test_vmap_is_right_or_refused(contract, device):
     arguments = {
         n: t.detach() if torch.is_tensor(t) else t for n, t in make(contract, device).items()
     }
-    name = next(
-        n
-        for n, t in tensors_of(arguments).items()
-        if n not in contract.mutated and t.is_floating_point()
-    )
+    floats = [n for n, t in tensors_of(arguments).items() if t.is_floating_point()]
+    name = min(floats, key=lambda n: n in contract.mutated)
     function = first_effect(contract, arguments, name)
     xs = torch.stack([arguments[name], make(contract, device, seed=2)[name].detach()])
     if contract.mutated:

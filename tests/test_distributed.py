@@ -9,6 +9,7 @@ from .processes import ROOT
 
 def test_two_ranks_give_what_one_process_gives(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     command = [sys.executable, "-m", "tests.two_ranks"]
     ranks = [subprocess.Popen([*command, rank, tmp_path], cwd=ROOT) for rank in "01"]

@@ -38,7 +38,8 @@ def test_the_chart_shows_every_recorded_case_that_has_a_peer():
 def test_a_public_name_has_a_docstring_with_an_example_that_runs(name):
     public, runner = getattr(sdm_ops, name), doctest.DocTestRunner()
     assert "Args:" in public.__doc__ and "Example:" in public.__doc__
-    members = vars(public).values() if isinstance(public, type) else ()
+    classes = [c for c in getattr(public, "__mro__", ()) if c.__module__.startswith("sdm_ops")]
+    members = [member for c in classes for member in vars(c).values()]
     methods = [x for x in members if callable(x) or isinstance(x, classmethod)]
     assert all(x.__doc__ for x in methods if not x.__name__.startswith("_"))
     for text in (x.__doc__ or "" for x in (public, *methods)):

@@ -26,7 +26,7 @@ def imported_modules(path):
 
 def rank(module):
     """Within a family: layers, then ops, then planners and references."""
-    if module in ("layer", "projections", "functions", "matmul"):
+    if module in ("layer", "state", "projections", "functions", "matmul"):
         return 2
     return 1 if module.endswith("ops") else 0
 

@@ -27,11 +27,12 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import sdm_ops
-import sdm_ops.distributed
 from sdm_ops import FP8Linear, MemoryConfig, SparseDeltaMemory
+from sdm_ops.distributed import MemoryParallel
 
 from .attention.oracle import make_batch
 from .compare import assert_close
+from .conftest import kernels_for
 from .contracts import CONTRACTS
 from .gemm.oracle import make_operand
 
@@ -170,6 +171,7 @@ BY_HEAD = {
     "decode": dict(pool=1, **TOKENS),
     "ragged prefill": dict(pool=1, **TOKENS),
     "drafts": dict(pool=1, **TOKENS),
+    "write": dict(pool=1, k_idx=2, k=2, v=2, beta=2, g=2),
     "attention": HEADS,
     "ragged attention": dict(HEADS, sinks=0, k_scale=0),
     "attention out": dict(HEADS, out=1, lse=1),
@@ -188,6 +190,81 @@ def assert_row_splits(row, dims=None, **options):
 
 for _row in BY_HEAD:
     CHECKS[f"split {_row}"] = lambda directory, row=_row: assert_row_splits(row)
+
+
+@check
+def split_by_column(directory):
+    for row in ("scan", "packed scan"):
+        assert_row_splits(row, dict(bank=-1, v=3))
+    for row in ("decode", "ragged prefill", "write"):
+        assert_row_splits(row, dict(pool=3, v=3))
+
+
+@check
+def split_by_batch(directory):
+    assert_row_splits("topk", dict(scores=0))
+    assert_row_splits("scan", by_batch := dict.fromkeys(TOKENS, 0))  # three rows: uneven pieces
+    arguments, contract = CONTRACTS["scan"].arguments(4, 1), CONTRACTS["scan"]
+    arguments["bank"] = torch.randn(3, 2, 50, 16, generator=torch.Generator().manual_seed(0))
+    assert_splits("memory_scan", arguments, dict(by_batch, bank=0), contract.differentiable)
+
+
+@check
+def split_kernels_keep_their_own_scales(directory):
+    """The references keep nothing for the backward, so this runs the kernels, emulated."""
+    arguments, contract = CONTRACTS["scan"].arguments(4, 1), CONTRACTS["scan"]
+    arguments["v"][..., 8:] *= 8
+    with kernels_for():
+        assert_splits("memory_scan", arguments, dict(bank=-1, v=3), contract.differentiable)
+
+
+def assert_parallel_layer_trains(config, wrap=lambda layer: layer, packed=False, **style):
+    torch.manual_seed(0)
+    alone = SparseDeltaMemory(config).double()
+    layer = parallelize_module(copy.deepcopy(alone), mesh(), MemoryParallel(**style))
+    alone.track_statistics = layer.track_statistics = True
+    x, dy = torch.randn(2, 1 if packed else 2, 8, 12).double()
+
+    def run(model, parameters, x, dy):
+        if packed:
+            y = model(x.requires_grad_(), torch.tensor([0, 3, 7]))
+        else:
+            _, bank = model(x.requires_grad_(), return_bank=True)
+            y = model(x, bank=bank)
+        return y, *torch.autograd.grad(y, [x, *parameters], dy)
+
+    def own(t):
+        return t.detach().chunk(2, 1)[dist.get_rank()] if style else t.detach()
+
+    got = run(wrap(layer), layer.parameters(), own(x), own(dy))
+    y, dx, *others = run(alone, alone.parameters(), x, dy)
+    got += (*layer.buffers(), *layer.statistics)
+    for a, b in zip(
+        got, (own(y), own(dx), *others, *alone.buffers(), *alone.statistics), strict=True
+    ):
+        assert_close(whole(a), b, torch.float32, floor=1e-6)
+    return layer
+
+
+@check
+def tensor_parallel_memory(directory):
+    layer = assert_parallel_layer_trains(CONFIG)
+    assert layer.memory.to_local().shape == (75, 2)
+    assert layer.state_dict().keys() == new_layer().state_dict().keys()
+    assert_parallel_layer_trains(CONFIG, input_layouts=Shard(1), output_layouts=Shard(1))
+    other = MemoryConfig(12, 2, 25, 4, 3, query_batchnorm=True, backprop_on_memory=False)
+    for packed in (False, True):
+        assert_parallel_layer_trains(other, packed=packed)
+    traced = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
+    assert_parallel_layer_trains(CONFIG, traced, packed=True)
+
+
+@check
+def tensor_parallel_memory_under_fsdp(directory):
+    both = init_device_mesh("cpu", (1, 2), mesh_dim_names=("data", "tensor"))
+    layer = parallelize_module(new_layer(), both["tensor"], MemoryParallel())
+    train(*with_optimizer(fully_shard(layer, mesh=both["data"])), range(2), split=False)
+    assert_trained_as_one_process(layer, 2)
 
 
 @check

@@ -6,8 +6,8 @@
 // first), and a run is the entries of one slot within one sequence. A task is about TASK_ENTRIES
 // sorted entries, cut between slots, so the warp that takes it is the only one to touch their rows.
 //
-// Macros: WRITES, READS (entries of each kind for a token, padded to multiples of 32);
-// TASK_ENTRIES.
+// Macros: WRITES, READS (entries of each kind for a token, padded to multiples of 32:
+// memory_write has no reads); TASK_ENTRIES.
 #pragma once
 #include "memory/sequence.cuh"
 

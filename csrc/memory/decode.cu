@@ -6,9 +6,9 @@
 // replay its writes on the rows that they fetch.
 // Bound by two trips to GPU memory at small batches, and by its bandwidth at large.
 //
-// Macros: WRITES, READS (W and R, padded to 32s); Bank, Row, Count and the input types of
-// prepare/pack_entries.cu; VEC, LANES; RAGGED (there are `sequences`); ONE_TOKEN (T is 1); DRAFTS
-// (there is a `commit`).
+// Macros: WRITES, READS (W and R, padded to 32s: memory_write has no reads, and no `y`); Bank, Row,
+// Count and the input types of prepare/pack_entries.cu; VEC, LANES; RAGGED (there are `sequences`);
+// ONE_TOKEN (T is 1); DRAFTS (there is a `commit`).
 #include "memory/sequence.cuh"
 
 constexpr int THREADS = 256;
@@ -83,7 +83,7 @@ struct SharedStorage {
   ColumnSums sums;
   alignas(16) float delta[SLAB];
   Entry writes[WRITES];
-  Entry reads[READS];
+  Entry reads[const_max(READS, 1)];
   WrittenSlots written;
 };
 
@@ -119,8 +119,10 @@ struct Inputs {
     const unsigned w = min(own_write(), W - 1);
     const unsigned r = min(own_read(), R - 1);
     const unsigned c = min(value_column, D - 1);
-    return {k_idx(b, t, h, w), q_idx(b, t, h, r), k(b, t, h, w), q(b, t, h, r),
-            g(b, t, h, w),     beta(b, t, h),     v(b, t, h, c)};
+    return {k_idx(b, t, h, w), READS ? q_idx(b, t, h, r) : 0,
+            k(b, t, h, w),     READS ? q(b, t, h, r) : Query{},
+            g(b, t, h, w),     beta(b, t, h),
+            v(b, t, h, c)};
   }
 };
 
@@ -136,8 +138,8 @@ struct Decoder {
 
   // The rows of this thread's group. A read is stale if this launch may have written its slot.
   RowVector write_rows[OWN_WRITES];
-  RowVector read_rows[OWN_READS];
-  bool stale[OWN_READS];
+  RowVector read_rows[const_max(OWN_READS, 1)];
+  bool stale[const_max(OWN_READS, 1)];
 
   static int lane() { return threadIdx.x % LANES; }
   Bank* row(unsigned slot) const { return bank + slot * pitch; }
@@ -293,7 +295,7 @@ memory_decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Sequence*
   const int first_column = blockIdx.x % slabs * SLAB;
   const int column = first_column + Decoder::lane() * VEC;
   const int own_column = first_column + threadIdx.x;
-  const bool owns_column = threadIdx.x < SLAB && own_column < D;
+  const bool owns_output = READS && threadIdx.x < SLAB && own_column < D;
 
   const Inputs in = {k_idx, k, v, beta, g, q_idx, q, b, h, S, D, W, R};
   // Never true. It keeps the divisions above before the wait, where they overlap the last kernel.
@@ -321,9 +323,11 @@ memory_decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Sequence*
   Decoder decoder = {shared,          in,     draft_deltas, pool.at(max(bank, 0), h) + column,
                      pool.strides[2], column, column < D,   committed_end};
 
+  // Drafts matter only for what they read.
+  const int stop = READS || !DRAFTS ? end : bank < 0 ? begin : min(end, committed_end);
   NO_UNROLL
-  for (int t = begin; t < end; t++) {
-    const bool is_draft = DRAFTS && t >= committed_end && bank >= 0;
+  for (int t = begin; t < stop; t++) {
+    const bool is_draft = READS && DRAFTS && t >= committed_end && bank >= 0;
     const bool bad_write = !in_range(next.write_slot, S);
     const bool bad_read = !in_range(next.read_slot, S);
     const float rate = to_float(next.beta);
@@ -333,11 +337,11 @@ memory_decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Sequence*
       next = in.fetch(t + 1, own_column);
     }
     if (__syncthreads_or(bad_write) || bank < 0) {
-      if (owns_column) {
+      if (owns_output) {
         y.at(b, t, h)[own_column] =
             from_float<Value>(output_without_bank(bank < 0 ? bank : INVALID));
       }
-      if (owns_column && is_draft) {
+      if (owns_output && is_draft) {
         draft_deltas.at(b, t, h)[own_column] = __uint_as_float(SKIPPED_DELTA);
       }
       continue;
@@ -349,7 +353,7 @@ memory_decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Sequence*
     if (threadIdx.x < SLAB) {
       shared.delta[threadIdx.x] = rate * (value - shared.sums.total(threadIdx.x));
     }
-    if (owns_column && is_draft) {
+    if (owns_output && is_draft) {
       draft_deltas.at(b, t, h)[own_column] = shared.delta[threadIdx.x];
     }
     __syncthreads();
@@ -359,7 +363,7 @@ memory_decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Sequence*
     }
     decoder.read_out(t, is_draft);
     __syncthreads();
-    if (owns_column) {
+    if (owns_output) {
       y.at(b, t, h)[own_column] =
           from_float<Value>(any_bad_read ? not_a_number() : shared.sums.total(threadIdx.x));
     }

@@ -13,6 +13,7 @@ import torch
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from ..gemm.inputs import BLOCK
+from ..memory.inputs import Gradients
 from ..runtime import torch_internals
 
 __all__: list[str] = []
@@ -23,6 +24,7 @@ _DTENSOR = torch_internals.dtensor()
 _Place = int | Partial | None
 _Arguments = dict[str, Any]  # by name, with a DTensorSpec for each tensor
 _STATE = {"pool", "k_cache", "v_cache", "kv_cache", "out", "lse"}  # arguments that are never moved
+_SAVED = {"u"}  # by which a backward knows its forward's split
 _TOKENS = dict.fromkeys(("k_idx", "k", "v", "beta", "g", "q_idx", "q"), 2)
 
 
@@ -34,9 +36,9 @@ class _Split(NamedTuple):
     unit: int = 0  # if not 0, the first input's pieces must be equal, and a multiple of it
 
 
-def _by_rows(x: _Arguments, names: list[str], outputs: int, unit: int = 0) -> list[_Split]:
-    dim = x[names[0]].ndim - 2
-    return [_Split(dict.fromkeys(names, dim), [dim] * outputs, unit)] if dim >= 0 else []
+def _quantize(x: _Arguments) -> list[_Split]:
+    dim, unit = x["x"].ndim - 2, BLOCK * (x.get("block_rows") == BLOCK)
+    return [_Split({"x": dim}, [dim, dim], unit)] if dim >= 0 else []
 
 
 def _caches(x: _Arguments) -> dict[str, int]:
@@ -52,14 +54,43 @@ def _attention(x: _Arguments) -> list[_Split]:
     return [_Split(_caches(x) | queries, [1, 1], unit=1)]
 
 
-def _scan(x: _Arguments, saved: int = 0) -> list[_Split]:
-    final = 1 if x.get("return_bank") else None
-    return [_Split({"bank": -3, **_TOKENS}, [2, final, *[1] * saved])]
+def _topk(x: _Arguments, names: list[str], outputs: int) -> list[_Split]:
+    """Along any dimension but the scores' own."""
+    dims = range(x[names[0]].ndim - 1)
+    return [_Split(dict.fromkeys(names, dim), [dim] * outputs) for dim in dims]
+
+
+def _scan_splits(x: _Arguments) -> list[_Split]:
+    """By head, by column and by batch. The outputs are y, the final bank, u and u's scales."""
+    own_banks = {"bank": 0} if x["bank"].ndim == 4 else {}
+    splits = [
+        _Split({"bank": -3, **_TOKENS}, [2, 1, 1, 1]),
+        _Split({"bank": -1, "v": 3}, [3, 3, 3, Partial()]),  # each rank keeps its own scales
+        _Split(dict.fromkeys(_TOKENS, 0) | own_banks, [0, 0, 0, 0]),
+    ]
+    return splits[:2] if x.get("cu_seqlens") else splits
+
+
+def _scan(x: _Arguments) -> list[_Split]:
+    if x.get("return_bank"):
+        return _scan_splits(x)
+    return [_Split(s.inputs, [s.outputs[0], None, *s.outputs[2:]]) for s in _scan_splits(x)]
 
 
 def _scan_backward(x: _Arguments) -> list[_Split]:
-    inputs = {"bank": -3, **_TOKENS, "u": 1, "u_units": 1, "dy": 2, "d_final": 1}
-    return [_Split(inputs, [x["bank"].ndim - 3, 2, 2, 2, 2, 2])]
+    """A gradient is placed as its input is. Where that is whole, each rank has a term of it."""
+    splits = []
+    for inputs, outputs, _ in _scan_splits(x):
+        saved = dict(zip(("dy", "d_final", "u", "u_units"), outputs, strict=True))
+        gradients = [inputs.get(name, Partial()) for name in Gradients._fields]
+        if isinstance(gradients[0], int):
+            gradients[0] %= x["bank"].ndim
+        splits.append(_Split(inputs | saved, gradients))
+    return splits
+
+
+def _step(x: _Arguments) -> list[_Split]:
+    return [_Split({"pool": 1, **_TOKENS}, [2]), _Split({"pool": 3, "v": 3}, [3])]
 
 
 def _product(x: _Arguments) -> list[_Split]:
@@ -92,18 +123,19 @@ def _linear_backward(x: _Arguments) -> list[_Split]:
 
 
 _SPLITS: dict[str, Callable[[_Arguments], list[_Split]]] = {
-    "product_key_topk": lambda x: _by_rows(x, ["scores"], 2),
-    "_product_key_topk_backward": lambda x: _by_rows(x, ["slots", "d_values"], 1),
+    "product_key_topk": lambda x: _topk(x, ["scores"], 2),
+    "_product_key_topk_backward": lambda x: _topk(x, ["slots", "d_values"], 1),
     "memory_scan": _scan,  # under inference_mode; with no rule, DTensor tries every placement
-    "_memory_scan_forward": functools.partial(_scan, saved=2),
+    "_memory_scan_forward": _scan,
     "_memory_scan_backward": _scan_backward,
-    "memory_step": lambda x: [_Split({"pool": 1, **_TOKENS}, [2])],
+    "memory_step": _step,
+    "memory_write": _step,
     "paged_attention": _attention,
     "paged_attention_out": _attention,
     "append_kv": lambda x: [_Split(_caches(x) | {"k": 1, "v": 1}, [])],
     "append_kv_joined": lambda x: [_Split(_caches(x) | {"k": 1, "v": 1}, [])],
     "merge_attention": lambda x: [_Split({"outs": 2, "lses": 2}, [1, 1])],
-    "fp8_quantize": lambda x: _by_rows(x, ["x"], 2, BLOCK * (x.get("block_rows") == BLOCK)),
+    "fp8_quantize": _quantize,
     **dict.fromkeys(("fp8_gemm", "fp8_gemm_grouped", "fp8_gemm_masked", "fp8_wgrad"), _product),
     "fp8_linear": _linear,
     "_quantize_fp8_gemm": _frozen_linear,
@@ -134,7 +166,8 @@ def _strategy(name: str, call: Any) -> Any:
 
     def follows(split: _Split, axis: int) -> bool:
         named = split.inputs.keys() & tensors.keys()
-        return any(tensors[k].placements[axis] == due(split, k) for k in named & _STATE or named)
+        leaders = named & _STATE or named & _SAVED or named
+        return any(tensors[k].placements[axis] == due(split, k) for k in leaders)
 
     chosen = [next((s for s in splits if follows(s, axis)), whole) for axis in range(mesh.ndim)]
     for split in splits:

@@ -13,7 +13,7 @@ from .tiles import input_types, padded_entries, vector_width
 
 def plan_decode(
     plan: PlanBuilder,
-    y: TensorSpec,
+    y: TensorSpec | None,
     pool: TensorSpec,
     x: Tokens[TensorSpec],
     requests: Requests[TensorSpec],
@@ -65,6 +65,6 @@ def plan_decode(
         pool_rows=P,
         pad_row=pad_row,
         commit=commit,
-        draft_deltas=None if commit is None else plan.empty(y.shape, torch.float32),
+        draft_deltas=y and commit and plan.empty(y.shape, torch.float32),
     )
     plan.launch(launch)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -19,11 +19,12 @@ MAX_SLOTS = 2**30
 MAX_TOPK_SLOTS = 2**31
 MAX_SCAN_TOKENS = 2**22  # in one row of the batch: row versions are numbered in 32 bits
 MAX_STEP_TOKENS = 2**30
+MAX_COPIED_ROWS = 2048  # a block holds a vector of each in its registers
 PROJECTION_ALIGNMENT = 32  # columns, so that no tile spans two projections
 
 _BANK_DTYPES = {v: [t for t in FLOATS if t == v or t.itemsize > v.itemsize] for v in FLOATS}
 # float16 keeps slow decay that bfloat16 rounds away. A bank's gradient would not fit its range.
-_POOL_DTYPES = _BANK_DTYPES | {torch.bfloat16: [*_BANK_DTYPES[torch.bfloat16], torch.float16]}
+POOL_DTYPES = _BANK_DTYPES | {torch.bfloat16: [*_BANK_DTYPES[torch.bfloat16], torch.float16]}
 
 
 class Tokens(NamedTuple, Generic[TensorLike]):
@@ -43,6 +44,21 @@ class Tokens(NamedTuple, Generic[TensorLike]):
 
     def floats(self) -> tuple[TensorLike, ...]:
         return self.k, self.v, self.beta, self.g, self.q
+
+
+class Writes(NamedTuple, Generic[TensorLike]):
+    """The part of `Tokens` that changes a bank: what a journal keeps."""
+
+    k_idx: TensorLike
+    k: TensorLike
+    v: TensorLike
+    beta: TensorLike
+    g: TensorLike
+
+    def as_tokens(self) -> Tokens[TensorLike]:
+        """With no reads: R is 0."""
+        k_idx, k, *_ = writes = cast(Any, self)
+        return Tokens._make((*writes, k_idx[..., :0], k[..., :0]))
 
 
 class Requests(NamedTuple, Generic[TensorLike]):
@@ -93,15 +109,19 @@ def check_topk(check: Checker, scores: Tensor, factors: Sequence[int], k: int) -
     check.within("k", k, 1, slots if is_known(slots < MAX_ENTRIES) else MAX_ENTRIES)
 
 
-def _check_tokens(check: Checker, x: Tokens[Tensor]) -> None:
+def check_writes(check: Checker, x: Writes[Tensor] | Tokens[Tensor]) -> None:
     check.tensor("k_idx", x.k_idx, "BTHW", INDICES)
     check.tensor("k", x.k, "BTHW", FLOATS)
     check.tensor("v", x.v, "BTHD", FLOATS)
     check.tensor("beta", x.beta, "BTH", FLOATS)
     check.tensor("g", x.g, "BTHW" if x.g.dim() > 3 else "BTH", FLOATS)
+    check.within("W, the last size of k_idx,", check.sizes["W"], 1, MAX_ENTRIES)
+
+
+def check_tokens(check: Checker, x: Tokens[Tensor]) -> None:
+    check_writes(check, x)
     check.tensor("q_idx", x.q_idx, "BTHR", INDICES)
     check.tensor("q", x.q, "BTHR", FLOATS)
-    check.within("W, the last size of k_idx,", check.sizes["W"], 1, MAX_ENTRIES)
     check.within("R, the last size of q_idx,", check.sizes["R"], 1, MAX_ENTRIES)
 
 
@@ -123,7 +143,7 @@ def _check_ragged(check: Checker, cu_seqlens: Tensor) -> None:
 def check_scan(
     check: Checker, bank: Tensor, x: Tokens[Tensor], cu_seqlens: Tensor | None, return_bank: bool
 ) -> None:
-    _check_tokens(check, x)
+    check_tokens(check, x)
     dims = "BHSD" if bank.dim() > 3 and cu_seqlens is None else "HSD"
     _check_bank(check, "bank", bank, dims, _BANK_DTYPES[x.v.dtype])
     check.within("T", check.sizes["T"], 0, MAX_SCAN_TOKENS)
@@ -133,10 +153,13 @@ def check_scan(
             raise check.error("return_bank", "to be False with cu_seqlens", True)
 
 
-def check_step(check: Checker, pool: Tensor, x: Tokens[Tensor], requests: Requests[Tensor]) -> None:
-    _check_tokens(check, x)
-    _check_bank(check, "pool", pool, "PHSD", _POOL_DTYPES[x.v.dtype])
+def check_pool(check: Checker, pool: Tensor, values: torch.dtype) -> None:
+    _check_bank(check, "pool", pool, "PHSD", POOL_DTYPES[values])
     check.writable("pool", pool)
+
+
+def check_requests(check: Checker, requests: Requests[Tensor]) -> None:
+    """After the tokens."""
     check.within("T", check.sizes["T"], 0, MAX_STEP_TOKENS)
     if requests.cu_seqlens is None:
         check.sizes["N"] = check.sizes["B"]
@@ -161,6 +184,21 @@ def check_reset_rows(op: str, pool: Tensor, rows: Tensor) -> None:
     check_entries(op, "rows", rows, rows >= len(pool), f"below {len(pool)}")
 
 
+def check_copy(check: Checker, pool: Tensor, sources: Tensor, targets: Tensor) -> None:
+    check.tensor("pool", pool, "PHSD", FLOATS)
+    check.tensor("sources", sources, "N", INDICES)
+    check.tensor("targets", targets, "N", INDICES)
+    check.within("N, the number of rows,", check.sizes["N"], 0, MAX_COPIED_ROWS)
+    check.writable("pool", pool)
+
+
+def check_copy_rows(op: str, pool: Tensor, sources: Tensor, targets: Tensor) -> None:
+    live = (sources >= 0) & (targets >= 0)
+    for name, rows in (("sources", sources), ("targets", targets)):
+        check_entries(op, name, rows, live & (rows >= len(pool)), f"below {len(pool)}")
+    check_entries(op, "targets", targets, live & repeats(targets.where(live, -1)), "to differ")
+
+
 def live_lengths(x: Tokens[Tensor], requests: Requests[Tensor]) -> tuple[Tensor, Tensor]:
     """Each sequence's first token among all B * T, and its length: 0 if it is padding."""
     B, T = x.v.shape[:2]
@@ -172,7 +210,7 @@ def live_lengths(x: Tokens[Tensor], requests: Requests[Tensor]) -> tuple[Tensor,
     return offsets[:-1], lengths
 
 
-def _repeats(values: Tensor) -> Tensor:
+def repeats(values: Tensor) -> Tensor:
     """Marks each value that stands earlier along the last dimension too."""
     ordered, order = values.sort(stable=True)
     again = ordered.diff(prepend=ordered[..., :1] - 1) == 0
@@ -184,11 +222,13 @@ def _check_rows(
 ) -> None:
     owned = (rows >= 0) & (rows != requests.pad_row)
     check_entries(op, "rows", rows, owned & (rows >= len(pool)), f"below {len(pool)}")
-    shared = (lengths > 0) & _repeats(rows.where(lengths > 0, -1))
-    check_entries(op, "rows", rows, shared, "to be its request's own")
+    live = writing = lengths > 0
     if (commit := requests.commit) is not None:
         bad = owned & ((commit < 0) | (commit > lengths))
         check_entries(op, "commit", commit, bad, "from 0 to the request's length")
+        writing = live & (commit > 0)
+    shared = live & repeats(rows.where(live, -1)) & torch.isin(rows, rows[writing])
+    check_entries(op, "rows", rows, shared, "to be its request's own, unless none of them commits")
 
 
 def check_values(op: str, bank: Tensor, x: Tokens[Tensor], requests: Requests[Tensor]) -> None:
@@ -208,4 +248,4 @@ def check_values(op: str, bank: Tensor, x: Tokens[Tensor], requests: Requests[Te
     live = covered(starts, starts + lengths, B * T).view(B, T, 1, 1)
     for name, slots in (("k_idx", x.k_idx), ("q_idx", x.q_idx)):
         check_entries(op, name, slots, live & ((slots < 0) | (slots >= S)), f"from 0 to {S - 1}")
-    check_entries(op, "k_idx", x.k_idx, live & _repeats(x.k_idx), "to be written once by its token")
+    check_entries(op, "k_idx", x.k_idx, live & repeats(x.k_idx), "to be written once by its token")

@@ -1,8 +1,7 @@
 """The sparse delta memory layer. Its parameter names are those of the published checkpoints."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +10,11 @@ from torch import Tensor, nn
 from ..runtime.checks import error_message
 from .config import MemoryConfig
 from .inputs import PROJECTION_ALIGNMENT, Tokens, first_columns
-from .ops import _memory_reset, memory_scan, memory_step, product_key_topk
+from .ops import memory_scan, memory_step, product_key_topk
 from .projections import Projection, fused, init_normal
 from .scores import Activation, batch_norm, widened
+from .state import RequestState
+from .statistics import MemoryStatistics, measure
 
 # Pickles of 0.1.0 look for these here, and for MemoryConfig.
 _Projection, _Activation = Projection, Activation
@@ -37,7 +38,7 @@ class _Selected(NamedTuple):
     weights: Tensor
 
 
-class SparseDeltaMemory(nn.Module):
+class SparseDeltaMemory(RequestState):
     """A sequence mixer on `[B, T, dim]` whose state is a large bank of slots, sparsely addressed.
 
     Train with `layer(x)`. Serve with `layer.step(x, pool, rows)` on a pool from `layer.new_pool`.
@@ -46,12 +47,19 @@ class SparseDeltaMemory(nn.Module):
     Args:
         config: The shape and options.
 
+    Attributes:
+        track_statistics: While this is set, `forward` leaves its `MemoryStatistics` in
+            `statistics`, with no synchronisation.
+
     Example:
         >>> layer = SparseDeltaMemory(MemoryConfig(64, 2, 256, num_writes=8, num_reads=8))
         >>> x, pool = torch.randn(1, 5, 64), layer.new_pool(1)
         >>> torch.allclose(layer.step(x, pool, torch.tensor([0])), layer(x), atol=1e-5)
         True
     """
+
+    track_statistics = False
+    statistics: MemoryStatistics | None = None
 
     def __init__(self, config: MemoryConfig) -> None:
         super().__init__()
@@ -94,27 +102,46 @@ class SparseDeltaMemory(nn.Module):
         """The names of the parameters that an optimiser should not decay."""
         return {"A_log", "dt_bias"}
 
-    def forward(self, x: Tensor, cu_seqlens: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        cu_seqlens: Tensor | None = None,
+        bank: Tensor | None = None,
+        return_bank: bool = False,
+    ) -> Any:
         """For training: each row of `x`, or each document, starts from the initial bank.
 
         Args:
             x: `[B, T, dim]`.
             cu_seqlens: `[N + 1]`: packs documents into one row. Later tokens are padding.
+            bank: `[B, H, S, D]` or `[H, S, D]`, to start from in place of the initial bank.
+            return_bank: Whether to return the final banks too. It does not go with `cu_seqlens`.
 
         Returns:
-            `[B, T, dim]`, with zeros for padding.
+            `y [B, T, dim]`, with zeros for padding, or `(y, bank)`. Gradients flow through a bank
+            from one call to the last, unless it is detached.
 
         Raises:
             ValueError: For a wrong shape, and as `memory_scan` does.
+
+        Example:
+            >>> layer, x = SparseDeltaMemory(MemoryConfig(64, 2, 256)), torch.randn(1, 9, 64)
+            >>> _, bank = layer(x[:, :5], return_bank=True)
+            >>> torch.allclose(layer(x[:, 5:], bank=bank), layer(x)[:, 5:], atol=1e-5)
+            True
         """
         self._check(x)
         live = None
         if cu_seqlens is not None:
-            live = (torch.arange(x.shape[1], device=x.device) < cu_seqlens[-1:])[None, :, None]
+            live = (cu_seqlens.new_ones(x.shape[1]).cumsum(0) <= cu_seqlens[-1:])[None, :, None]
             x = x.where(live, 0)
         tokens, gate = self._project(x, live, serving=False)
-        y, _ = memory_scan(self._bank().to(tokens.v.dtype), *tokens, cu_seqlens)
-        return self._output(y, gate, live, serving=False)
+        if self.track_statistics:
+            self.statistics = measure(tokens, live, self.config.slots_per_head)
+        bank = self._bank().to(tokens.v.dtype) if bank is None else bank
+        y, final_bank = memory_scan(bank, *tokens, cu_seqlens, return_bank)
+        y = self._output(y, gate, live, serving=False)
+        return (y, final_bank) if return_bank else y
 
     @torch.no_grad()
     def step(
@@ -125,6 +152,8 @@ class SparseDeltaMemory(nn.Module):
         cu_seqlens: Tensor | None = None,
         commit: Tensor | None = None,
         max_seqlen: int | None = None,
+        journal: Tensor | None = None,
+        slots: Tensor | None = None,
     ) -> Tensor:
         """For serving, with no gradient: continues each request from its bank, in place.
 
@@ -135,6 +164,8 @@ class SparseDeltaMemory(nn.Module):
             cu_seqlens: `[N + 1]`: makes one row of tokens into ragged requests.
             commit: `[N]`: only a request's first `commit[i]` tokens reach the pool.
             max_seqlen: With `cu_seqlens`, the most tokens of any request, as for `memory_step`.
+            journal: From `new_journal`: keeps the tokens' writes, drafts too, for `restore_rows`.
+            slots: With `journal`, each token's place in it, as for `append_journal`.
 
         Returns:
             `[B, T, dim]`, with zeros for padding.
@@ -143,7 +174,11 @@ class SparseDeltaMemory(nn.Module):
             ValueError: For a wrong shape, and as `memory_step` does.
         """
         self._check(x)
+        if (journal is None) != (slots is None):
+            raise ValueError(error_message("step", "journal and slots", "together", "only one"))
         tokens, gate = self._project(x, None, serving=True)
+        if journal is not None and slots is not None:
+            self.append_journal(journal, slots, tokens)
         y = memory_step(pool, rows, *tokens, cu_seqlens, commit, max_seqlen=max_seqlen)
         if cu_seqlens is None:
             return self._output(y, gate, rows[:, None, None] >= 0, serving=True)
@@ -152,22 +187,33 @@ class SparseDeltaMemory(nn.Module):
         live = F.pad(rows, (1, 1), value=-1)[request][None, :, None] >= 0
         return self._output(y, gate, live, serving=True)
 
-    @torch.no_grad()
-    def new_pool(self, n: int, dtype: torch.dtype | None = None) -> Tensor:
-        """`n` copies of the initial bank, `[n, H, S, D]`, by default in the weights' dtype.
+    def project_in(self, x: Tensor, serving: bool = True) -> tuple[Tokens[Tensor], Tensor | None]:
+        """The half of the layer before the op, for callers that run the op themselves.
 
-        Decoding rounds a slot at each write, which in bfloat16 loses a decay slower than about
-        `g = -2e-3`. float16 keeps it to `-2.5e-4` in the same room, and float32 to `-3e-8`.
+        Args:
+            x: `[B, T, dim]`.
+            serving: Whether to compute as `step` does, with no gradient, or as `forward` does.
+
+        Returns:
+            `tokens`, a named tuple of the ops' arguments from `k_idx` to `q`, and what
+            `project_out` needs of `x`.
+
+        Example:
+            >>> layer = SparseDeltaMemory(MemoryConfig(64, 2, 256, output_gate=True))
+            >>> x, pool, rows = torch.randn(1, 5, 64), layer.new_pool(2), torch.tensor([0])
+            >>> tokens, gate = layer.project_in(x)
+            >>> y = layer.project_out(memory_step(pool, rows, *tokens), gate)
+            >>> torch.equal(y, layer.step(x, pool, rows + 1))
+            True
         """
-        bank = self._bank()
-        return bank.new_empty(n, *bank.shape, dtype=dtype).copy_(bank)
+        self._check(x)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not serving):
+            return self._project(x, None, serving)
 
-    @torch.no_grad()
-    def reset_rows(self, pool: Tensor, rows: Tensor | Sequence[int]) -> None:
-        """Returns `pool[rows]` to the initial bank, for new requests. Skips negative rows."""
-        if not isinstance(rows, Tensor):
-            rows = torch.tensor(rows, dtype=torch.int64, device=pool.device)
-        _memory_reset(pool, rows, self._bank())
+    def project_out(self, y: Tensor, gate: Tensor | None, serving: bool = True) -> Tensor:
+        """The half after the op: from its `y [B, T, H, D]` to `[B, T, dim]`, padding included."""
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not serving):
+            return self._output(y, gate, None, serving)
 
     def _check(self, x: Tensor) -> None:
         if x.dim() != 3 or x.shape[-1] != self.config.dim:
@@ -231,11 +277,14 @@ class SparseDeltaMemory(nn.Module):
         beta = widened(projected.beta_logits).sigmoid()
         return Tokens(k_idx, k, v, beta, g, q_idx, q), projected.gate_logits
 
-    def _output(self, y: Tensor, gate: Tensor | None, live: Tensor | None, serving: bool) -> Tensor:
+    def _join_heads(self, y: Tensor) -> Tensor:
         if self.readings_norm is not None:
             # In four dimensions, its backward cannot be traced with a size that depends on data.
             y = self.readings_norm(y.flatten(0, 1)).view_as(y)
-        y = y.flatten(-2)
+        return y.flatten(-2)
+
+    def _output(self, y: Tensor, gate: Tensor | None, live: Tensor | None, serving: bool) -> Tensor:
+        y = self._join_heads(y)
         if gate is not None:
             y = y * gate.sigmoid()
         joined = fused(y, [self.Wo]) if serving else None

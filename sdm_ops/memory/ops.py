@@ -12,9 +12,9 @@ from ..runtime.op import LIBRARY, define, op
 from . import inputs, reference
 from .chunk.backward import plan_scan_backward
 from .chunk.forward import plan_scan
-from .inputs import Gradients, Requests, Residuals, Tokens
+from .inputs import Gradients, Requests, Residuals, Tokens, Writes
 from .project import plan_project
-from .step import plan_reset, plan_step
+from .step import plan_step
 from .tiles import operand_dtype
 from .topk import plan_topk, plan_topk_backward
 
@@ -235,6 +235,7 @@ def memory_step(
         pool: `[P, H, S, D]`: a bank for each request, with a last stride of 1. It has `v`'s dtype
             or a wider one, or float16 under bfloat16, which keeps slower decay.
         rows: `[N]`: request `i` continues from `pool[rows[i]]`. A negative row is padding.
+            Requests may share a row only if none of them commits a token.
         cu_seqlens: `[N + 1]`: makes one row of tokens, `B = 1`, into ragged requests.
         commit: `[N]`: only a request's first `commit[i]` tokens reach the pool, though `y` covers
             them all. This verifies drafts in speculative decoding.
@@ -259,19 +260,67 @@ def memory_step(
     """
     x = Tokens(k_idx, k, v, beta, g, q_idx, q)
     requests = Requests(cu_seqlens, commit, pad_row, rows, max_seqlen)
-    inputs.check_step(call.check, pool, x, requests)
+    inputs.check_tokens(call.check, x)
+    inputs.check_pool(call.check, pool, v.dtype)
+    inputs.check_requests(call.check, requests)
     call.check_values(inputs.check_values, pool, x, requests)
     y = call.empty(v.shape, v.dtype)
     call.fill(reference.step, plan_step, y, pool, x, requests)
     return y
 
 
-@op(mutates=["pool"], title="reset_rows")
-def _memory_reset(call: Call, pool: Tensor, rows: Tensor, bank: Tensor) -> None:
-    """Sets `pool[rows] = bank`, skipping negative rows."""
-    inputs.check_reset(call.check, pool, rows, bank)
-    call.check_values(inputs.check_reset_rows, pool, rows)
-    call.fill(reference.reset, plan_reset, pool, rows, bank)
+@op(mutates=["pool"])
+def memory_write(
+    call: Call,
+    pool: Tensor,
+    rows: Tensor,
+    k_idx: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor,
+    g: Tensor,
+    cu_seqlens: Tensor | None = None,
+    commit: Tensor | None = None,
+    pad_row: int = -1,
+    max_seqlen: int | None = None,
+) -> None:
+    """`memory_step` with no reads and no result: it replays requests' journals into their banks.
+
+    Writing a request's first `n` tokens onto its initial bank gives its bank after `n` tokens.
+
+    Args:
+        pool: `[P, H, S, D]`. It and all the other arguments are as in `memory_step`.
+        rows: `[N]`: request `i` writes to `pool[rows[i]]`. A negative row is padding.
+        k_idx: `[B, T, H, W]`.
+        k: `[B, T, H, W]`.
+        v: `[B, T, H, D]`.
+        beta: `[B, T, H]`.
+        g: `[B, T, H]` or `[B, T, H, W]`.
+        cu_seqlens: `[N + 1]`: makes one row of tokens, `B = 1`, into ragged requests.
+        commit: `[N]`: only a request's first `commit[i]` tokens are written.
+        pad_row: One more row number that means padding.
+        max_seqlen: With `cu_seqlens`, the most tokens of any request.
+
+    Raises:
+        ValueError: For a wrong shape, stride or device, and on the CPU for a bad index value. On a
+            GPU the token or request that has one is skipped.
+        TypeError: For a wrong dtype.
+
+    Example:
+        >>> slot, one = torch.zeros(1, 3, 1, 1, dtype=torch.int32), torch.ones(1, 3, 1, 1)
+        >>> pool, beta = torch.zeros(1, 1, 2, 1), torch.full((1, 3, 1), 0.5)
+        >>> memory_write(pool, torch.tensor([0]), slot, one, 2 * one, beta, 0 * beta)
+        >>> pool.flatten().tolist()
+        [1.75, 0.0]
+    """
+    writes = Writes(k_idx, k, v, beta, g)
+    requests = Requests(cu_seqlens, commit, pad_row, rows, max_seqlen)
+    inputs.check_writes(call.check, writes)
+    inputs.check_pool(call.check, pool, v.dtype)
+    inputs.check_requests(call.check, requests)
+    x = writes.as_tokens()
+    call.check_values(inputs.check_values, pool, x, requests)
+    call.run(reference.step, plan_step, None, pool, x, requests)
 
 
 @op(title="SparseDeltaMemory.step")

@@ -202,13 +202,21 @@ def scan_backward(
     out.bank.copy_(d_banks if bank.dim() == 4 else d_banks.sum(0))
 
 
-def step(y: Tensor, pool: Tensor, x: Tokens[Tensor], requests: Requests[Tensor]) -> None:
-    loop = _TokenLoop(pool, x, requests)
-    y.copy_(loop.forward())
-    if requests.commit is not None:
-        loop = _TokenLoop(pool, x, requests, requests.commit.clamp(min=0))
-        loop.forward()
+def step(y: Tensor | None, pool: Tensor, x: Tokens[Tensor], requests: Requests[Tensor]) -> None:
+    """Without `y`, this is `memory_write`."""
+    commit = requests.commit
+    if y is not None and commit is not None:
+        y.copy_(_TokenLoop(pool, x, requests).forward())
+    loop = _TokenLoop(pool, x, requests, None if commit is None else commit.clamp(min=0))
+    readings = loop.forward()
+    if y is not None and commit is None:
+        y.copy_(readings)
     loop.store(pool)
+
+
+def copy(pool: Tensor, sources: Tensor, targets: Tensor) -> None:
+    live = (sources >= 0) & (targets >= 0)
+    pool[targets[live]] = pool[sources[live]]
 
 
 def reset(pool: Tensor, rows: Tensor, bank: Tensor) -> None:

@@ -51,11 +51,13 @@ def batch_norm(norm: Any, x: Tensor, live: Tensor | None, serving: bool) -> Tens
     """A `BatchNorm1d` over the tokens, leaving padding out. Serving uses the running statistics."""
     rows, learning = x.flatten(0, 1), norm.training and not serving
     mean, variance = norm.running_mean, norm.running_var
-    # PyTorch's own cannot be traced with a number of rows that depends on data.
+    # PyTorch's own cannot be traced with a number of rows that depends on data. In torch 2.11 it
+    # takes no DTensor either.
     traceable = is_known(rows.shape[0] > 0) or is_known(rows.shape[0] == 0)
-    if traceable and serving:
+    stock = traceable and not hasattr(x, "device_mesh")
+    if stock and serving:
         return F.batch_norm(rows, mean, variance, norm.weight, norm.bias, eps=norm.eps).view_as(x)
-    if traceable and (live is None or not learning):
+    if stock and (live is None or not learning):
         return norm(rows).view_as(x)
     if learning:
         live = torch.ones_like(x[..., :1], dtype=torch.bool) if live is None else live

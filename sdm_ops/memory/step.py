@@ -3,7 +3,6 @@
 import itertools
 
 from ..runtime.builder import PlanBuilder
-from ..runtime.cuda_kernel import cuda_kernel
 from ..runtime.spec import TensorSpec
 from . import tiles
 from .chunk.forward import plan_sweep
@@ -18,7 +17,6 @@ _LIKELY_DRAFT_TOKENS = 8  # for each request
 _MAX_LIKELY_DRAFT_BATCH = 1024
 _WINDOW = 65536  # tokens times streams prepared at once, which bounds prefill's working memory
 _LONG_CHUNK = 1024
-_MAX_RESET_WARPS = 2**24
 
 
 def _token_windows(T: int, C: int, streams: int) -> list[range]:
@@ -30,7 +28,11 @@ def _token_windows(T: int, C: int, streams: int) -> list[range]:
 
 
 def _plan_prefill(
-    plan: PlanBuilder, y: TensorSpec, pool: TensorSpec, x: Tokens[TensorSpec], sequences: TensorSpec
+    plan: PlanBuilder,
+    y: TensorSpec | None,
+    pool: TensorSpec,
+    x: Tokens[TensorSpec],
+    sequences: TensorSpec,
 ) -> None:
     B, T, H, W = x.k.shape
     _, _, S, D = pool.shape
@@ -42,7 +44,7 @@ def _plan_prefill(
         for window in _token_windows(T, C, B * H):
             prepared = prepare(plan, tokens, sequences[rows], S, Sweep.IN_PLACE, window)
             part = rows, slice(window.start, window.stop)
-            plan_sweep(plan, y[part], pool, x.v[part], prepared)
+            plan_sweep(plan, y and y[part], pool, x.v[part], prepared)
 
 
 def _are_short(T: int, requests: Requests[TensorSpec]) -> bool:
@@ -59,38 +61,21 @@ def _are_short(T: int, requests: Requests[TensorSpec]) -> bool:
 
 def plan_step(
     plan: PlanBuilder,
-    y: TensorSpec,
+    y: TensorSpec | None,
     pool: TensorSpec,
     x: Tokens[TensorSpec],
     requests: Requests[TensorSpec],
 ) -> None:
+    """Without `y`, the tokens have no reads."""
     P, _, S, _ = pool.shape
+    if 0 in x.v.shape:
+        return
     if _are_short(x.v.shape[1], requests):
         plan_decode(plan, y, pool, x, requests)
         return
-    if requests.commit is not None:
+    if y and requests.commit is not None:
         # Read all the tokens without writing, and then write the committed ones.
         prepared = prepare(plan, x, find_sequences(plan, x, requests, P), S, Sweep.READ_ONLY)
         plan_sweep(plan, y, pool, x.v, prepared)
         y = plan.empty(y.shape, y.dtype)
     _plan_prefill(plan, y, pool, x, find_sequences(plan, x, requests, P, drop_drafts=True))
-
-
-def plan_reset(plan: PlanBuilder, pool: TensorSpec, rows: TensorSpec, bank: TensorSpec) -> None:
-    P, H, S, D = pool.shape
-    jobs = rows.shape[0] * H * S
-    reset = cuda_kernel(
-        "memory/reset.cu", "reset_rows", Bank=pool.dtype, Value=bank.dtype, Row=rows.dtype
-    )
-    launch = reset.over_warps(
-        min(jobs, _MAX_RESET_WARPS),
-        pool=pool,
-        rows=rows,
-        bank=bank,
-        jobs=jobs,
-        pool_rows=P,
-        H=H,
-        S=S,
-        D=D,
-    )
-    plan.launch(launch)

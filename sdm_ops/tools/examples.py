@@ -12,6 +12,8 @@ from torch import Tensor
 
 from ..blocksparse.layout import BlockLayout
 from ..gemm.inputs import ScaleRule
+from ..memory.inputs import Writes
+from ..memory.journal import Record, append
 from ..runtime.dtypes import E4M3
 from ..runtime.sizes import ceil_div
 
@@ -161,6 +163,60 @@ def memory_step(
     if commit:
         arguments["commit"] = draw.steps(B, T // 2)
     return arguments
+
+
+@_example(dict(T=_TWO_CHUNKS), dict(T=4, commit=True))
+def memory_write(
+    draw: Draw, B: int = 1, T: int = 4096, H: int = 2, S: int = 65536, D: int = 1024, W: int = 64,
+    ragged: bool = False, commit: bool = False, dtype: torch.dtype = BF16,
+) -> Arguments:  # fmt: skip
+    arguments = memory_step(draw, B, T, H, S, D, W, 1, ragged, commit, dtype)
+    return {name: x for name, x in arguments.items() if name not in ("q_idx", "q")}
+
+
+@_example()
+def _memory_copy(
+    draw: Draw, B: int = 1, H: int = 2, S: int = 64, D: int = 64, dtype: torch.dtype = BF16
+) -> Arguments:
+    pool = draw.normal(dtype, 2 * B + 1, H, S, D)
+    return {"pool": pool, **{name: draw.distinct(len(pool), B) for name in ("sources", "targets")}}
+
+
+_JOURNAL_PAGE = 4
+
+
+@_example()
+def _memory_append(
+    draw: Draw, tokens: int = 8, H: int = 2, S: int = 64, D: int = 64, W: int = 8,
+    dtype: torch.dtype = BF16,
+) -> Arguments:  # fmt: skip
+    *writes, _, _ = _tokens(draw, (1, tokens, H), S, D, W, 1, dtype).items()
+    shape = tokens + 1, _JOURNAL_PAGE, Record.of(H, D, W, False, dtype).bytes
+    journal = torch.zeros(shape, dtype=torch.uint8, device=draw.device)
+    return {
+        "journal": journal,
+        "slots": draw.distinct(tokens * _JOURNAL_PAGE, tokens),
+        **dict(writes),
+    }
+
+
+@_example(dict(pages=1))
+def _memory_restore(
+    draw: Draw, B: int = 1, pages: int = 8, H: int = 2, S: int = 64, D: int = 64, W: int = 8,
+    dtype: torch.dtype = BF16,
+) -> Arguments:  # fmt: skip
+    tokens = B * pages * _JOURNAL_PAGE
+    journal, _, *writes = _memory_append(draw, tokens, H, S, D, W, dtype).values()
+    if not journal.is_meta:
+        append(journal, draw.steps(tokens, 0, 1), Writes._make(writes))
+    return _memory_reset(draw, B, H, S, D, dtype) | {
+        "journal": journal,
+        "page_table": draw.distinct(B * pages, B * pages).view(B, pages).clone(),
+        "seq_lens": draw.steps(B, pages * _JOURNAL_PAGE),
+        "num_writes": W,
+        "decay_per_write": False,
+        "max_tokens": None,
+    }
 
 
 @_example()

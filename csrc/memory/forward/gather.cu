@@ -67,6 +67,7 @@ gather(ChunkShape shape, int n, const TokenInfo* __restrict__ tokens,
   retrieve(reading, WRITES, ENTRIES);
 
   // What is not finite shows in y alone: from rhs, the products would spread it over the chunk.
+  // With no reads there is no y, so it goes by the sequence's scale to all that the chunk writes.
   float amax = 0.f;
   UNROLL
   for (int j = 0; j < KEPT; j++) {
@@ -76,13 +77,16 @@ gather(ChunkShape shape, int n, const TokenInfo* __restrict__ tokens,
       reading[j] = not_a_number();
     }
     amax = fmaxf(amax, fabsf(residual[j]));
+    if (!READS && token.bank >= 0 && !is_finite(reading[j])) {
+      amax = -minus_infinity();
+    }
   }
   if (inside) {
     UNROLL
     for (int j = 0; j < KEPT; j++) {
       rhs.at(stream, t)[own_column + j] = residual[j];
     }
-    if (position < shape.T) {
+    if (READS && position < shape.T) {
       Vec<Value, KEPT>::store(y.at(b, position, h) + own_column, reading);
     }
   }

@@ -19,6 +19,7 @@ struct LaneEntries {
   EntryWeight weights[PER_LANE] = {};
   bool bad_write = false;
   bool bad_read = false;
+  bool write_not_finite = false;
   bool ascending = true;  // whether the write slots are
 
   void drop(int i) {
@@ -42,8 +43,9 @@ struct LaneEntries {
         if (weights[i].log_decay < LOWEST_LOG_DECAY) {
           weights[i].log_decay = LOWEST_LOG_DECAY;
         }
-        bad_write |=
-            outside || !is_finite(beta * weights[i].weight) || !is_finite(weights[i].log_decay);
+        bad_write |= outside;
+        write_not_finite |=
+            !is_finite(beta * weights[i].weight) || !is_finite(weights[i].log_decay);
         ascending &= n == 0 || previous_slot < slots[i];
       } else {
         bad_read |= outside || !is_finite(weights[i].weight);
@@ -106,13 +108,18 @@ pack_entries(ChunkShape shape, int W, int R, int first_token, Strided<const Writ
       own.check_not_repeated(k_idx(b, t, h, n), n);
     }
   }
-  const bool bad_write = ballot(own.bad_write);
+  // A token that is not finite is skipped, and shows in y. With no reads there is no y, so it keeps
+  // its slots, with no weight, and gather.cu has its `fill` spoil them.
+  const bool bad_write = ballot(own.bad_write || (READS && own.write_not_finite));
+  const bool spoils_bank = !READS && ballot(own.write_not_finite);
   const bool bad_read = ballot(own.bad_read);
   if (bad_write) {
     token.bank = INVALID;
+  }
+  if (bad_write || spoils_bank) {
     token.beta = 0.f;
   }
-  if (bad_write || bad_read) {
+  if (bad_write || bad_read || spoils_bank) {
     token.fill = not_a_number();
   }
 
@@ -123,6 +130,9 @@ pack_entries(ChunkShape shape, int W, int R, int first_token, Strided<const Writ
     const bool is_write = i < WRITES_PER_LANE;
     if (bad_write || (bad_read && !is_write)) {
       own.drop(i);
+    }
+    if (spoils_bank) {
+      own.weights[i] = {};
     }
     if (is_write) {
       largest_key = fmaxf(largest_key, fabsf(token.beta * own.weights[i].weight));

@@ -110,11 +110,12 @@ pair_matrices(ChunkShape shape, const TokenInfo* __restrict__ tokens, const int*
               const float* bounds, GatherTerm* __restrict__ terms, Operand* A, Operand* B,
               float* b_scales) {
   const int lane = lane_id();
-  const int blocks_per_chunk = shape.C * 2 / WARPS_PER_BLOCK;
+  constexpr int MATRICES = READS ? 2 : 1;
+  const int blocks_per_chunk = shape.C * MATRICES / WARPS_PER_BLOCK;
   const unsigned block = blockIdx.x % blocks_per_chunk;
   const i64 chunk = blockIdx.x / blocks_per_chunk;
-  const bool is_b = block % 2;
-  const int t = shape.C - 1 - (block / 2 * WARPS_PER_BLOCK + threadIdx.x / 32);
+  const bool is_b = block % MATRICES;
+  const int t = shape.C - 1 - (block / MATRICES * WARPS_PER_BLOCK + threadIdx.x / 32);
   const int width = (t / 128 + 1) * 128;
   const i64 index = chunk * shape.C + t;
   const i64 first = index * ENTRIES + is_b * WRITES;

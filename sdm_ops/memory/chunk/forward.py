@@ -28,7 +28,7 @@ _GATHER_LANES = 16
 
 def _gather(
     prepared: Prepared,
-    y: TensorSpec,
+    y: TensorSpec | None,
     rhs: TensorSpec,
     rhs_amax: TensorSpec,
     banks: TensorSpec,
@@ -81,13 +81,13 @@ def _add_readings_within_chunks(
 
 def plan_sweep(
     plan: PlanBuilder,
-    y: TensorSpec,
+    y: TensorSpec | None,
     banks: TensorSpec,
     v: TensorSpec,
     prepared: Prepared,
     u: Scaled | None = None,
 ) -> Scaled:
-    """Fills `y`, and returns the residuals u. They go to `u`, if that is given."""
+    """Fills any `y`, and returns the residuals u. They go to `u`, if that is given."""
     chunking = prepared.chunking
     _, _, S, D, C, N = chunking.shape
     u = u or Scaled(chunking.empty(plan, chunking.operand, C, D), chunking.per_token(plan))
@@ -106,7 +106,8 @@ def plan_sweep(
         plan_matmul(plan, residuals, X, rhs_operand, Triangle.LOWER_A, overflows=u.scales[:, n])
         if prepared.sweep is Sweep.IN_PLACE or n + 1 < N:
             plan_update(plan, update, n, residuals)
-    _add_readings_within_chunks(plan, y, prepared, u)
+    if y:
+        _add_readings_within_chunks(plan, y, prepared, u)
     return u
 
 

@@ -169,13 +169,13 @@ def _pair_matrices(
     term_count = C * chunking.writes if runs.extents else chunking.entries
     out = PairMatrices(
         X=chunking.empty(plan, chunking.operand, C, C),
-        B=chunking.empty(plan, chunking.operand, C, C),
+        B=chunking.empty(plan, chunking.operand, C if chunking.reads else 0, C),
         x_overflows=chunking.per_token(plan),
         b_scales=chunking.per_token(plan),
         terms=chunking.table(plan, "GatherTerm", term_count),
     )
     launch = chunking.kernel("prepare/pair_matrices", Operand=chunking.operand).over_warps(
-        chunking.chunks * C * 2,
+        chunking.chunks * C * (2 if chunking.reads else 1),
         WARPS_PER_BLOCK * C * torch.float32.itemsize,
         shape=chunking.shape,
         **packed._asdict(),

@@ -132,7 +132,7 @@ class PairMatrices(NamedTuple):
     """How a chunk's tokens depend on each other, and on its starting bank."""
 
     X: TensorSpec  # [C, C] operand: (I + A)^-1
-    B: TensorSpec  # [C, C] operand
+    B: TensorSpec  # [C, C] operand, or empty if there are no reads
     x_overflows: TensorSpec  # [C] float: NaN for a row of X that did not fit, and 0 otherwise
     b_scales: TensorSpec  # [C] float
     terms: TensorSpec  # [C * E] GatherTerm, or for the backward those of the writes alone

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from . import attention, blocksparse, gemm, host, memory, model, timing
+from . import attention, blocksparse, gemm, host, journal, memory, model, timing
 from .case import PEER_CARD, Case
 from .ceilings import Ceilings, measure_ceilings
 
@@ -23,6 +23,7 @@ Row = dict[str, Any]
 FAMILIES: dict[str, Any] = {
     "host": host,
     "memory": memory,
+    "journal": journal,
     "attention": attention,
     "gemm": gemm,
     "blocksparse": blocksparse,

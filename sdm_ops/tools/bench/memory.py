@@ -45,7 +45,7 @@ SIZES = {
 
 
 def _text_slots(T: int, H: int) -> list[Tensor]:
-    """`k_idx` and `q_idx` as one head of a trained model chose them. docs/performance.md has more."""
+    """`k_idx` and `q_idx` as one head of a trained model chose them: see docs/performance.md."""
     recorded = torch.load(Path(__file__).with_name("text_slots.pt"))
     length = len(recorded["k_idx"])
     rows = (torch.arange(T)[:, None] + length // 2 * torch.arange(H)) % length
@@ -208,13 +208,13 @@ def _topk(k: int) -> Workload:
     return Workload(calls, errors, 0.0, sets[0].nbytes + 65536 * k * 6, {"PyTorch": baseline})
 
 
-def _flagship_layer() -> SparseDeltaMemory:
+def flagship_layer() -> SparseDeltaMemory:
     with torch.device("cuda"):
         return SparseDeltaMemory(FLAGSHIP_LAYER).bfloat16()
 
 
 def _layer_train() -> Workload:
-    layer, x, dy = _flagship_layer(), normal(1, 32768, 2048), normal(1, 32768, 2048)
+    layer, x, dy = flagship_layer(), normal(1, 32768, 2048), normal(1, 32768, 2048)
     compiled, leaves = torch.compile(layer, fullgraph=True), [x, *layer.parameters()]
     x.requires_grad_()
 
@@ -229,7 +229,7 @@ def _layer_train() -> Workload:
 
 
 def _layer_step(B: int) -> Workload:
-    layer, rows = _flagship_layer(), torch.arange(B, device="cuda")
+    layer, rows = flagship_layer(), torch.arange(B, device="cuda")
     pool, step = layer.new_pool(B), torch.compile(layer.step, fullgraph=True, dynamic=False)
     row_bytes = B * 3 * 64 * 2048 * 2
     sets = [normal(B, 1, 2048) for _ in range(COLD_BYTES // row_bytes + 1)]
@@ -268,6 +268,7 @@ CASES = {
     "train 256 documents": Case(partial(_train, SIZES["flagship"], 256)),
     "train 327680 tokens": Case(partial(_train, Sizes(T=327680))),
     "train 1048576 slots": Case(partial(_train, Sizes(S=2**20, D=256))),
+    "train text D128": Case(partial(_train, SIZES["text"]._replace(D=128))),
     "drafts B16": Case(_drafts),
     "prefill 4096": Case(partial(_serve, Sizes(T=4096))),
     "prefill 4096 with 63 steps": Case(_mixed),
