@@ -42,24 +42,46 @@ struct alignas(8) SortedEntry {
   int entry, slot;
 };
 
-// A run's sum of g so far, in two floats, so that differences stay exact after thousands of writes.
+// A run's sum of g so far, to base 2. It is split into a whole number and the rest, so that
+// differences stay exact after thousands of writes.
 struct LogDecay {
-  float high, low;
+  static constexpr float MAX = 1 << 19;  // in magnitude: a chunk of the least g stays within it
+  float whole, fraction;
 
-  static LogDecay of(double x) { return {float(x), float(x - float(x))}; }
-  float decay() const { return fast_exp(high); }
+  static LogDecay of(double sum_of_g) {
+    const double x = sum_of_g * LOG2_E;
+    const float whole = rintf(fminf(x, MAX));
+    return {whole, float(x - whole)};
+  }
+  float decay() const { return fast_exp2(whole + fraction); }
   float decay_since(LogDecay earlier) const {
-    return fast_exp((high - earlier.high) + (low - earlier.low));
+    return fast_exp2((whole - earlier.whole) + (fraction - earlier.fraction));
   }
 };
 
-inline LogDecay shfl(LogDecay x, int lane) { return {shfl(x.high, lane), shfl(x.low, lane)}; }
+// Writes that have decayed below this are lost in the rounding of a T, even a chunk's worth.
+template <class T>
+constexpr float NEGLIGIBLE_DECAY = sizeof(T) == 2 ? 0x1p-32f : 0x1p-48f;
 
-// A sorted write as later entries see it.
-struct alignas(16) Write {
-  int token;
-  float weight;  // beta * k
-  LogDecay log_decay;
+inline LogDecay shfl(LogDecay x, int lane) { return {shfl(x.whole, lane), shfl(x.fraction, lane)}; }
+
+// A sorted write as later entries see it. Each pair reads one, so it is packed into 8 bytes: the
+// whole part of its log-decay lies above its token, and the rest is divided out of its weight.
+struct alignas(8) Write {
+  static constexpr int TOKEN_BITS = 11;
+  int whole_and_token;
+  float weight;
+
+  static Write of(int token, float beta_k, LogDecay log_decay) {
+    const int whole = log_decay.whole;
+    return {whole * (1 << TOKEN_BITS) + token, beta_k * fast_exp2(-log_decay.fraction)};
+  }
+  int token() const { return whole_and_token & ((1 << TOKEN_BITS) - 1); }
+
+  // Times `weight`, this gives beta * k as it has decayed by a later entry.
+  float decay_until(LogDecay later) const {
+    return fast_exp2((later.whole - (whole_and_token >> TOKEN_BITS)) + later.fraction);
+  }
 };
 
 // For a sorted entry: the Writes before it in its run, and its own decay.
@@ -68,12 +90,18 @@ struct alignas(16) EarlierWrites {
   LogDecay log_decay;
 };
 
-// One step of row = decay * row + weight * u[token].
+// One step of row = decay * row + weight * u[token]. A hot run (hot_runs.cuh) is a single step,
+// which takes row `kind` of the hot sums in place of u[token].
+constexpr short CONTINUES_RUN = -2;
+constexpr short STARTS_RUN = -1;
 struct alignas(16) Update {
   short token;
-  short starts_run;
+  short kind;
   int slot;
   float weight, decay;
+
+  bool starts_run() const { return kind != CONTINUES_RUN; }
+  bool is_hot() const { return kind >= 0; }
 };
 
 // One term of a weighted sum of rows. A negative `row` is the complement of a version.
@@ -117,3 +145,13 @@ struct Task {
     end = starts[1];
   }
 };
+
+// Starts one task's share of a table on its way into L2, which a kernel may do before pdl_wait().
+// The task's records lie near there, and would otherwise be a chain of loads from GPU memory.
+template <class Record>
+void prefetch_share(const Record* table, int share, int task) {
+  const int sector = lane_id() * (32 / sizeof(Record));
+  if (sector < share) {
+    prefetch_to_l2(table + task * share + sector);
+  }
+}

@@ -30,7 +30,7 @@ def errors_in_bfloat16(sizes, x):
     return errors
 
 
-@pytest.mark.parametrize("slots", ["uniform", "skewed"])
+@pytest.mark.parametrize("slots", ["uniform", "skewed", "text"])
 def test_precision_over_a_whole_flagship_sequence(slots):
     torch.manual_seed(0)
     sizes = bench.Sizes(H=1, D=32, slots=slots)

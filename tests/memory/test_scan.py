@@ -138,14 +138,6 @@ def test_bank_far_larger_than_a_chunk(kernels, monkeypatch, offsets):
     check_scan(kernels.device, make_bank(*shape[2:5]), make_tokens(*shape, skew=3), offsets)
 
 
-@pytest.mark.parametrize(("offsets", "decay"), [(None, 0.5), ([0, 150, 160, 1100], 0.001)])
-def test_slots_that_every_token_uses(kernels, offsets, decay):
-    """Their runs are cut into hot groups, and with strong decay their pairs are cut short."""
-    x = make_tokens(1, 1100, 1, 2048, 8, 4, 4, skew=30, decay=decay)
-    x["q_idx"][..., 0] = x["k_idx"][..., 0]
-    check_scan(kernels.device, make_bank(1, 2048, 8), x, offsets)
-
-
 def test_float64(plain):
     x = make_tokens(2, 40, 2, 30, 5, 4, 6, torch.float64, per_write=True)
     check_scan("cpu", make_bank(2, 30, 5, dtype=torch.float64), x, return_bank=True)

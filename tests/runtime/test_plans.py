@@ -105,8 +105,9 @@ def test_a_missing_argument_of_a_kernel_is_refused():
 
 def test_the_sizes_of_records_are_those_of_the_source():
     asserts = (f"static_assert(sizeof({name}) == {4 * n});" for name, n in RECORD_WORDS.items())
-    macros = "#define WRITES 32\n#define READS 32\n#define TASK_ENTRIES 128\n"
-    assert run_nvrtc(macros + expand_includes("memory/chunk.cuh") + "".join(asserts), "sm_90").cubin
+    macros = "#define WRITES 32\n#define READS 32\n#define TASK_ENTRIES 64\n"
+    source = macros + expand_includes("memory/hot_runs.cuh") + "".join(asserts)
+    assert run_nvrtc(source, "sm_90").cubin
 
 
 def test_scratch_lives_from_its_first_use_to_its_last():

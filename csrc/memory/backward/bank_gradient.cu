@@ -2,14 +2,15 @@
 //   d_bank[slot] = decay * d_bank[slot] + sum over the run of decay(0 -> t) * (q dy[t] - k dv[t])
 // On the way, each entry's dy or -dv is multiplied with the slot's starting row, as is d_bank.
 //
-// A warp owns one task, and goes from its last entry to its first. Bound by GPU memory and L2.
+// A warp owns one task, and goes from its last entry to its first. Bound by GPU memory and L2,
+// or where most entries are in hot groups, by latency.
 //
 // Macros: those of chunk.cuh; Bank, Operand (types); VEC (columns for a lane); PACKED (documents
 // share the initial bank).
-#include "memory/hot_groups.cuh"
+#include "memory/backward/hot_groups.cuh"
 
-// Wide vectors take more registers.
-constexpr int BATCH = VEC * sizeof(Bank) < 16 && VEC < 8 ? 8 : 4;
+constexpr int BATCH = 8;  // steps whose gradients are loaded together
+constexpr int BLOCKS_PER_SM = PACKED && VEC == 8 ? 4 : 5;
 
 using RowVector = Vec<Bank, VEC>;
 
@@ -26,6 +27,7 @@ enum Action {
 struct alignas(16) Step {
   const Bank* start_row;    // the slot's, set on a run's last entry
   const Operand* gradient;  // the token's dv for a write, or its dy for a read
+  Bank* d_row;              // the slot's gradient
   int slot;
   int actions;
   float weight, decay;
@@ -33,13 +35,54 @@ struct alignas(16) Step {
 
 // This lane's columns of the run that the warp is in.
 struct RunGradient {
-  Bank* d_bank;  // of the stream, at this lane's column
-  i64 pitch;
   const Strided<float, 2>& d_initial;
   unsigned stream;
   int column;
+  bool inside;
   float sum[VEC] = {};
   float start[VEC] = {};
+  RowVector next_start, next_later;  // loaded one run ahead
+
+  // For the run of the first step that `entering` flags, if there is one.
+  void load_next(const Step* steps, unsigned entering) {
+    if (entering) {
+      const Step& step = steps[__ffs(entering) - 1];
+      next_start.load_streaming(step.start_row + column, inside);
+      next_later.load_streaming(step.d_row + column, step.actions & LOAD_D_BANK && inside);
+    }
+  }
+
+  // Returns this lane's part of the starting row's product with the bank's gradient.
+  float enter(const Step& step) {
+    float dot = 0.f;
+    UNROLL
+    for (int c = 0; c < VEC; c++) {
+      start[c] = next_start[c];
+    }
+    if (step.actions & LOAD_D_BANK) {
+      UNROLL
+      for (int c = 0; c < VEC; c++) {
+        sum[c] = step.decay * next_later[c];
+        dot += sum[c] * start[c];
+      }
+    }
+    if (PACKED && step.actions & CLEAR_D_BANK && inside) {
+      const float zeros[VEC] = {};
+      RowVector::store(step.d_row + column, zeros);
+    }
+    return dot;
+  }
+
+  // Returns this lane's part of the starting row's product with the token's gradient.
+  float add(float weight, const Vec<Operand, VEC>& gradient) {
+    float dot = 0.f;
+    UNROLL
+    for (int c = 0; c < VEC; c++) {
+      sum[c] += weight * gradient[c];
+      dot += gradient[c] * start[c];
+    }
+    return dot;
+  }
 
   void add_to_d_initial(int slot) {
     constexpr int PART = const_min(VEC, 4);
@@ -59,38 +102,13 @@ struct RunGradient {
     }
   }
 
-  // `dots` gets the starting row's products: with the token's gradient, and with the bank's.
-  void take_step(const Step& step, const RowVector& start_row, const RowVector& later,
-                 const Vec<Operand, VEC>& gradient, float* dots) {
-    if (step.start_row) {
-      UNROLL
-      for (int c = 0; c < VEC; c++) {
-        start[c] = start_row[c];
-      }
-    }
-    if (step.actions & LOAD_D_BANK) {
-      UNROLL
-      for (int c = 0; c < VEC; c++) {
-        sum[c] = step.decay * later[c];
-        dots[1] += sum[c] * start[c];
-      }
-    }
-    UNROLL
-    for (int c = 0; c < VEC; c++) {
-      sum[c] += step.weight * gradient[c];
-      dots[0] += gradient[c] * start[c];
-    }
-    if (PACKED && step.actions & CLEAR_D_BANK) {
-      const float zeros[VEC] = {};
-      RowVector::store(d_bank + step.slot * pitch, zeros);
-    }
-    if (step.actions & STORE_D_BANK) {
-      RowVector::store(d_bank + step.slot * pitch, sum);
-    }
-    if (PACKED && step.actions & ADD_TO_D_INITIAL) {
+  void leave(const Step& step) {
+    if (inside && (!PACKED || step.actions & STORE_D_BANK)) {
+      RowVector::store(step.d_row + column, sum);
+    } else if (inside) {
       add_to_d_initial(step.slot);
     }
-    if (PACKED && step.actions & (STORE_D_BANK | ADD_TO_D_INITIAL)) {
+    if (PACKED) {
       UNROLL
       for (int c = 0; c < VEC; c++) {
         sum[c] = 0.f;
@@ -98,23 +116,24 @@ struct RunGradient {
     }
   }
 
-  void take_batch(const Step* steps, bool inside, float (&dots)[BATCH * 2]) {
-    RowVector start_rows[BATCH];
-    RowVector later[BATCH];
+  // `entering` and `leaving` flag the steps at the ends of runs, from this batch on. `dots` gets
+  // the two products of each step.
+  void take_batch(const Step* steps, unsigned entering, unsigned leaving,
+                  float (&dots)[BATCH * 2]) {
     Vec<Operand, VEC> gradients[BATCH];
     UNROLL
     for (int j = 0; j < BATCH; j++) {
-      const Step step = steps[j];
-      start_rows[j].load_streaming(step.start_row + column, step.start_row && inside);
-      later[j].load_streaming(d_bank + step.slot * pitch, step.actions & LOAD_D_BANK && inside);
-      gradients[j].load(step.gradient + column, step.gradient && inside);
+      gradients[j].load(steps[j].gradient + column, steps[j].gradient && inside);
     }
-    __syncwarp();  // keeps the compiler from sinking a load to its use
-    if (inside) {
-      UNROLL
-      for (int j = 0; j < BATCH; j++) {
-        const Step step = steps[j];
-        take_step(step, start_rows[j], later[j], gradients[j], dots + j * 2);
+    UNROLL
+    for (int j = 0; j < BATCH; j++) {
+      if (entering >> j & 1) {
+        dots[j * 2 + 1] = enter(steps[j]);
+        load_next(steps + j + 1, entering >> j >> 1);
+      }
+      dots[j * 2] = add(steps[j].weight, gradients[j]);
+      if (leaving >> j & 1) {
+        leave(steps[j]);
       }
     }
   }
@@ -122,14 +141,13 @@ struct RunGradient {
 
 // `dv_dy` is dv, then dy. `start_dots` gets two sums for each sorted entry. `hot_sums` comes from
 // reduce_hot_gradients.cu, and is null for short chunks.
-KERNEL(128, 4)
+KERNEL(128, BLOCKS_PER_SM)
 bank_gradient(ChunkShape shape, int n, int width, const TokenInfo* tokens,
               const SortedEntry* sorted, const BackwardEntry* entries, const int* latest_versions,
               Strided<const Bank, 3> banks, Strided<const Bank, 2> versions,
               Strided<const Operand, 3> dv_dy, const float* dv_scales, const float* dy_scales,
               const HotSum<VEC>* hot_sums, float* start_dots, int* hot_groups,
               Strided<Bank, 2> d_banks, Strided<float, 2> d_initial, const int* task_starts) {
-  pdl_wait_then_launch();
   __shared__ Step steps_of_warp[WARPS_PER_BLOCK][32];
   Step* steps = steps_of_warp[threadIdx.x / 32];
   const int lane = lane_id();
@@ -137,11 +155,18 @@ bank_gradient(ChunkShape shape, int n, int width, const TokenInfo* tokens,
   const unsigned stream = global_warp_id() / shape.tasks();
   const i64 chunk = i64(stream) * shape.N + n;
   const i64 offset = chunk * shape.entries();
-  const Task task(task_starts, shape, chunk, global_warp_id() % shape.tasks());
+  const int task_index = global_warp_id() % shape.tasks();
   tokens += chunk * shape.C;
   sorted += offset;
   entries += offset;
   start_dots += offset * 2;
+  prefetch_share(entries, TASK_ENTRIES, task_index);
+  prefetch_share(sorted, TASK_ENTRIES, task_index);
+  if (n > 0) {
+    prefetch_share(latest_versions + (chunk - 1) * shape.S, shape.S / shape.tasks(), task_index);
+  }
+  pdl_wait_then_launch();
+  const Task task(task_starts, shape, chunk, task_index);
   const HotGroups hot(hot_groups, shape, chunk);
   const bool any_hot = hot_sums && hot.count();
 
@@ -155,7 +180,8 @@ bank_gradient(ChunkShape shape, int n, int width, const TokenInfo* tokens,
     scale = (entry.is_read ? dy_scales : dv_scales)[chunk * shape.C + entry.token];
     scale = entry.is_read ? scale : -scale;
     const float weight = entry.weight * decay * scale;
-    Step step = {nullptr, dv_dy.at(entry.is_read, stream, entry.token), slot, 0, weight, decay};
+    const Operand* gradient = dv_dy.at(entry.is_read, stream, entry.token);
+    Step step = {nullptr, gradient, d_banks.at(stream, slot), slot, 0, weight, decay};
     if (i + 1 == task.end || entries[i + 1].starts_run) {
       step.start_row =
           version < 0 ? banks.at(token.bank, stream % shape.H, slot) : versions.at(stream, version);
@@ -166,7 +192,7 @@ bank_gradient(ChunkShape shape, int n, int width, const TokenInfo* tokens,
       for (int c = 0; c < 32 * VEC; c += 128 / sizeof(Bank)) {
         if (c < width) {
           prefetch_to_l2(step.start_row + c);
-          prefetch_to_l2(d_banks.at(stream, slot) + c);
+          prefetch_to_l2(step.d_row + c);
         }
       }
     }
@@ -183,7 +209,7 @@ bank_gradient(ChunkShape shape, int n, int width, const TokenInfo* tokens,
     return step;
   };
 
-  RunGradient run = {d_banks.at(stream) + column, d_banks.strides[1], d_initial, stream, column};
+  RunGradient run = {d_initial, stream, column, column < width};
   for (int top = task.end - 1, bottom; top >= task.begin; top = bottom - 1) {
     bottom = max(top - 31, task.begin);
     if (any_hot) {
@@ -212,11 +238,14 @@ bank_gradient(ChunkShape shape, int n, int width, const TokenInfo* tokens,
     __syncwarp();
     steps[lane] = step;
     __syncwarp();
+    const unsigned entering = ballot(step.start_row);
+    const unsigned leaving = ballot(step.actions & (STORE_D_BANK | ADD_TO_D_INITIAL));
 
+    run.load_next(steps, entering);
     for (int first = 0; first <= top - bottom; first += BATCH) {
       using Reduce = ReduceScatter<BATCH * 2, 1>;
       float dots[BATCH * 2] = {};
-      run.take_batch(steps + first, column < width, dots);
+      run.take_batch(steps + first, entering >> first, leaving >> first, dots);
       Reduce::run(dots);
       const int j = first + Reduce::first() / 2;
       const int which = Reduce::first() % 2;

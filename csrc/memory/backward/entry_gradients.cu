@@ -1,12 +1,15 @@
 // The gradients of k, q, beta and g. They come from the dot products that the reverse sweep left
 // for each entry, and from the gradients of A and B at the pairs of entries that share a slot.
 //
-// Macros: those of chunk.cuh.
+// As in the forward, the pairs of a long run end where its writes have decayed to nothing.
+//
+// Macros: those of chunk.cuh; Operand (the type of A and B).
 #include "memory/chunk.cuh"
 
 // A thread follows up to this many earlier writes by itself. The whole warp follows a longer run,
 // so that it reads along one row of dA or dB.
 constexpr int SHORT_RUN = 48;
+constexpr int CUT_ENTRIES = 64;  // a run's later entries are cut off at a multiple of this
 
 // Decaying a slot at a write scales all that flows through the slot past that point. So an entry
 // adds `to_earlier` to the gradient of each g up to itself, and `to_later` to each one after it.
@@ -31,10 +34,27 @@ inline float sum_over_writes(const float* d_row, LogDecay log_decay, const Write
   UNROLL_BY(4)
   for (int j = begin; j < end; j += step) {
     const Write write = writes[j];
-    sum += __ldg(d_row + write.token) * write.weight * log_decay.decay_since(write.log_decay);
+    sum += __ldg(d_row + write.token()) * write.weight * write.decay_until(log_decay);
   }
   return sum;
 }
+
+// The first index from `begin` to `end` that passes `test`, which then holds for all the later
+// ones.
+template <class Test>
+int first_that(int begin, int end, Test test) {
+  while (begin < end) {
+    const int middle = (begin + end) / 2;
+    if (test(middle)) {
+      end = middle;
+    } else {
+      begin = middle + 1;
+    }
+  }
+  return begin;
+}
+
+inline bool is_negligible(float decay) { return decay < NEGLIGIBLE_DECAY<Operand>; }
 
 // The gradient of an entry's weight as it retrieves: from the starting bank, and from earlier
 // writes.
@@ -45,10 +65,16 @@ inline float retrieval_gradient(const BackwardEntry& entry, const RunExtent& ext
   float gradient = entry.log_decay.decay() * start_dot +
                    sum_over_writes(d_row, entry.log_decay, writes, extent.writes_begin,
                                    is_long ? 0 : extent.writes_end, 1);
+  int first_write = extent.writes_begin;
+  if (is_long && is_negligible(writes[first_write].decay_until(entry.log_decay))) {
+    first_write = first_that(first_write, extent.writes_end, [&](int j) {
+      return !is_negligible(writes[j].decay_until(entry.log_decay));
+    });
+  }
   for (unsigned left = ballot(is_long); left; left &= left - 1) {
     const int owner = __ffs(left) - 1;
     const LogDecay log_decay = shfl(entry.log_decay, owner);
-    const int begin = shfl(extent.writes_begin, owner) + lane_id();
+    const int begin = shfl(first_write, owner) + lane_id();
     const float sum = warp_sum(sum_over_writes(shfl(d_row, owner), log_decay, writes, begin,
                                                shfl(extent.writes_end, owner), 32));
     if (lane_id() == owner) {
@@ -62,6 +88,15 @@ inline float retrieval_gradient(const BackwardEntry& entry, const RunExtent& ext
 // end, so that the threads of a long run read the same row together.
 inline float sum_over_later_entries(const BackwardEntry* entries, int i, const BackwardEntry& write,
                                     int end, const PairGradients& pairs) {
+  const auto has_decayed_by = [&](int j) {
+    return is_negligible(entries[j].log_decay.decay_since(write.log_decay));
+  };
+  if (end - i > SHORT_RUN && has_decayed_by(end - 1)) {
+    // Rounded up, so that neighbours still start together.
+    const int groups = first_that(i / CUT_ENTRIES + 1, ceil_div(end, CUT_ENTRIES),
+                                  [&](int group) { return has_decayed_by(group * CUT_ENTRIES); });
+    end = min(end, groups * CUT_ENTRIES);
+  }
   float sum = 0.f;
   UNROLL_BY(4)
   for (int j = end - 1; j > i; j--) {

@@ -7,7 +7,10 @@
 #include "memory/row_sums.cuh"
 #include "memory/scaling.cuh"
 
-KERNEL(128)
+// Left to itself, the compiler would give narrow vectors too few registers to keep loads in flight.
+constexpr int BLOCKS_PER_SM = VEC < 8 ? 8 : 0;
+
+KERNEL(128, BLOCKS_PER_SM)
 gather_gradient(ChunkShape shape, int n, int width, const TokenInfo* tokens,
                 const GatherTerm* __restrict__ terms, Strided<const Bank, 2> d_banks,
                 Strided<const Operand, 2> u, const float* u_scales, Strided<float, 2> rhs,
@@ -45,7 +48,7 @@ gather_gradient(ChunkShape shape, int n, int width, const TokenInfo* tokens,
     const auto add_dot = [&](int entry, float dot) {
       atomicAdd(end_dots + first + i * 32 + entry, dot * u_scale);
     };
-    add_rows_and_dot(sum, row, own_terms[i].weight, column, inside, residual, add_dot);
+    add_rows_and_dot(sum, row, own_terms[i].weight, inside ? column : 0, residual, add_dot);
   }
 
   float amax = 0.f;
@@ -53,8 +56,8 @@ gather_gradient(ChunkShape shape, int n, int width, const TokenInfo* tokens,
   for (int i = 0; i < VEC; i++) {
     if (inside) {
       rhs.at(stream, t)[column + i] = sum[i];
+      amax = max_keeping_nan(amax, fabsf(sum[i]));
     }
-    amax = max_keeping_nan(amax, fabsf(sum[i]));
   }
   raise_amax(rhs_amax + chunk * shape.C, sequence_start, amax);
 }

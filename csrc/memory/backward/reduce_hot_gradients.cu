@@ -3,10 +3,10 @@
 // The warps of a stream go through its list, which is empty unless some slot is hot. Bound by L2.
 //
 // Macros: those of chunk.cuh; Bank, Operand (types); VEC (columns for a lane).
-#include "memory/hot_groups.cuh"
+#include "memory/backward/hot_groups.cuh"
 #include "memory/row_sums.cuh"
 
-KERNEL(128, 6)
+KERNEL(128, 5)
 reduce_hot_gradients(ChunkShape shape, int n, int width, int warps_per_stream,
                      const TokenInfo* tokens, const SortedEntry* sorted,
                      const BackwardEntry* entries, const int* latest_versions,
@@ -42,8 +42,8 @@ reduce_hot_gradients(ChunkShape shape, int n, int width, int warps_per_stream,
       atomicAdd(start_dots + (first + i) * 2, dot * (read_lanes >> i & 1 ? dy_scale : dv_scale));
     };
     HotSum<VEC> sum = {};
-    add_rows_and_dot(sum.x, dv_dy.at(entry.is_read, stream, entry.token), weight, column,
-                     column < width, start, add_dot);
+    add_rows_and_dot(sum.x, dv_dy.at(entry.is_read, stream, entry.token), weight,
+                     column < width ? column : 0, start, add_dot);
     hot_sums[(stream * shape.groups() + group) * 32 + lane] = sum;
   }
 }

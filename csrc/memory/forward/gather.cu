@@ -11,7 +11,10 @@
 using Reduce = ReduceScatter<VEC, LANES>;
 constexpr int KEPT = Reduce::KEPT;
 
-KERNEL(128, 6)
+// With few entries, a warp's fixed costs matter more than how many of its loads are in flight.
+constexpr int BLOCKS_PER_SM = ENTRIES <= 64 ? 8 : 5;
+
+KERNEL(128, BLOCKS_PER_SM)
 gather(ChunkShape shape, int n, const TokenInfo* __restrict__ tokens,
        const GatherTerm* __restrict__ terms, Strided<const Bank, 3> banks,
        Strided<const Bank, 2> versions, Strided<const Value, 4> v, Strided<Value, 3> y,
@@ -25,7 +28,8 @@ gather(ChunkShape shape, int n, const TokenInfo* __restrict__ tokens,
   const int b = stream / shape.H;
   const int h = stream % shape.H;
   const int position = n * shape.C + t;
-  const int column = (slab % slabs * LANES + lane % LANES) * VEC;
+  const int first_column = slab % slabs * LANES * VEC;
+  const int column = first_column + lane % LANES * VEC;
   const int own_column = column + Reduce::first();  // of the KEPT that this lane ends with
   const bool inside = column < shape.D;
   const i64 chunk = i64(stream) * shape.N + n;
@@ -50,9 +54,9 @@ gather(ChunkShape shape, int n, const TokenInfo* __restrict__ tokens,
     for (int i = first_entry / 32; i < end_entry / 32; i++) {
       const int row = own_terms[i].row;
       const Bank* from = row == NO_ROW ? nullptr
-                         : row < 0     ? versions.at(stream, ~row)
-                                       : banks.at(token.bank, h, row);
-      add_rows<LANES>(sum, from, own_terms[i].weight, column, inside);
+                         : row < 0     ? versions.at(stream, ~row) + first_column
+                                       : banks.at(token.bank, h, row) + first_column;
+      add_rows<LANES>(sum, from, own_terms[i].weight, inside ? column - first_column : 0);
     }
     Reduce::run(sum);
   };
@@ -61,7 +65,7 @@ gather(ChunkShape shape, int n, const TokenInfo* __restrict__ tokens,
   retrieve(retrieved, 0, WRITES);
   UNROLL
   for (int j = 0; j < KEPT; j++) {
-    residual[j] = token.bank < 0 ? 0.f : to_float(values[j]) - retrieved[j];
+    residual[j] = token.bank < 0 || !inside ? 0.f : to_float(values[j]) - retrieved[j];
   }
   float reading[VEC] = {};
   retrieve(reading, WRITES, ENTRIES);

@@ -3,10 +3,11 @@
 // lengths of the runs. Bound by the bank's trip through GPU memory, and by reading u from L2.
 //
 // Macros: those of chunk.cuh; Bank, Operand (types); VEC (columns for a lane).
-#include "memory/hot_groups.cuh"
+#include "memory/chunk.cuh"
 
+constexpr int BATCH = 4;
 // Wide vectors take more registers.
-constexpr int BATCH = VEC * sizeof(Bank) < 16 && VEC < 8 ? 8 : 4;
+constexpr int BLOCKS_PER_SM = VEC * sizeof(Bank) < 16 && VEC < 8 ? 8 : 6;
 
 // An Update with its addresses worked out. `from` is set on a run's first step, and `to` on its
 // last.
@@ -50,13 +51,12 @@ inline void apply_steps(float (&row)[VEC], const Step* steps, int count, int col
   }
 }
 
-// `hot_sums` and `hot_decays` come from reduce_hot_updates.cu, and are null for short chunks.
-KERNEL(128, 6)
+// `hot_sums` is the product of the hot runs' weights with u, and is absent for short chunks.
+KERNEL(128, BLOCKS_PER_SM)
 update(ChunkShape shape, int n, int width, const TokenInfo* tokens, const Update* updates,
        const int* task_starts, const int* update_counts, const int* latest_versions,
        Strided<Bank, 3> banks, Strided<Bank, 2> versions, Strided<const Operand, 2> u,
-       const float* u_scales, const HotSum<VEC>* hot_sums, const float* hot_decays,
-       int* hot_groups) {
+       const float* u_scales, Strided<const Operand, 2> hot_sums) {
   pdl_wait_then_launch();
   __shared__ Step steps_of_warp[WARPS_PER_BLOCK][32];
   Step* steps = steps_of_warp[threadIdx.x / 32];
@@ -71,18 +71,17 @@ update(ChunkShape shape, int n, int width, const TokenInfo* tokens, const Update
   const int begin = Task(task_starts, shape, chunk, task).begin;
   const int end = begin + count;
   updates += chunk * shape.entries();
-  const HotGroups hot(hot_groups, shape, chunk);
-  const bool any_hot = hot_sums && hot.count();
 
   const auto step_of = [&](int i) {
     const Update update = updates[i];
-    const bool ends_run = i + 1 == end || updates[i + 1].starts_run;
+    const bool ends_run = i + 1 == end || updates[i + 1].starts_run();
     const TokenInfo token = tokens[chunk * shape.C + update.token];
     const float u_scale = u_scales[chunk * shape.C + update.token];
     Bank* in_bank = banks.at(token.bank, stream % shape.H, update.slot);
-    Step step = {nullptr, u.at(stream, update.token), nullptr, update.weight * u_scale,
-                 update.decay};
-    if (update.starts_run) {
+    const Operand* term =
+        update.is_hot() ? hot_sums.at(stream, update.kind) : u.at(stream, update.token);
+    Step step = {nullptr, term, nullptr, update.weight * u_scale, update.decay};
+    if (update.starts_run()) {
       const int version = version_before(latest_versions, shape, chunk, token, update.slot);
       step.from = version < 0 ? in_bank : versions.at(stream, version);
     }
@@ -95,33 +94,15 @@ update(ChunkShape shape, int n, int width, const TokenInfo* tokens, const Update
   };
 
   float row[VEC] = {};
-  for (int first = begin, stop; first < end; first = stop) {
-    stop = min(first + 32, end);
-    if (any_hot) {
-      if (const int groups = hot.consecutive(first / 32, 1, (end - 1) / 32)) {
-        const i64 group = i64(stream) * shape.groups() + first / 32;
-        UNROLL_BY(4)
-        for (int j = 0; j < groups; j++) {
-          const HotSum<VEC> sum = hot_sums[((group + j) * slabs + slab) * 32 + lane];
-          UNROLL
-          for (int c = 0; c < VEC; c++) {
-            row[c] = fmaf(hot_decays[group + j], row[c], sum.x[c]);
-          }
-        }
-        stop = first + groups * 32;
-        continue;
-      }
-      stop = min(first / 32 * 32 + 32, end);  // the next group may be hot
-    }
-
+  for (int first = begin; first < end; first += 32) {
     // Each lane works out one step for all.
     Step step = {nullptr, nullptr, nullptr, 0.f, 1.f};
-    if (first + lane < stop) {
+    if (first + lane < end) {
       step = step_of(first + lane);
     }
     __syncwarp();
     steps[lane] = step;
     __syncwarp();
-    apply_steps(row, steps, stop - first, column, column < width);
+    apply_steps(row, steps, min(end - first, 32), column, column < width);
   }
 }

@@ -59,19 +59,21 @@ invert_diagonal(Operand* A, int C, float* overflows) {
     }
 
     // Solve within the panel. Later rows use the rounded value, and so make up for its rounding.
+    unsigned overflowed = 0;
     UNROLL
     for (int j = 0; j < PANEL; j++) {
       const bool fits = fabsf(x[j]) <= MAX_OPERAND<Operand>;
       const Operand rounded = from_float<Operand>(fits ? x[j] : 0.f);
-      if (!fits) {
-        overflows[top + j] = not_a_number();
-      }
+      overflowed |= !fits << j;
       A[(top + j) * C] = rounded;
       solved[top + j][column] = rounded;
       UNROLL
       for (int i = j + 1; i < PANEL; i++) {
         x[i] -= panel[top + j][i] * to_float(rounded);
       }
+    }
+    for (; overflowed; overflowed &= overflowed - 1) {
+      overflows[top + __ffs(overflowed) - 1] = not_a_number();
     }
   }
 }

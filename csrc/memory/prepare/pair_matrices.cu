@@ -7,15 +7,14 @@
 // A warp sums one row of A or B in shared memory, in a fixed order. Bound by the latency of the
 // lists of writes; the work grows with the square of a slot's entries, until they have decayed.
 //
-// Macros: those of chunk.cuh; Operand (the matrices' type).
+// Macros: those of chunk.cuh; Operand (the matrices' type); LONG_CHUNKS (their rows fill shared
+// memory, so that a warp may have more registers).
 #include "memory/chunk.cuh"
 #include "memory/scaling.cuh"
+#include "memory/shared_row.cuh"
 
 // A lane follows up to this many earlier writes by itself. The whole warp follows a longer run.
 constexpr int SHORT_RUN = 6;
-
-// Writes that have decayed below this are lost in an Operand's rounding, even a chunk's worth.
-constexpr float NEGLIGIBLE_DECAY = sizeof(Operand) == 2 ? 0x1p-32f : 0x1p-48f;
 
 // Each lane adds its entry's pairs with `count` writes.
 inline void add_short_runs(float* row, const Write (&writes)[SHORT_RUN], int count, float weight,
@@ -26,37 +25,58 @@ inline void add_short_runs(float* row, const Write (&writes)[SHORT_RUN], int cou
       break;
     }
     // Lanes that meet at one token add in lane order.
-    const int lanes_before = __popc(__match_any_sync(ALL_LANES, writes[m].token) & lanes_below());
+    const int token = m < count ? writes[m].token() : -1;
+    const int lanes_before = __popc(__match_any_sync(ALL_LANES, token) & lanes_below());
     const int own_turn = m < count ? lanes_before : -1;
-    const float term = weight * writes[m].weight * log_decay.decay_since(writes[m].log_decay);
+    const float term = weight * writes[m].weight * writes[m].decay_until(log_decay);
     for (int turn = 0; ballot(own_turn >= turn); turn++) {
       if (own_turn == turn) {
-        row[writes[m].token] += term;
+        row[token] += term;
       }
       __syncwarp();
     }
   }
 }
 
-// The whole warp adds one entry's pairs, from the latest write back. Their tokens are distinct.
-inline void add_long_run(float* row, const Write* writes, int begin, int end, float weight,
-                         LogDecay log_decay) {
-  constexpr int BATCH = 4;
+// The whole warp adds one entry's pairs with the `count` writes that end at `last`, or with the
+// latest 32 * BATCH of them. Returns the decay of the earliest that it had room for.
+template <int BATCH>
+float add_latest_writes(float* row, const Write* last, int count, float weight,
+                        LogDecay log_decay) {
   const int lane = lane_id();
-  float decay = 1.f;  // of the earliest write so far
-  for (int top = end - 1; top >= begin && shfl(decay, 31) >= NEGLIGIBLE_DECAY; top -= 32 * BATCH) {
-    Write batch[BATCH];
-    UNROLL
-    for (int j = 0; j < BATCH; j++) {
-      batch[j] = writes[max(top - lane - j * 32, begin)];
+  Write writes[BATCH];
+  UNROLL
+  for (int j = 0; j < BATCH; j++) {
+    writes[j] = lane + j * 32 < count ? (last - lane)[-j * 32] : Write{};
+  }
+  // Their tokens are distinct, so all the sums can be read before any is stored.
+  float sums[BATCH];
+  UNROLL
+  for (int j = 0; j < BATCH; j++) {
+    const Write& write = writes[j];
+    sums[j] = row[write.token()] + weight * write.weight * write.decay_until(log_decay);
+  }
+  UNROLL
+  for (int j = 0; j < BATCH; j++) {
+    if (lane + j * 32 < count) {
+      row[writes[j].token()] = sums[j];
     }
-    UNROLL
-    for (int j = 0; j < BATCH; j++) {
-      decay = log_decay.decay_since(batch[j].log_decay);
-      if (top - lane - j * 32 >= begin) {
-        row[batch[j].token] += weight * batch[j].weight * decay;
-      }
+  }
+  return shfl(writes[BATCH - 1].decay_until(log_decay), 31);
+}
+
+// The same for all the writes, back to where they have decayed to nothing.
+inline void add_long_run(float* row, const Write* last, int count, float weight,
+                         LogDecay log_decay) {
+  constexpr int BATCH = LONG_CHUNKS ? 8 : 4;
+  constexpr int LAST_BATCH = 2;
+  for (; count > 32 * LAST_BATCH; count -= 32 * BATCH, last -= 32 * BATCH) {
+    if (add_latest_writes<BATCH>(row, last, count, weight, log_decay) < NEGLIGIBLE_DECAY<Operand>) {
+      count = 0;
     }
+  }
+  if (count > 0) {
+    add_latest_writes<LAST_BATCH>(row, last, count, weight, log_decay);
   }
   __syncwarp();
 }
@@ -77,32 +97,23 @@ void sum_pairs(float* row, int entries, const int* slots, const EntryWeight* wei
     Write own[SHORT_RUN];
     UNROLL
     for (int m = 0; m < SHORT_RUN; m++) {
-      own[m] = m < short_count ? writes[earlier.begin + m] : Write{-1};
+      own[m] = m < short_count ? writes[earlier.begin + m] : Write{};
     }
     visit(n, slot, position, weight, earlier.log_decay);
 
     add_short_runs(row, own, short_count, weight, earlier.log_decay);
     for (unsigned left = ballot(count > SHORT_RUN); left; left &= left - 1) {
       const int owner = __ffs(left) - 1;
-      const int end = shfl(earlier.end, owner);
-      const float owner_weight = shfl(weight, owner);
+      const Write* last = writes + shfl(earlier.end - 1, owner);
       const LogDecay log_decay = shfl(earlier.log_decay, owner);
-      add_long_run(row, writes, shfl(earlier.begin, owner), end, owner_weight, log_decay);
+      add_long_run(row, last, shfl(count, owner), shfl(weight, owner), log_decay);
     }
-  }
-}
-
-inline void store_row(Operand* to, const float* row, int width, float factor) {
-  for (int j = lane_id() * 4; j < width; j += 128) {
-    const float4 sums = *(const float4*)(row + j);
-    const float scaled[] = {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor};
-    Vec<Operand, 4>::store(to + j, scaled);
   }
 }
 
 // Rows are written up to the end of their diagonal block of 128. `run_extents` is null without a
 // backward. Blocks take A and B in turn, and the longest rows first.
-KERNEL(128, 10)
+KERNEL(128, LONG_CHUNKS ? 7 : 10)
 pair_matrices(ChunkShape shape, const TokenInfo* __restrict__ tokens, const int* __restrict__ slots,
               const EntryWeight* __restrict__ weights, const int* __restrict__ positions,
               const EarlierWrites* __restrict__ earlier_writes, const Write* __restrict__ writes,
@@ -120,12 +131,7 @@ pair_matrices(ChunkShape shape, const TokenInfo* __restrict__ tokens, const int*
   const i64 index = chunk * shape.C + t;
   const i64 first = index * ENTRIES + is_b * WRITES;
 
-  float* row = (float*)dynamic_shared + threadIdx.x / 32 * shape.C;
-  for (int j = lane * 4; j < width; j += 128) {
-    *(float4*)(row + j) = {};
-  }
-  __syncwarp();
-
+  const SharedRow row(shape.C, width);
   const TokenInfo token = tokens[index];
   bounds += chunk * 2 * shape.C + token.first_in_chunk();
   const float scale = is_b ? scale_for<15>(bounds[0] * bounds[shape.C]) : 1.f;
@@ -146,11 +152,11 @@ pair_matrices(ChunkShape shape, const TokenInfo* __restrict__ tokens, const int*
       terms[index * WRITES + n] = {reaches_final_bank ? slot : NO_ROW, token.beta * weight * decay};
     }
   };
-  sum_pairs(row, is_b ? READS : WRITES, slots + first, weights + first, positions + first,
+  sum_pairs(row.values, is_b ? READS : WRITES, slots + first, weights + first, positions + first,
             earlier_writes, writes, list_term);
 
   if (is_b && lane == 0) {
     b_scales[index] = scale;
   }
-  store_row((is_b ? B : A) + index * shape.C, row, width, reciprocal_of_scale(scale));
+  row.store((is_b ? B : A) + index * shape.C, reciprocal_of_scale(scale));
 }

@@ -2,7 +2,8 @@
 // A warp owns one task. Bound by L2, through which it gathers the weights and writes its records.
 //
 // Macros: those of chunk.cuh.
-#include "memory/hot_groups.cuh"
+#include "memory/backward/hot_groups.cuh"
+#include "memory/hot_runs.cuh"
 
 // Appends the flagged lanes to a list whose end is `next`. Returns this lane's place in it.
 inline int compact(bool flag, int& next) {
@@ -40,13 +41,14 @@ inline void find_run_ends(const Task& task, const BackwardEntry* entries, RunExt
 // If `versions_per_chunk` is 0, that is numbered by its slot, and replaces the last one. Otherwise
 // each chunk has that many rows of its own.
 //
-// `backward_entries`, `run_extents` and `hot_entry_groups` are null without a backward.
+// `backward_entries`, `run_extents` and `hot_entry_groups` are null without a backward, and
+// `hot_runs` for short chunks.
 KERNEL(128)
 scan_runs(ChunkShape shape, const TokenInfo* tokens, const EntryWeight* weights,
           const SortedEntry* sorted, const int* task_starts, Write* writes,
           EarlierWrites* earlier_writes, Update* updates, int* update_counts, int* latest_versions,
           int versions_per_chunk, BackwardEntry* backward_entries, RunExtent* run_extents,
-          int* hot_update_groups, int* hot_entry_groups) {
+          HotRuns* hot_runs, int* hot_entry_groups) {
   const int lane = lane_id();
   const i64 chunk = global_warp_id() / shape.tasks();
   const i64 offset = chunk * shape.entries();
@@ -56,8 +58,7 @@ scan_runs(ChunkShape shape, const TokenInfo* tokens, const EntryWeight* weights,
   sorted += offset;
 
   // The chunk's warps bring what they gather from into L2 together, in order.
-  prefetch_to_l2(weights + global_warp_id() % shape.tasks() * TASK_ENTRIES +
-                 lane * (TASK_ENTRIES / 32));
+  prefetch_share(weights, TASK_ENTRIES, global_warp_id() % shape.tasks());
 
   int next_write = task.begin;
   int next_update = task.begin;
@@ -86,13 +87,13 @@ scan_runs(ChunkShape shape, const TokenInfo* tokens, const EntryWeight* weights,
     const float weight = token.beta * given.weight;
     earlier_writes[offset + i] = {write - writes_before, write, log_decay};
     if (is_write) {
-      writes[offset + write] = {t, weight, log_decay};
+      writes[offset + write] = Write::of(t, weight, log_decay);
     }
     if (is_update) {
-      updates[offset + update] = {short(t), writes_before == 0, here.slot, weight,
-                                  expf(given.log_decay)};
-      if (update % 32 == 0 && writes_before > 32) {
-        HotGroups(hot_update_groups, shape, chunk).add(update / 32 - 1);
+      updates[offset + update] = {short(t), writes_before ? CONTINUES_RUN : STARTS_RUN, here.slot,
+                                  weight, expf(given.log_decay)};
+      if (hot_runs) {
+        hot_runs[chunk].count(writes_before);
       }
       if (latest_versions && writes_before == 0) {
         const bool by_position = versions_per_chunk && versions_per_chunk < shape.S;

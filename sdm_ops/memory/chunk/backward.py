@@ -5,15 +5,16 @@ keeping each version of a row, and then sweeps the chunks in reverse. Dot produc
 up over the slabs. The pairs within a chunk need only dy, dv and u, once, at the end.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...runtime.builder import PlanBuilder
-from ...runtime.cuda_kernel import relaunch
+from ...runtime.cuda_kernel import WARPS_PER_BLOCK, relaunch
 from ...runtime.plan import Launch
-from ...runtime.sizes import ceil_div
+from ...runtime.sizes import ceil_div, round_up
 from ...runtime.spec import TensorSpec
 from ..inputs import Gradients, Requests, Residuals, Tokens
 from ..sequences import find_sequences
@@ -23,14 +24,14 @@ from .prepare import prepare
 from .records import Prepared, Sweep
 from .stages import (
     Scaled,
-    hot_sums,
-    hot_warps_per_stream,
     initial_amax,
-    plan_update,
+    plan_hot_sums,
     sequence_scales,
     to_operand,
-    update_launches,
+    update_launch,
 )
+
+_HOT_WARPS = 4096  # which mostly find nothing to do
 
 
 class _State(NamedTuple):
@@ -40,6 +41,7 @@ class _State(NamedTuple):
     u: Scaled
     dv_dy: TensorSpec  # [2, streams, N, C, D] operands: the gradients at the writes and the reads
     dy_scales: TensorSpec  # [streams, N, C]
+    hot_sums: TensorSpec | None  # [streams, N - 1, hot_rows, D] operands, for the replay
     start_dots: TensorSpec  # [streams, N, C * E, 2]: each sorted entry's, with its starting row
     end_dots: TensorSpec  # [streams, N, C, writes]: each write's u with its row's final gradient
 
@@ -65,10 +67,15 @@ def _start(
         plan.reshape(plan.pad(kept.u, 2, N * C), streams, N, C, D),
         plan.contiguous(plan.pad(kept.scales, 2, N * C)).view(streams, N, C),
     )
+    dv_dy = plan.empty((2, streams, N, C, D), chunking.operand)
+    # They lie where dv will: a slab's columns of it are found only after that slab's replay.
+    if hot_sums := prepared.hot_weights and dv_dy[0, :, :-1, : chunking.hot_rows]:
+        plan_hot_sums(plan, hot_sums, prepared, u.values, slice(-1))
     state = _State(
         prepared,
         u,
-        dv_dy=plan.empty((2, streams, N, C, D), chunking.operand),
+        dv_dy,
+        hot_sums=hot_sums,
         dy_scales=chunking.per_token(plan),
         start_dots=chunking.zeros(plan, torch.float32, chunking.entries, 2),
         end_dots=chunking.zeros(plan, torch.float32, C, chunking.writes),
@@ -94,9 +101,10 @@ def _replay_writes(plan: PlanBuilder, state: _State, slab: _Slab) -> TensorSpec 
         return None
     shape = (streams, (N - 1) * prepared.runs.versions_per_chunk, slab.banks.shape[-1])
     versions = plan.empty(shape, slab.banks.dtype)
-    update = update_launches(plan, prepared, slab.banks, versions, state.u.scales, slab.vec)
+    update = update_launch(prepared, slab.banks, versions, state.u.scales, slab.vec)
     for n in range(N - 1):
-        plan_update(plan, update, n, state.u.values[:, n, :, slab.columns])
+        u, hot_sums = (x and x[:, n, :, slab.columns] for x in (state.u.values, state.hot_sums))
+        plan.launch(relaunch(update, n=n, u=u, hot_sums=hot_sums))
     return versions
 
 
@@ -130,7 +138,8 @@ def _bank_gradient(
 ) -> list[Launch]:
     prepared, width = state.prepared, slab.banks.shape[-1]
     chunking, runs = prepared.chunking, prepared.runs
-    sums = hot_sums(plan, chunking, width, slab.vec)
+    sums_shape = (chunking.streams, chunking.groups, 32 * slab.vec)
+    sums = plan.empty(sums_shape, torch.float32) if chunking.has_hot_runs else None
     shared = {
         "shape": chunking.shape,
         "n": 0,
@@ -151,7 +160,7 @@ def _bank_gradient(
     options = {"pdl": True, "Bank": slab.banks.dtype, "Operand": chunking.operand, "VEC": slab.vec}
     launches = []
     if sums:
-        warps = hot_warps_per_stream(chunking)
+        warps = round_up(ceil_div(_HOT_WARPS, chunking.streams), WARPS_PER_BLOCK)
         reduce = chunking.kernel("backward/reduce_hot_gradients", **options)
         launches.append(
             reduce.over_warps(chunking.streams * warps, warps_per_stream=warps, **shared)
@@ -297,7 +306,10 @@ def _entry_gradients(
         "entries": runs.backward_entries,
         "decay_terms": chunking.empty(plan, torch.float32, chunking.entries, 2),
     }
-    launch = chunking.kernel("backward/entry_gradients", "weight_gradients").over_threads(
+    kernel = functools.partial(
+        chunking.kernel, "backward/entry_gradients", Operand=chunking.operand
+    )
+    launch = kernel("weight_gradients").over_threads(
         chunking.chunks * chunking.entries,
         tokens=prepared.tokens,
         run_extents=runs.extents,
@@ -310,7 +322,7 @@ def _entry_gradients(
         **shared,
     )
     plan.launch(launch)
-    decays = chunking.kernel("backward/entry_gradients", "decay_gradients")
+    decays = kernel("decay_gradients")
     plan.launch(decays.over_warps(chunking.chunks * chunking.tasks, d_decays=d_decays, **shared))
 
     d_weights, d_betas, d_decays = (

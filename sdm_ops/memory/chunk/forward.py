@@ -20,7 +20,7 @@ from ..tiles import vector_width
 from .matmul import Triangle, plan_matmul
 from .prepare import prepare
 from .records import Chunking, Prepared, Sweep
-from .stages import Scaled, initial_amax, plan_update, sequence_scales, to_operand, update_launches
+from .stages import Scaled, initial_amax, plan_hot_sums, sequence_scales, to_operand, update_launch
 
 # For each row. At 16 bytes a lane, a slab of 65,536 slots then stays in L2.
 _GATHER_LANES = 16
@@ -95,17 +95,21 @@ def plan_sweep(
     rhs_amax = initial_amax(plan, prepared)
     rhs_operand = plan.empty(rhs.shape, chunking.operand)
     versions = prepared.runs.latest_versions and plan.empty((chunking.streams, S, D), banks.dtype)
+    hot_shape = (chunking.streams, chunking.hot_rows, D)
+    hot_sums = prepared.hot_weights and plan.empty(hot_shape, chunking.operand)
 
     gather = _gather(prepared, y, rhs, rhs_amax, banks, versions, v)
     scale_rhs = to_operand(prepared, rhs_operand, u.scales, chunking.by_token(rhs), rhs_amax)
-    update = update_launches(plan, prepared, banks, versions, u.scales, vector_width(banks))
+    update = update_launch(prepared, banks, versions, u.scales, vector_width(banks))
     for n in range(N):
         X, residuals = prepared.matrices.X[:, n], u.values[:, n]
         plan.launch(relaunch(gather, n=n))
         plan.launch(relaunch(scale_rhs, n=n))
         plan_matmul(plan, residuals, X, rhs_operand, Triangle.LOWER_A, overflows=u.scales[:, n])
         if prepared.sweep is Sweep.IN_PLACE or n + 1 < N:
-            plan_update(plan, update, n, residuals)
+            if hot_sums:
+                plan_hot_sums(plan, hot_sums, prepared, u.values, n)
+            plan.launch(relaunch(update, n=n, u=residuals, hot_sums=hot_sums))
     if y:
         _add_readings_within_chunks(plan, y, prepared, u)
     return u

@@ -14,6 +14,7 @@ from ...runtime.triton_kernel import triton_kernel
 class Triangle(enum.IntEnum):
     """What is triangular. Past the diagonal blocks of 128, it is neither read nor written."""
 
+    NONE = 0
     LOWER_A = 2
     UPPER_A = 3
     LOWER_B = 4
@@ -34,8 +35,8 @@ _NAN_BITS = tl.constexpr(0x7FC00000)
 
 @triton_kernel(varying=["batch_sizes", "M", "triangle"])
 def triangular_matmul(  # type: ignore[no-untyped-def]
-    out, a, b, scales, overflows, out_strides, a_strides, b_strides, row_strides, batch_sizes,
-    M, N, K, triangle, sign,
+    out, a, b, scales, overflows, row_counts, out_strides, a_strides, b_strides, row_strides,
+    batch_sizes, M, N, K, triangle, factor,
     ADD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """A program owns one tile. `batch_sizes` has the inner two of three. Bound by tensor cores."""
@@ -54,6 +55,10 @@ def triangular_matmul(  # type: ignore[no-untyped-def]
     z0 = batch // (batch_sizes[0] * batch_sizes[1])
     z1 = batch // batch_sizes[1] % batch_sizes[0]
     z2 = batch % batch_sizes[1]
+    of_batch = z0 * row_strides[0] + z1 * row_strides[1] + z2 * row_strides[2]
+    if row_counts is not None:  # noqa: SIM102, since Triton must drop this when it compiles
+        if top >= tl.load(row_counts + of_batch):
+            return
     i = top + tl.arange(0, BLOCK_M)
     j = left + tl.arange(0, BLOCK_N)
     k = tl.multiple_of(k_begin, BLOCK_K) + tl.arange(0, BLOCK_K)
@@ -68,8 +73,8 @@ def triangular_matmul(  # type: ignore[no-untyped-def]
         acc = tl.dot(a_tile, b_tile, acc, input_precision="tf32x3")
         k += BLOCK_K
 
-    rows = z0 * row_strides[0] + z1 * row_strides[1] + z2 * row_strides[2] + i
-    acc *= sign if scales is None else sign * tl.load(scales + rows)[:, None]
+    rows = of_batch + i
+    acc *= factor if scales is None else factor * tl.load(scales + rows)[:, None]
     if overflows is not None:
         most = _MAX_FLOAT_OPERAND if out.dtype.element_ty == tl.float32 else _MAX_HALF_OPERAND
         fits = tl.max(acc.to(tl.int32, bitcast=True) & _MAGNITUDE_BITS, 1) <= most
@@ -92,16 +97,21 @@ def plan_matmul(
     triangle: Triangle,
     scales: TensorSpec | None = None,
     overflows: TensorSpec | None = None,
-    sign: float = 1.0,
+    row_counts: TensorSpec | None = None,
+    factor: float = 1.0,
     add: bool = False,
 ) -> None:
-    """`out (+)= sign * scales * a @ b`, over up to three batch dimensions.
+    """`out (+)= factor * scales * a @ b`, over up to three batch dimensions.
 
-    `a` has a multiple of 128 rows, of which `out` may leave off the last. Give one of `scales` and
-    `overflows`, with a float for each row of `a`, or neither. With `overflows`, a row that does not
-    fit an operand is stored as zeros, and its float becomes NaN.
+    `a` has a multiple of 128 rows, of which `out` may leave off the last. Give at most one of:
+
+    Args:
+        scales: A float for each row of `a`.
+        overflows: The same. A row that does not fit an operand is stored as zeros, and its float
+            becomes NaN.
+        row_counts: For each batch, how many rows are wanted. The others are unspecified.
     """
-    by_row = scales or overflows
+    by_row = scales or overflows or (row_counts and row_counts[..., None])
     missing = 5 - len(out.shape)
     outer, middle, inner, M, N = (1,) * missing + out.shape
     batches = outer * middle * inner
@@ -118,6 +128,7 @@ def plan_matmul(
         b=b,
         scales=scales,
         overflows=overflows,
+        row_counts=row_counts,
         out_strides=(0,) * missing + out.strides,
         a_strides=(0,) * missing + a.strides,
         b_strides=(0,) * missing + b.strides,
@@ -127,7 +138,7 @@ def plan_matmul(
         N=N,
         K=a.shape[-1],
         triangle=int(triangle),
-        sign=sign,
+        factor=factor,
         ADD=add,
         BLOCK_M=block,
         BLOCK_N=block,

@@ -11,6 +11,7 @@ from .. import tiles
 from ..inputs import Tokens
 from .matmul import Triangle, plan_matmul
 from .records import (
+    RECORD_WORDS,
     Chunking,
     ChunkShape,
     PackedEntries,
@@ -86,7 +87,9 @@ def _empty_runs(plan: PlanBuilder, chunking: Chunking, sweep: Sweep) -> Runs:
     S, entries = chunking.shape.S, chunking.entries
     backward = sweep is Sweep.BACKWARD
     hot_table = 1 + 2 * chunking.groups
-    latest_versions = None
+    latest_versions = hot_runs = None
+    if chunking.has_hot_runs and (sweep is Sweep.IN_PLACE or chunking.shape.N > 1):
+        hot_runs = chunking.zeros(plan, torch.int32, RECORD_WORDS["HotRuns"])
     if sweep is not Sweep.IN_PLACE and chunking.shape.N > 1:
         latest_versions = chunking.table(plan, "int", S)
         plan.call(Tensor.fill_, latest_versions, -1)
@@ -95,7 +98,7 @@ def _empty_runs(plan: PlanBuilder, chunking: Chunking, sweep: Sweep) -> Runs:
         earlier_writes=chunking.table(plan, "EarlierWrites", entries),
         updates=chunking.table(plan, "Update", entries),
         update_counts=chunking.table(plan, "int", chunking.tasks),
-        hot_update_groups=chunking.zeros(plan, torch.int32, hot_table),
+        hot_runs=hot_runs,
         latest_versions=latest_versions,
         versions_per_chunk=min(S, entries) if backward else 0,
         backward_entries=chunking.table(plan, "BackwardEntry", entries) if backward else None,
@@ -127,7 +130,7 @@ def _scan_runs(
         versions_per_chunk=runs.versions_per_chunk,
         backward_entries=runs.backward_entries,
         run_extents=runs.extents,
-        hot_update_groups=runs.hot_update_groups,
+        hot_runs=runs.hot_runs,
         hot_entry_groups=runs.hot_entry_groups,
     )
     plan.launch(launch)
@@ -158,7 +161,7 @@ def _invert(plan: PlanBuilder, chunking: Chunking, A: TensorSpec, overflows: Ten
         x11, spare, x21, x22 = (A.as_strided(shape, strides, half * i) for i in (0, 1, C, C + 1))
         lower_rows = overflows.as_strided(shape[:3], (C, 2 * half, 1), half)
         plan_matmul(plan, spare, x21, x11, Triangle.LOWER_B, overflows=lower_rows)
-        plan_matmul(plan, x21, x22, spare, Triangle.LOWER_A, overflows=lower_rows, sign=-1.0)
+        plan_matmul(plan, x21, x22, spare, Triangle.LOWER_A, overflows=lower_rows, factor=-1.0)
         half *= 2
 
 
@@ -174,7 +177,10 @@ def _pair_matrices(
         b_scales=chunking.per_token(plan),
         terms=chunking.table(plan, "GatherTerm", term_count),
     )
-    launch = chunking.kernel("prepare/pair_matrices", Operand=chunking.operand).over_warps(
+    kernel = chunking.kernel(
+        "prepare/pair_matrices", Operand=chunking.operand, LONG_CHUNKS=chunking.has_hot_runs
+    )
+    launch = kernel.over_warps(
         chunking.chunks * C * (2 if chunking.reads else 1),
         WARPS_PER_BLOCK * C * torch.float32.itemsize,
         shape=chunking.shape,
@@ -192,6 +198,28 @@ def _pair_matrices(
     plan.launch(launch)
     _invert(plan, chunking, out.X, out.x_overflows)
     return out
+
+
+def _collapse_hot_runs(
+    plan: PlanBuilder, chunking: Chunking, tokens: TensorSpec, sorted: SortedEntries, runs: Runs
+) -> TensorSpec:
+    """Shortens `runs.updates`, and returns the hot runs' weights."""
+    C = chunking.shape.C
+    hot_weights = chunking.empty(plan, chunking.operand, chunking.hot_rows, C)
+    launch = chunking.kernel("prepare/collapse_hot_runs", Operand=chunking.operand).over_warps(
+        chunking.chunks * chunking.tasks,
+        WARPS_PER_BLOCK * C * torch.float32.itemsize,
+        shape=chunking.shape,
+        capacity=chunking.hot_rows,
+        tokens=tokens,
+        task_starts=sorted.task_starts,
+        updates=runs.updates,
+        update_counts=runs.update_counts,
+        hot_runs=runs.hot_runs,
+        hot_weights=hot_weights,
+    )
+    plan.launch(launch)
+    return hot_weights
 
 
 def prepare(
@@ -213,4 +241,5 @@ def prepare(
     sorted = _sort_entries(plan, chunking, packed.slots)
     runs = _scan_runs(plan, chunking, packed, sorted, sweep)
     matrices = _pair_matrices(plan, chunking, packed, sorted, runs)
-    return Prepared(sweep, chunking, packed.tokens, sorted, runs, matrices)
+    hot_weights = runs.hot_runs and _collapse_hot_runs(plan, chunking, packed.tokens, sorted, runs)
+    return Prepared(sweep, chunking, packed.tokens, sorted, runs, matrices, hot_weights)

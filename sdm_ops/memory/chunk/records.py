@@ -12,7 +12,9 @@ from ...runtime.builder import PlanBuilder
 from ...runtime.cuda_kernel import CudaKernel, cuda_kernel
 from ...runtime.spec import TensorSpec
 
-TASK_ENTRIES = 128
+TASK_ENTRIES = 64
+_MIN_HOT_CHUNK = 1024  # in a shorter one, no run is long enough to be worth a launch
+_WRITES_PER_HOT_ROW = 128  # so that there is room for every run that is longer
 
 # Each C++ record's size in 32-bit words. A test holds these to the source.
 RECORD_WORDS = {
@@ -20,12 +22,13 @@ RECORD_WORDS = {
     "TokenInfo": 5,
     "EntryWeight": 2,
     "SortedEntry": 2,
-    "Write": 4,
+    "Write": 2,
     "EarlierWrites": 4,
     "Update": 4,
     "GatherTerm": 2,
     "BackwardEntry": 4,
     "RunExtent": 4,
+    "HotRuns": 9,
 }
 
 
@@ -64,6 +67,8 @@ class Chunking:
         self.tasks = self.entries // TASK_ENTRIES
         self.groups = self.entries // 32
         self.operand = operand
+        self.has_hot_runs = shape.C >= _MIN_HOT_CHUNK
+        self.hot_rows = min(shape.C, shape.C * writes // _WRITES_PER_HOT_ROW)
 
     def kernel(self, file: str, name: str | None = None, /, **options: Any) -> CudaKernel:
         """The kernel of csrc/memory/`file`.cu, which by default has that file's name."""
@@ -119,13 +124,13 @@ class Runs(NamedTuple):
     earlier_writes: TensorSpec  # [C * E] EarlierWrites
     updates: TensorSpec  # [C * E] Update
     update_counts: TensorSpec  # [tasks] int
-    hot_update_groups: TensorSpec  # the table of hot_groups.cuh
+    hot_runs: TensorSpec | None  # HotRuns, unless chunks are short
     latest_versions: TensorSpec | None  # [S] int, where the bank must not change
     versions_per_chunk: int  # 0 where each takes the place of the last
     # Only for the backward.
     backward_entries: TensorSpec | None  # [C * E] BackwardEntry
     extents: TensorSpec | None  # [C * E] RunExtent
-    hot_entry_groups: TensorSpec | None
+    hot_entry_groups: TensorSpec | None  # the table of hot_groups.cuh
 
 
 class PairMatrices(NamedTuple):
@@ -147,3 +152,4 @@ class Prepared(NamedTuple):
     sorted: SortedEntries
     runs: Runs
     matrices: PairMatrices
+    hot_weights: TensorSpec | None  # [hot_rows, C] operand, if there are `runs.hot_runs`

@@ -5,18 +5,15 @@ Each is planned once, for chunk 0, and `relaunch` then moves it on from chunk to
 
 from typing import NamedTuple
 
-import torch
-
 from ...runtime.builder import PlanBuilder
-from ...runtime.cuda_kernel import WARPS_PER_BLOCK, relaunch
 from ...runtime.plan import Launch
-from ...runtime.sizes import ceil_div, round_up
+from ...runtime.sizes import ceil_div
 from ...runtime.spec import TensorSpec
 from ..tiles import MAX_CHUNK
-from .records import Chunking, Prepared
+from .matmul import Triangle, plan_matmul
+from .records import Prepared
 
-_MIN_HOT_CHUNK = 1024  # in a shorter one, no run is long enough to be worth a launch
-_HOT_WARPS = 4096  # which mostly find nothing to do
+_HOT_WEIGHT_BITS = 11  # as in csrc/memory/hot_runs.cuh
 
 
 class Scaled(NamedTuple):
@@ -76,65 +73,48 @@ def to_operand(
     )
 
 
-def hot_sums(plan: PlanBuilder, chunking: Chunking, width: int, vec: int) -> TensorSpec | None:
-    """Room for the sums of one chunk's hot groups, if it is long enough to have any reduced."""
-    if chunking.shape.C < _MIN_HOT_CHUNK:
-        return None
-    return plan.empty((chunking.streams, chunking.groups, round_up(width, 32 * vec)), torch.float32)
+def plan_hot_sums(
+    plan: PlanBuilder, out: TensorSpec, prepared: Prepared, u: TensorSpec, chunks: int | slice
+) -> None:
+    """What each hot run of these chunks adds to its slot. `u` is `[streams, N, C, D]`."""
+    weights, counts = prepared.hot_weights, prepared.runs.hot_runs
+    assert weights and counts
+    plan_matmul(
+        plan,
+        out,
+        weights[:, chunks],
+        u[:, chunks],
+        Triangle.NONE,
+        factor=2.0**-_HOT_WEIGHT_BITS,
+        row_counts=counts[:, chunks, 0],
+    )
 
 
-def hot_warps_per_stream(chunking: Chunking) -> int:
-    return round_up(ceil_div(_HOT_WARPS, chunking.streams), WARPS_PER_BLOCK)
-
-
-def plan_update(plan: PlanBuilder, launches: list[Launch], n: int, u: TensorSpec) -> None:
-    """Applies the writes of chunk n, whose residuals are `u [streams, C, width]`."""
-    for launch in launches:
-        plan.launch(relaunch(launch, n=n, u=u))
-
-
-def update_launches(
-    plan: PlanBuilder,
+def update_launch(
     prepared: Prepared,
     banks: TensorSpec,
     versions: TensorSpec | None,
     u_scales: TensorSpec,
     vec: int,
-) -> list[Launch]:
-    """For `plan_update`, on the columns that `banks` has."""
+) -> Launch:
+    """Applies a chunk's writes to the columns that `banks` has. It lacks `u` and `hot_sums`."""
     chunking, runs, width = prepared.chunking, prepared.runs, banks.shape[-1]
-    sums = hot_sums(plan, chunking, width, vec)
-    shared = {
-        "shape": chunking.shape,
-        "n": 0,
-        "width": width,
-        "updates": runs.updates,
-        "u": None,
-        "u_scales": u_scales,
-        "hot_groups": runs.hot_update_groups,
-        "hot_sums": sums,
-        "hot_decays": sums and plan.empty(sums.shape[:2], torch.float32),
-    }
-    launches = []
-    if sums:
-        warps = hot_warps_per_stream(chunking)
-        reduce = chunking.kernel(
-            "forward/reduce_hot_updates", pdl=True, Operand=chunking.operand, VEC=vec
-        )
-        launches.append(
-            reduce.over_warps(chunking.streams * warps, warps_per_stream=warps, **shared)
-        )
     update = chunking.kernel(
         "forward/update", pdl=True, Bank=banks.dtype, Operand=chunking.operand, VEC=vec
     )
-    launch = update.over_warps(
+    return update.over_warps(
         chunking.streams * chunking.tasks * ceil_div(width, 32 * vec),
+        shape=chunking.shape,
+        n=0,
+        width=width,
         tokens=prepared.tokens,
+        updates=runs.updates,
         task_starts=prepared.sorted.task_starts,
         update_counts=runs.update_counts,
         latest_versions=runs.latest_versions,
         banks=banks,
         versions=versions,
-        **shared,
+        u=None,
+        u_scales=u_scales,
+        hot_sums=None,
     )
-    return [*launches, launch]

@@ -15,16 +15,17 @@ from .case import Case, Workload, cold_sets, normal, relative_error
 from .timing import COLD_BYTES, Call
 
 PEER = "FlashInfer 0.7.8"
-BASELINES = ("SDPA",)
+BASELINES = ("SDPA", "SDPA as rows")
 COLUMNS = ("us", "ceiling_share", "peak_mib", "error")
 
 
 def _sdpa(
     heads: tuple[int, int], sizes: tuple[int, int], seen: list[int], queries: int, latent: bool
-) -> list[Call]:
+) -> dict[str, list[Call]]:
     """On contiguous bfloat16 keys, with no mask, as one call for each distinct length.
 
-    A GQA group's heads pass as rows of one head, so that each key is read once.
+    Neither form wins everywhere. With `enable_gqa`, a short batch's keys are split among the SMs.
+    With a GQA group's heads passed as the rows of one head, each key is read once.
     """
     (Hq, Hkv), (D, Dv) = heads, sizes
 
@@ -33,15 +34,19 @@ def _sdpa(
         for length, B in collections.Counter(seen).items():
             k = normal(B, Hkv, length, D)
             v = k[..., :Dv] if latent else normal(B, Hkv, length, Dv)
-            tensors += normal(B, Hkv, Hq // Hkv * queries, D), k, v
+            tensors += normal(B, Hq, queries, D), k, v
         return tuple(tensors)
 
-    def attend(*tensors: torch.Tensor) -> None:
+    def attend(query_heads: int, *tensors: torch.Tensor) -> None:
         for first in range(0, len(tensors), 3):
             q, k, v = tensors[first : first + 3]
-            F.scaled_dot_product_attention(q, k, v)
+            q = q.view(len(q), query_heads, -1, D)
+            F.scaled_dot_product_attention(q, k, v, enable_gqa=query_heads != Hkv)
 
-    return [partial(attend, *tensors) for tensors in cold_sets(make)]
+    # At a latent head's size, `enable_gqa` would copy the keys for each query head.
+    forms = {"SDPA as rows": Hkv} if latent else {"SDPA": Hq, "SDPA as rows": Hkv}
+    sets = cold_sets(make)
+    return {name: [partial(attend, count, *x) for x in sets] for name, count in forms.items()}
 
 
 def _decode(
@@ -85,7 +90,7 @@ def _decode(
     calls = [partial(paged_attention, *inputs, **options) for inputs in sets]
     operations = (torch.bfloat16, 2 * keys * queries * Hq * (D + Dv))
     tolerance = 2e-3 if fp8 else 4e-3
-    baselines = {"SDPA": _sdpa(heads, (D, Dv), seen, queries, latent)}
+    baselines = _sdpa(heads, (D, Dv), seen, queries, latent)
     return Workload(
         calls, errors, tolerance, least_bytes, baselines, only_reads=True, operations=operations
     )

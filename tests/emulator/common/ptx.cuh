@@ -8,7 +8,7 @@
 
 // Declared here because their C++ headers take longer to compile than a kernel does.
 extern "C" float expf(float), fabsf(float), fmaxf(float, float), fminf(float, float), fmaf(float, float, float);
-extern "C" float exp2f(float), logf(float), log2f(float), tanhf(float);
+extern "C" float exp2f(float), logf(float), log2f(float), tanhf(float), rintf(float);
 extern "C" void *malloc(size_t), abort();
 
 #define __global__

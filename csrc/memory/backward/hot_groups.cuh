@@ -1,6 +1,6 @@
-// A hot slot's run is too long for one warp. A hot group is an aligned group of 32 records in the
-// middle of a run. prepare/scan_runs.cu lists them, other warps reduce each to a partial sum, and
-// the run's own warp then takes those sums in their place.
+// A hot slot's run is too long for one warp of the reverse sweep. A hot group is an aligned group
+// of 32 entries in the middle of a run. prepare/scan_runs.cu lists them, other warps reduce each to
+// a partial sum, and the run's own warp then takes those sums in their place.
 #pragma once
 #include "memory/chunk.cuh"
 
