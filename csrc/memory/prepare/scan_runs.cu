@@ -3,6 +3,7 @@
 //
 // Macros: those of chunk.cuh.
 #include "memory/backward/hot_groups.cuh"
+#include "memory/backward/pair_gradients.cuh"
 #include "memory/hot_runs.cuh"
 
 // Appends the flagged lanes to a list whose end is `next`. Returns this lane's place in it.
@@ -15,7 +16,7 @@ inline int compact(bool flag, int& next) {
 
 // Goes back through a task's runs: where each ends, and how much a write decays until then.
 inline void find_run_ends(const Task& task, const BackwardEntry* entries, RunExtent* extents,
-                          const HotGroups& hot) {
+                          const HotGroups& hot, const LongRuns& long_runs) {
   const int lane = lane_id();
   int carry = 0;
   for (int i = task.end - 1 - lane; i + lane >= task.begin; i -= 32) {
@@ -29,6 +30,12 @@ inline void find_run_ends(const Task& task, const BackwardEntry* entries, RunExt
     if (i % 32 == 0 && !entry.starts_run && end - i > 32) {
       hot.add(i / 32);
     }
+    if (entry.starts_run && end - i > 32) {
+      const int writes = extents[end - 1].writes_end - extents[i].writes_begin;
+      if ((end - i) * writes > MAX_SHORT_RUN_PAIRS) {
+        long_runs.add(i);
+      }
+    }
     const float decay_to_end = entries[end - 1].log_decay.decay_since(entry.log_decay);
     extents[i].end = end;
     extents[i].decay_to_end = decay_to_end;
@@ -41,14 +48,14 @@ inline void find_run_ends(const Task& task, const BackwardEntry* entries, RunExt
 // If `versions_per_chunk` is 0, that is numbered by its slot, and replaces the last one. Otherwise
 // each chunk has that many rows of its own.
 //
-// `backward_entries`, `run_extents` and `hot_entry_groups` are null without a backward, and
-// `hot_runs` for short chunks.
+// `backward_entries`, `run_extents`, `hot_entry_groups` and `long_runs` are null without a
+// backward, and `hot_runs` for short chunks.
 KERNEL(128)
 scan_runs(ChunkShape shape, const TokenInfo* tokens, const EntryWeight* weights,
           const SortedEntry* sorted, const int* task_starts, Write* writes,
           EarlierWrites* earlier_writes, Update* updates, int* update_counts, int* latest_versions,
           int versions_per_chunk, BackwardEntry* backward_entries, RunExtent* run_extents,
-          HotRuns* hot_runs, int* hot_entry_groups) {
+          HotRuns* hot_runs, int* hot_entry_groups, int* long_runs) {
   const int lane = lane_id();
   const i64 chunk = global_warp_id() / shape.tasks();
   const i64 offset = chunk * shape.entries();
@@ -114,5 +121,5 @@ scan_runs(ChunkShape shape, const TokenInfo* tokens, const EntryWeight* weights,
   }
   __syncwarp();
   find_run_ends(task, backward_entries + offset, run_extents + offset,
-                HotGroups(hot_entry_groups, shape, chunk));
+                HotGroups(hot_entry_groups, shape, chunk), LongRuns(long_runs, shape, chunk));
 }

@@ -32,6 +32,8 @@ from .stages import (
 )
 
 _HOT_WARPS = 4096  # which mostly find nothing to do
+_LONG_RUN_WARPS = 8  # in a block
+_TOKENS_PER_LONG_RUN_BLOCK = 8  # so that few chunks' dA and dB are in use at once, and stay in L2
 
 
 class _State(NamedTuple):
@@ -289,6 +291,33 @@ def _pair_gradients(plan: PlanBuilder, state: _State, dv_scales: TensorSpec) -> 
     return d_pairs
 
 
+def _long_run_gradients(plan: PlanBuilder, prepared: Prepared, d_pairs: TensorSpec) -> TensorSpec:
+    """The PairSums of the entries in long runs. The others' are left uninitialised."""
+    chunking, runs, C = prepared.chunking, prepared.runs, prepared.chunking.shape.C
+    pair_sums = chunking.empty(plan, torch.float32, chunking.entries, 2)
+    blocks_per_chunk = C // _TOKENS_PER_LONG_RUN_BLOCK
+    kernel = chunking.kernel(
+        "backward/long_run_gradients",
+        threads=32 * _LONG_RUN_WARPS,
+        Operand=chunking.operand,
+        WARPS=_LONG_RUN_WARPS,
+    )
+    launch = kernel(
+        chunking.chunks * blocks_per_chunk,
+        _LONG_RUN_WARPS * C * torch.float32.itemsize,
+        shape=chunking.shape,
+        blocks_per_chunk=blocks_per_chunk,
+        long_runs=runs.long_runs,
+        entries=runs.backward_entries,
+        run_extents=runs.extents,
+        writes=runs.writes,
+        d_pairs=d_pairs,
+        pair_sums=pair_sums,
+    )
+    plan.launch(launch)
+    return pair_sums
+
+
 def _entry_gradients(
     plan: PlanBuilder, out: Gradients[TensorSpec], state: _State, d_pairs: TensorSpec
 ) -> None:
@@ -306,9 +335,7 @@ def _entry_gradients(
         "entries": runs.backward_entries,
         "decay_terms": chunking.empty(plan, torch.float32, chunking.entries, 2),
     }
-    kernel = functools.partial(
-        chunking.kernel, "backward/entry_gradients", Operand=chunking.operand
-    )
+    kernel = functools.partial(chunking.kernel, "backward/entry_gradients")
     launch = kernel("weight_gradients").over_threads(
         chunking.chunks * chunking.entries,
         tokens=prepared.tokens,
@@ -317,6 +344,7 @@ def _entry_gradients(
         start_dots=state.start_dots,
         end_dots=state.end_dots,
         d_pairs=d_pairs,
+        pair_sums=_long_run_gradients(plan, prepared, d_pairs),
         d_weights=d_weights,
         d_betas=d_betas,
         **shared,

@@ -104,6 +104,7 @@ def _empty_runs(plan: PlanBuilder, chunking: Chunking, sweep: Sweep) -> Runs:
         backward_entries=chunking.table(plan, "BackwardEntry", entries) if backward else None,
         extents=chunking.table(plan, "RunExtent", entries) if backward else None,
         hot_entry_groups=chunking.zeros(plan, torch.int32, hot_table) if backward else None,
+        long_runs=chunking.zeros(plan, torch.int32, 1 + chunking.groups) if backward else None,
     )
 
 
@@ -132,6 +133,7 @@ def _scan_runs(
         run_extents=runs.extents,
         hot_runs=runs.hot_runs,
         hot_entry_groups=runs.hot_entry_groups,
+        long_runs=runs.long_runs,
     )
     plan.launch(launch)
     if runs.latest_versions:

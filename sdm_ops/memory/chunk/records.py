@@ -131,6 +131,7 @@ class Runs(NamedTuple):
     backward_entries: TensorSpec | None  # [C * E] BackwardEntry
     extents: TensorSpec | None  # [C * E] RunExtent
     hot_entry_groups: TensorSpec | None  # the table of hot_groups.cuh
+    long_runs: TensorSpec | None  # that of pair_gradients.cuh
 
 
 class PairMatrices(NamedTuple):

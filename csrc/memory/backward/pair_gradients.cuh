@@ -1,0 +1,39 @@
+// Two entries of a run, of which the earlier is a write, are a pair. The gradients of A and B at
+// their two tokens reach the weights of both.
+#pragma once
+#include "memory/chunk.cuh"
+
+// One chunk's dA and dB.
+struct PairGradients {
+  const Strided<const float, 1>& d_pairs;
+  i64 chunk;
+  int C;
+
+  const float* row_of(const BackwardEntry& entry) const {
+    return d_pairs.at(entry.is_read) + (chunk * C + entry.token) * C;
+  }
+};
+
+// What a sorted entry's pairs add to the gradients of its weight, as it retrieves from earlier
+// writes, and of its beta * k, as later entries retrieve from it.
+struct alignas(8) PairSums {
+  float from_earlier, from_later;
+};
+
+// A run is long if its entries times its writes pass this. It then has more than 32 entries.
+constexpr int MAX_SHORT_RUN_PAIRS = 48 * 48;
+
+// long_run_gradients.cu leaves this as the RunExtent::end of each entry that it has summed.
+constexpr int ALREADY_SUMMED = -1;
+
+// One chunk's long runs: how many there are, and their first entries in no order.
+struct LongRuns {
+  int* table;
+
+  LongRuns(int* tables, const ChunkShape& shape, i64 chunk)
+      : table(tables + chunk * (1 + shape.groups())) {}
+
+  int& count() const { return table[0]; }
+  int& listed(int i) const { return table[1 + i]; }
+  void add(int begin) const { listed(atomicAdd(&count(), 1)) = begin; }
+};
