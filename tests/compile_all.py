@@ -1,9 +1,11 @@
 """Compiles the plans of every example's variants, which reach every kernel, for one architecture.
 
 Run as `python -m tests.compile_all sm_90`: Triton cannot both compile and interpret in one
-process. Prints one JSON record for each kernel. `--quick` leaves out the examples' other sizes.
+process. Prints one JSON record for each kernel. `--quick` leaves out the examples' other sizes, and
+`--few` builds only the first two forms of each kernel.
 """
 
+import collections
 import functools
 import json
 import sys
@@ -24,10 +26,18 @@ def plans(example, card, quick):
         yield from (plan for _, plan in planned)
 
 
-def main(arch, quick):
-    card = KNOWN_CARDS[arch]
+def main(arch, quick, few):
+    card, forms = KNOWN_CARDS[arch], collections.defaultdict(set)
+
+    def is_wanted(launch):
+        built = forms[launch.kernel.name]
+        if not few or len(built) < 2:
+            built.add(launch.kernel)
+        return launch.kernel in built
+
     for example in EXAMPLES.values():
-        for report in reports(plans(example, card, quick), card):
+        launches = (launch for plan in plans(example, card, quick) for launch in plan.launches())
+        for report in reports(filter(is_wanted, launches), card):
             kernel = report.kernel
             facts = report._asdict() | {"op": example.op, "language": report.language}
             facts |= {"name": kernel.name, "config": kernel.config, "threads": kernel.threads}
@@ -38,4 +48,4 @@ def main(arch, quick):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], "--quick" in sys.argv)
+    main(sys.argv[1], "--quick" in sys.argv, "--few" in sys.argv)

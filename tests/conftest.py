@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # for the workers, whose NumPy threads would fight
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

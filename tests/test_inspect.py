@@ -15,12 +15,18 @@ from .test_cli import main, refusal
 # The matrix instruction that Triton's products and the FP8 products should take.
 INSTRUCTIONS = {"sm_90": "wgmma", "sm_100": "tcgen05", "sm_103": "tcgen05"}
 
+# Hopper has paths of its own, and no card has less shared memory than sm_89. Those that build few
+# forms differ little from the architecture before them.
+BREADTH = {"sm_89": [], "sm_90": []} | dict.fromkeys(
+    ("sm_86", "sm_103", "sm_121"), ("--quick", "--few")
+)
+
 
 @pytest.mark.parametrize("arch", KNOWN_CARDS)
 def test_every_kernel_builds_and_fits(arch):
-    # Hopper has paths of its own, and no card has less shared memory than sm_89.
-    all_sizes = arch in ("sm_89", "sm_90") or settings.default == settings.get_profile("thorough")
-    records = python("-m", "tests.compile_all", arch, *[] if all_sizes else ["--quick"])
+    thorough = settings.default == settings.get_profile("thorough")
+    flags = [] if thorough else BREADTH.get(arch, ["--quick"])
+    records = python("-m", "tests.compile_all", arch, *flags)
     kernels = [json.loads(line) for line in records.splitlines()]
     sources = "".join(SOURCES.values())
     absent = {"empty"} if arch == "sm_90" else {"empty", "fp8_gemm"}

@@ -31,6 +31,13 @@ def operand_dtype(values: torch.dtype) -> torch.dtype:
     return torch.float32 if values == torch.float32 else torch.float16
 
 
+def matmul_tile(operand: torch.dtype, outputs: int, columns: int) -> tuple[int, int, int]:
+    """A dense product's square tile, its depth and its stages. Small ones fill more SMs."""
+    if operand != torch.float32 and outputs > 128**3 and columns >= 128:
+        return 128, 64, 3
+    return 64, 128 // operand.itemsize, 4
+
+
 def vector_width(bank: TensorSpec, lanes: int = 32) -> int:
     """The columns that a lane moves at once: all that alignment allows, with work for `lanes`."""
     return min(

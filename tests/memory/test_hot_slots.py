@@ -45,6 +45,7 @@ def test_training(kernels, offsets, decay, dtype):
     check_scan(kernels.device, bank, x, offsets, return_bank=dtype is BF16)
 
 
+@pytest.mark.real_tiles
 def test_more_long_runs_than_there_are_dense_rows(kernels):
     x = make_tokens(1, 512, 1, 400, 8, 32, 1, skew=0.5, per_write=True)
     writes = x["k_idx"].flatten().bincount()

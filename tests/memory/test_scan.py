@@ -127,6 +127,7 @@ def test_packed_documents(backend, types, shape, options, data):
         pytest.param((1, 140, 1, 64, 600, 8, 8), id="several slabs"),
     ],
 )
+@pytest.mark.real_tiles
 def test_larger_shapes(backend, shape):
     check_scan(backend.device, make_bank(*shape[2:5]), make_tokens(*shape, skew=2))
 
@@ -172,6 +173,7 @@ def test_slow_decay_after_strong_decay_keeps_its_digits(backend):
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1e12])
+@pytest.mark.real_tiles
 def test_values_far_outside_the_range_of_float16(backend, scale):
     x = make_tokens(1, 200, 1, 50, 16, 8, 8, torch.bfloat16)
     x["v"], x["q"] = x["v"] * scale, x["q"] / scale

@@ -2,13 +2,13 @@
 
 import enum
 
-import torch
 import triton.language as tl
 
 from ...runtime.builder import PlanBuilder
 from ...runtime.sizes import ceil_div
 from ...runtime.spec import TensorSpec
 from ...runtime.triton_kernel import triton_kernel
+from .. import tiles
 
 
 class Triangle(enum.IntEnum):
@@ -115,10 +115,7 @@ def plan_matmul(
     missing = 5 - len(out.shape)
     outer, middle, inner, M, N = (1,) * missing + out.shape
     batches = outer * middle * inner
-    if a.dtype != torch.float32 and batches * M * N > 128**3 and N >= 128:
-        block, block_k, stages = 128, 64, 3
-    else:
-        block, block_k, stages = 64, 128 // a.itemsize, 4
+    block, block_k, stages = tiles.matmul_tile(a.dtype, batches * M * N, N)
     launch = triangular_matmul(
         batches * ceil_div(M, block) * ceil_div(N, block),
         warps=4,

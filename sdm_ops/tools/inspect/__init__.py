@@ -43,7 +43,8 @@ def describe(report: KernelReport, card: Card) -> str:
 def run(op: str, card: Card, options: dict[str, Any], show_plans: bool = False) -> bool:
     """Prints each kernel, or each plan. Returns whether all of the kernels fit."""
     plans = plans_of(lambda: EXAMPLES[op].run(Draw("meta"), **options), card)
-    kernels = [] if show_plans else reports((plan for _, plan in plans), card)
+    launches = (launch for _, plan in plans for launch in plan.launches())
+    kernels = [] if show_plans else reports(launches, card)
     given = " ".join(f"{name}={value}" for name, value in options.items() if value is not None)
     print(f"{op} on sm_{card.capability} with {card.sms} SMs: {given.replace('torch.', '')}")
     for name, plan in plans if show_plans else ():

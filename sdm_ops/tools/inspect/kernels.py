@@ -1,4 +1,4 @@
-"""Compiles the kernels of some plans, and reads what they use."""
+"""Compiles the kernels of some launches, and reads what they use."""
 
 import collections
 import re
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...runtime.cache import Binary
 from ...runtime.cuda_kernel import CudaKernel
 from ...runtime.device import Card
-from ...runtime.plan import Kernel, Plan
+from ...runtime.plan import Kernel, Launch
 from . import listings
 from .listings import MatrixProduct
 
@@ -45,8 +45,7 @@ def _report(kernel: Kernel, card: Card, launch_shared_bytes: int, launches: int)
     return KernelReport(kernel, binary, launches, registers, stack, shared_bytes, warnings)
 
 
-def reports(plans: Iterable[Plan], card: Card) -> list[KernelReport]:
+def reports(launches: Iterable[Launch], card: Card) -> list[KernelReport]:
     """For the distinct kernels, in order of first use."""
-    launches = (launch for plan in plans for launch in plan.launches())
     counts = collections.Counter((launch.kernel, launch.shared_bytes) for launch in launches)
     return [_report(kernel, card, shared, count) for (kernel, shared), count in counts.items()]
