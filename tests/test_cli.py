@@ -28,6 +28,7 @@ def refusal(capsys, *arguments):
     return capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_demo_learns_a_file_and_continues_it(tmp_path, capsys):
     (path := tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
     assert main(["demo", str(path), "--steps", "120"]) == 0

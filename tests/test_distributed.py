@@ -4,9 +4,12 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from .processes import ROOT
 
 
+@pytest.mark.slow
 def test_two_ranks_give_what_one_process_gives(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("TRITON_INTERPRET", "1")

@@ -91,6 +91,7 @@ def test_a_step_compiles_under_a_default_device(device, ragged):
 
 
 @pytest.mark.parametrize("training", [False, True])
+@pytest.mark.slow
 def test_a_layer_takes_a_token_count_that_depends_on_data(model, device, training):
     model.train(training)
 
@@ -140,6 +141,7 @@ def test_a_layer_has_the_same_gradients_under_torch_func(model, device):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_an_aot_inductor_package_of_every_op_loads_and_runs(device, tmp_path):
     contracts = list({c.op: c for c in CONTRACTS.values() if not c.live}.values())
     gemm = CONTRACTS["gemm"]

@@ -92,6 +92,7 @@ def check_fp8(stock, folder):
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_model_is_right_or_refused(model_type, tmp_path):
     try:
         expected = logits(stock := build(model_type))

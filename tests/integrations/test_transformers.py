@@ -195,6 +195,7 @@ def test_layers_of_other_sizes_are_left():
     ]
 
 
+@pytest.mark.slow
 def test_real_weights_generate_the_same_tokens_and_survive_fp8():
     try:
         tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
