@@ -5,7 +5,6 @@ keeping each version of a row, and then sweeps the chunks in reverse. Dot produc
 up over the slabs. The pairs within a chunk need only dy, dv and u, once, at the end.
 """
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -335,8 +334,8 @@ def _entry_gradients(
         "entries": runs.backward_entries,
         "decay_terms": chunking.empty(plan, torch.float32, chunking.entries, 2),
     }
-    kernel = functools.partial(chunking.kernel, "backward/entry_gradients")
-    launch = kernel("weight_gradients").over_threads(
+    pair_sums = _long_run_gradients(plan, prepared, d_pairs)
+    launch = chunking.kernel("backward/entry_gradients", "weight_gradients").over_threads(
         chunking.chunks * chunking.entries,
         tokens=prepared.tokens,
         run_extents=runs.extents,
@@ -344,13 +343,13 @@ def _entry_gradients(
         start_dots=state.start_dots,
         end_dots=state.end_dots,
         d_pairs=d_pairs,
-        pair_sums=_long_run_gradients(plan, prepared, d_pairs),
+        pair_sums=pair_sums,
         d_weights=d_weights,
         d_betas=d_betas,
         **shared,
     )
     plan.launch(launch)
-    decays = kernel("decay_gradients")
+    decays = chunking.kernel("backward/entry_gradients", "decay_gradients")
     plan.launch(decays.over_warps(chunking.chunks * chunking.tasks, d_decays=d_decays, **shared))
 
     d_weights, d_betas, d_decays = (
