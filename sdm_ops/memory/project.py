@@ -22,7 +22,9 @@ def fused_projection(  # type: ignore[no-untyped-def]
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """A program owns BLOCK_M tokens by BLOCK_N columns. Bound by the latency of the weights."""
-    tiles_across: tl.constexpr = FIRST_COLUMNS[len(weights)] // BLOCK_N
+    # `out` is contiguous. Given a constant here, the compiler drops the masks and unrolls the loop
+    # over K, which doubles the code that a short launch must fetch.
+    tiles_across = out_stride // BLOCK_N
     column = tl.program_id(0) % tiles_across * BLOCK_N
     tile_row = tl.program_id(0) // tiles_across
 
