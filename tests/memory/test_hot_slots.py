@@ -83,6 +83,15 @@ def test_a_request_does_not_reach_its_neighbours(kernels, name, factor):
     assert_same_bits(harmed_after[1:], after[1:])
 
 
+def test_a_write_that_overflows_is_not_dropped_from_its_hot_slot(kernels):
+    x, device = make_tokens(1, 512, 1, 1, 8, 1, 1, BF16), kernels.device
+    x["k"][0, :, 0, 0] = 0.5
+    x["k"][0, -1, 0, 0] = 2e4
+    pool = torch.zeros(1, 1, 1, 8, device=device)
+    sdm_ops.memory_write(pool, on(device, [0]), **writes_of(x, device))
+    assert pool.isnan().all()
+
+
 @pytest.mark.gpu
 def test_the_order_of_the_dense_rows_changes_no_bit():
     x = make_tokens(2, 4096, 2, 4096, 64, 32, 32, BF16, skew=2)

@@ -108,6 +108,8 @@ def plan_sweep(
         plan_matmul(plan, residuals, X, rhs_operand, Triangle.LOWER_A, overflows=u.scales[:, n])
         if prepared.sweep is Sweep.IN_PLACE or n + 1 < N:
             if hot_sums:
+                # A hot run takes the scale of one token, which must show an overflow of any.
+                sequence_scales(plan, prepared, u.scales, out=u.scales)
                 plan_hot_sums(plan, hot_sums, prepared, u.values, n)
             plan.launch(relaunch(update, n=n, u=residuals, hot_sums=hot_sums))
     if y:
