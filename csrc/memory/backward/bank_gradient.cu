@@ -168,7 +168,7 @@ bank_gradient(ChunkShape shape, int n, int width, const TokenInfo* tokens,
   pdl_wait_then_launch();
   const Task task(task_starts, shape, chunk, task_index);
   const HotGroups hot(hot_groups, shape, chunk);
-  const bool any_hot = hot_sums && hot.count();
+  const bool any_hot = hot_sums && hot.list.count();
 
   const auto step_of = [&](int i, float& scale) {
     const BackwardEntry entry = entries[i];
@@ -213,7 +213,7 @@ bank_gradient(ChunkShape shape, int n, int width, const TokenInfo* tokens,
   for (int top = task.end - 1, bottom; top >= task.begin; top = bottom - 1) {
     bottom = max(top - 31, task.begin);
     if (any_hot) {
-      if (const int groups = hot.consecutive(top / 32, -1, task.begin / 32)) {
+      if (const int groups = hot.consecutive(top / 32, task.begin / 32)) {
         UNROLL_BY(4)
         for (int j = 0; j < groups; j++) {
           const HotSum<VEC> part =

@@ -2,28 +2,26 @@
 // of 32 entries in the middle of a run. prepare/scan_runs.cu lists them, other warps reduce each to
 // a partial sum, and the run's own warp then takes those sums in their place.
 #pragma once
+#include "memory/backward/work_list.cuh"
 #include "memory/chunk.cuh"
 
-// One chunk's table: how many there are, their numbers in no order, and a flag for every group.
+// One chunk's table: the list of their numbers, and then a flag for every group.
 struct HotGroups {
-  int* table;
+  WorkList list;
+  int* is_hot;
 
   HotGroups(int* tables, const ChunkShape& shape, i64 chunk)
-      : table(tables + chunk * (1 + 2 * shape.groups())) {}
-
-  int& count() const { return table[0]; }
-  int& listed(int i) const { return table[1 + 2 * i]; }
-  int& is_hot(int group) const { return table[2 + 2 * group]; }
+      : list{tables + chunk * (1 + 2 * shape.groups())}, is_hot(list.words + 1 + shape.groups()) {}
 
   void add(int group) const {
-    listed(atomicAdd(&count(), 1)) = group;
-    is_hot(group) = 1;
+    list.add(group);
+    is_hot[group] = 1;
   }
 
-  // How many hot groups, up to 32, follow each other from `group` to `last`, in direction `step`.
-  int consecutive(int group, int step, int last) const {
-    const int own = group + lane_id() * step;
-    const unsigned others = ballot((own - last) * step > 0 || !is_hot(own));
+  // How many hot groups, up to 32, follow each other from `top` down to `bottom`.
+  int consecutive(int top, int bottom) const {
+    const int own = top - lane_id();
+    const unsigned others = ballot(own < bottom || !is_hot[own]);
     return others ? __ffs(others) - 1 : 32;
   }
 };

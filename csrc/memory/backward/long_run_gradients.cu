@@ -37,7 +37,7 @@ inline float add_tile(float (&row_sums)[ROWS], const Row (&rows)[ROWS], Write wr
 }
 
 // Lane r gives row r. Returns the sum of row ReduceScatter<ROWS, 1>::first().
-inline float add_rows(float* column_sums, const Row& own, const Write* writes) {
+inline float sum_row_pairs(float* column_sums, const Row& own, const Write* writes) {
   Row rows[ROWS];
   UNROLL
   for (int r = 0; r < ROWS; r++) {
@@ -68,7 +68,7 @@ long_run_gradients(ChunkShape shape, int blocks_per_chunk, int* long_runs,
   const int lane = lane_id();
   const int warp = threadIdx.x / 32;
   const i64 chunk = blockIdx.x / blocks_per_chunk;
-  const LongRuns runs(long_runs, shape, chunk);
+  const WorkList runs = long_runs_of(long_runs, shape, chunk);
   const PairGradients pairs = {d_pairs, chunk, shape.C};
   entries += chunk * shape.entries();
   run_extents += chunk * shape.entries();
@@ -77,7 +77,7 @@ long_run_gradients(ChunkShape shape, int blocks_per_chunk, int* long_runs,
   float* column_sums = (float*)dynamic_shared;
 
   for (int job = blockIdx.x % blocks_per_chunk; job < runs.count(); job += blocks_per_chunk) {
-    const int begin = runs.listed(job);
+    const int begin = runs[job];
     const RunExtent run = run_extents[begin];
     const auto writes_before = [&](int i) { return run_extents[i].writes_end - run.writes_begin; };
     const int columns = writes_before(run.end - 1);
@@ -90,7 +90,7 @@ long_run_gradients(ChunkShape shape, int blocks_per_chunk, int* long_runs,
       const BackwardEntry entry = entries[min(i, run.end - 1)];
       const Row own = {pairs.row_of(entry), entry.weight, i < run.end ? writes_before(i) : 0,
                        entry.log_decay};
-      const float sum = add_rows(column_sums + warp * shape.C, own, writes + run.writes_begin);
+      const float sum = sum_row_pairs(column_sums + warp * shape.C, own, writes + run.writes_begin);
       const int summed = top + ReduceScatter<ROWS, 1>::first();
       if (lane % (32 / ROWS) == 0 && summed < run.end) {
         pair_sums[summed].from_earlier = sum;

@@ -1,6 +1,7 @@
 // Two entries of a run, of which the earlier is a write, are a pair. The gradients of A and B at
 // their two tokens reach the weights of both.
 #pragma once
+#include "memory/backward/work_list.cuh"
 #include "memory/chunk.cuh"
 
 // One chunk's dA and dB.
@@ -26,14 +27,7 @@ constexpr int MAX_SHORT_RUN_PAIRS = 48 * 48;
 // long_run_gradients.cu leaves this as the RunExtent::end of each entry that it has summed.
 constexpr int ALREADY_SUMMED = -1;
 
-// One chunk's long runs: how many there are, and their first entries in no order.
-struct LongRuns {
-  int* table;
-
-  LongRuns(int* tables, const ChunkShape& shape, i64 chunk)
-      : table(tables + chunk * (1 + shape.groups())) {}
-
-  int& count() const { return table[0]; }
-  int& listed(int i) const { return table[1 + i]; }
-  void add(int begin) const { listed(atomicAdd(&count(), 1)) = begin; }
-};
+// The first entries of one chunk's long runs.
+inline WorkList long_runs_of(int* tables, const ChunkShape& shape, i64 chunk) {
+  return {tables + chunk * (1 + shape.groups())};
+}

@@ -19,9 +19,9 @@ reduce_hot_gradients(ChunkShape shape, int n, int width, int warps_per_stream,
   const int column = lane * VEC;
   const i64 stream = global_warp_id() / warps_per_stream;
   const i64 chunk = stream * shape.N + n;
-  const HotGroups hot(hot_groups, shape, chunk);
+  const WorkList hot = HotGroups(hot_groups, shape, chunk).list;
   for (int job = global_warp_id() % warps_per_stream; job < hot.count(); job += warps_per_stream) {
-    const int group = hot.listed(job);
+    const int group = hot[job];
     const i64 first = chunk * shape.entries() + group * 32;
     const BackwardEntry entry = entries[first + lane];
     const TokenInfo token = tokens[chunk * shape.C + entry.token];

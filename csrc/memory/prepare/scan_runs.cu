@@ -16,7 +16,7 @@ inline int compact(bool flag, int& next) {
 
 // Goes back through a task's runs: where each ends, and how much a write decays until then.
 inline void find_run_ends(const Task& task, const BackwardEntry* entries, RunExtent* extents,
-                          const HotGroups& hot, const LongRuns& long_runs) {
+                          const HotGroups& hot, const WorkList& long_runs) {
   const int lane = lane_id();
   int carry = 0;
   for (int i = task.end - 1 - lane; i + lane >= task.begin; i -= 32) {
@@ -121,5 +121,5 @@ scan_runs(ChunkShape shape, const TokenInfo* tokens, const EntryWeight* weights,
   }
   __syncwarp();
   find_run_ends(task, backward_entries + offset, run_extents + offset,
-                HotGroups(hot_entry_groups, shape, chunk), LongRuns(long_runs, shape, chunk));
+                HotGroups(hot_entry_groups, shape, chunk), long_runs_of(long_runs, shape, chunk));
 }
