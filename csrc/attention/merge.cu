@@ -1,5 +1,5 @@
 // Merges partial attention results by their log-sum-exps, in a fixed order: the second kernel of
-// split-KV decoding, and `merge_attention`.
+// split-KV attention, and `merge_attention`.
 //
 // A row is one head of one token. Its warps take `lanes` * VEC columns at a time, and each group of
 // `lanes` lanes in a warp takes some of the parts.
@@ -92,29 +92,34 @@ inline void merge_columns(const Strided<const Part, 3>& parts, const Strided<con
   }
 }
 
-// Without `token_splits`, every token has all `count` parts.
+// Without `token_splits`, every token has all `count` parts. `listed` may hold how many tokens are
+// to be merged, and then which, in the order of `token_splits`.
 KERNEL(128)
 merge_attention(Strided<const Part, 3> parts, Strided<const float, 3> lses,
-                const Splits* token_splits, Strided<Result, 2> out, Strided<float, 2> lse,
-                int count, int tokens, int heads, int size, int lanes, unsigned warps_per_row) {
-  const unsigned row = global_warp_id() / warps_per_row;
-  const unsigned token = row / heads;
-  const unsigned head = row % heads;
+                const Splits* token_splits, const int* listed, Strided<Result, 2> out,
+                Strided<float, 2> lse, int count, int tokens, int heads, int size, int lanes,
+                unsigned warps_per_row) {
+  const int start = global_warp_id() % warps_per_row * lanes * VEC;
+  const unsigned rows_at_once = gridDim.x * WARPS_PER_BLOCK / warps_per_row;
+  unsigned row = global_warp_id() / warps_per_row;
+  unsigned index = row / heads;
   pdl_launch_dependents();
   pdl_wait();
-  if (token >= tokens) {
-    return;
-  }
-  const Splits splits = token_splits ? token_splits[token] : Splits{0, count};
-  if (token_splits && splits.count == 1) {
-    return;
-  }
+  const int end = row >= rows_at_once ? 0 : listed ? listed[0] : tokens;
 
-  const int start = global_warp_id() % warps_per_row * lanes * VEC;
   NO_UNROLL
-  for (int first = start; first < size; first += warps_per_row * lanes * VEC) {
-    const int column = first + lane_id() % lanes * VEC;
-    merge_columns(parts, lses, splits, token, head, column, size, lanes, out.at(token, head),
-                  lse.at(token, head));
+  for (; index < end; row += rows_at_once, index = row / heads) {
+    const unsigned token = listed ? listed[1 + index] : index;
+    const unsigned head = row - index * heads;
+    const Splits splits = token_splits ? token_splits[index] : Splits{0, count};
+    if (token_splits && splits.count == 1) {
+      continue;
+    }
+    NO_UNROLL
+    for (int first = start; first < size; first += warps_per_row * lanes * VEC) {
+      const int column = first + lane_id() % lanes * VEC;
+      merge_columns(parts, lses, splits, token, head, column, size, lanes, out.at(token, head),
+                    lse.at(token, head));
+    }
   }
 }

@@ -1,8 +1,8 @@
-// What decode.cu passes to merge.cu.
+// What the attention kernels pass to those that merge.
 #pragma once
 
-// The workers that hold partial results for a token. With a count of 1 its keys were not split, and
-// its result is already written.
+// The parts that hold a token's partial results. With a count of 1 its keys were not split, and its
+// result is already written.
 struct alignas(8) Splits {
   int first, count;
 };

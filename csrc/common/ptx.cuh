@@ -32,6 +32,11 @@ inline float fast_exp2(float x) {
   return x;
 }
 
+inline float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 inline float max_keeping_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

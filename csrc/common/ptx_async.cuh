@@ -20,6 +20,14 @@ void cp_async(void* to, const void* from, bool predicate) {
   }
 }
 
+inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Returns once all but the latest PENDING of this thread's committed groups have landed.
+template <int PENDING>
+void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
 inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 #if __CUDA_ARCH__ >= 900

@@ -77,12 +77,18 @@ inline unsigned wgmma_descriptor(const void* start) {
 #define OPERANDS_N32(X) OPERANDS_N16(X) EIGHT(X, 11, 12, 13, 14, 15, 16, 17, 18)
 #define OPERANDS_N64(X) OPERANDS_N32(X)                                                     \
   EIGHT(X, 19, 20, 21, 22, 23, 24, 25, 26) EIGHT(X, 27, 28, 29, 30, 31, 32, 33, 34)
-#define OPERANDS_N128(X) OPERANDS_N64(X)                                                    \
-  EIGHT(X, 35, 36, 37, 38, 39, 40, 41, 42) EIGHT(X, 43, 44, 45, 46, 47, 48, 49, 50)         \
+#define OPERANDS_N80(X) OPERANDS_N64(X) EIGHT(X, 35, 36, 37, 38, 39, 40, 41, 42)
+#define OPERANDS_N96(X) OPERANDS_N80(X) EIGHT(X, 43, 44, 45, 46, 47, 48, 49, 50)
+#define OPERANDS_N128(X) OPERANDS_N96(X)                                                    \
   EIGHT(X, 51, 52, 53, 54, 55, 56, 57, 58) EIGHT(X, 59, 60, 61, 62, 63, 64, 65, 66)
 #define OPERANDS_N192(X) OPERANDS_N128(X)                                                   \
   EIGHT(X, 67, 68, 69, 70, 71, 72, 73, 74) EIGHT(X, 75, 76, 77, 78, 79, 80, 81, 82)         \
   EIGHT(X, 83, 84, 85, 86, 87, 88, 89, 90) EIGHT(X, 91, 92, 93, 94, 95, 96, 97, 98)
+#define OPERANDS_N256(X) OPERANDS_N192(X)                                                   \
+  EIGHT(X, 99, 100, 101, 102, 103, 104, 105, 106)                                           \
+  EIGHT(X, 107, 108, 109, 110, 111, 112, 113, 114)                                          \
+  EIGHT(X, 115, 116, 117, 118, 119, 120, 121, 122)                                          \
+  EIGHT(X, 123, 124, 125, 126, 127, 128, 129, 130)
 #define OPERAND_NAME(i) ",%" #i
 #define OPERAND_CONSTRAINT(i) , "+f"(d[i - 3])
 
@@ -118,8 +124,41 @@ DEFINE_WGMMA(8)
 DEFINE_WGMMA(16)
 DEFINE_WGMMA(32)
 DEFINE_WGMMA(64)
+DEFINE_WGMMA(80)
+DEFINE_WGMMA(96)
 DEFINE_WGMMA(128)
 DEFINE_WGMMA(192)
+
+// The same for 16-bit types, with `a` in registers, as mma.sync has it for each warp. They must not
+// change until wgmma_wait. They are the operands after the accumulator, and operand 0 is unused.
+#define WGMMA_RS_ASM(N, a_operands, types, transpose)                                       \
+  asm volatile("{.reg .pred p; .reg .b64 b; setp.ne.s32 p, %2, 0;"                          \
+               "mov.b64 b, {%1, " DESCRIPTOR_HIGH "};"                                      \
+               "wgmma.mma_async.sync.aligned.m64n" #N types                                 \
+               " {%3" OPERANDS_N##N(OPERAND_NAME) "}, " a_operands ", b, p, 1, 1" transpose ";}"\
+               : "=r"(unused), "+r"(b), "+r"(accumulate), "+f"(d[0])                        \
+                 OPERANDS_N##N(OPERAND_CONSTRAINT)                                          \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
+#define WGMMA_RS(N, a_operands, types)                                                      \
+  if constexpr (TRANSPOSE_B) WGMMA_RS_ASM(N, a_operands, types, ", 1");                     \
+  else WGMMA_RS_ASM(N, a_operands, types, ", 0")
+#define DEFINE_WGMMA_FROM_REGISTERS(N, a_operands)                                          \
+  template <class T, bool TRANSPOSE_B>                                                      \
+  void wgmma_from_registers(float (&d)[N / 2], const unsigned (&a)[4], unsigned b,          \
+                            int accumulate = 1) {                                           \
+    unsigned unused;                                                                        \
+    if constexpr (is_same<T, f16>) {                                                        \
+      WGMMA_RS(N, a_operands, "k16.f32.f16.f16");                                           \
+    } else {                                                                                \
+      WGMMA_RS(N, a_operands, "k16.f32.bf16.bf16");                                         \
+    }                                                                                       \
+  }
+DEFINE_WGMMA_FROM_REGISTERS(64, "{%35,%36,%37,%38}")
+DEFINE_WGMMA_FROM_REGISTERS(80, "{%43,%44,%45,%46}")
+DEFINE_WGMMA_FROM_REGISTERS(96, "{%51,%52,%53,%54}")
+DEFINE_WGMMA_FROM_REGISTERS(128, "{%67,%68,%69,%70}")
+DEFINE_WGMMA_FROM_REGISTERS(192, "{%99,%100,%101,%102}")
+DEFINE_WGMMA_FROM_REGISTERS(256, "{%131,%132,%133,%134}")
 // clang-format on
 
 // A batch of wgmma stands between wgmma_fence and wgmma_commit. Its accumulators need

@@ -16,13 +16,18 @@ def plan_merge(
     parts: TensorSpec,
     lses: TensorSpec,
     splits: TensorSpec | None = None,
+    listed: TensorSpec | None = None,
     lanes: int = 32,
 ) -> None:
-    """`splits` says which parts each token has. Each group of `lanes` lanes takes some of them."""
+    """`splits` says which parts each token has, or each of those that are `listed`.
+
+    Each group of `lanes` lanes takes some of the parts.
+    """
     count, tokens, heads, size = parts.shape
     parts = plan.unit_stride(parts)
     vec = min(parts.alignment() // parts.itemsize, out.alignment() // out.itemsize)
     warps_per_row = max(1, min(ceil_div(size, lanes * vec), _MAX_WARPS // (tokens * heads)))
+    warps = tokens * heads * warps_per_row
     merge = cuda_kernel(
         "attention/merge.cu",
         "merge_attention",
@@ -32,10 +37,11 @@ def plan_merge(
         VEC=vec,
     )
     launch = merge.over_warps(
-        tokens * heads * warps_per_row,
+        min(warps, _MAX_WARPS) if listed else warps,
         parts=parts,
         lses=lses,
         token_splits=splits,
+        listed=listed,
         out=out,
         lse=lse,
         count=count,

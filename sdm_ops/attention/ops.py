@@ -3,15 +3,27 @@
 import torch
 from torch import Tensor
 
+from ..runtime.builder import PlanBuilder
 from ..runtime.call import Call
 from ..runtime.op import op
+from ..runtime.spec import TensorSpec
 from . import inputs, reference
 from .cache import plan_append, plan_append_joined
-from .decode import plan_attention
+from .decode import plan_decode
 from .inputs import Append, Attention
 from .merge import plan_merge
+from .prefill import plan_prefill, prefill_config
 
 _CACHES = ("k_cache", "v_cache")
+
+
+def _plan_attention(
+    plan: PlanBuilder, out: TensorSpec, lse: TensorSpec, x: Attention[TensorSpec]
+) -> None:
+    if config := prefill_config(plan, x):
+        plan_prefill(plan, out, lse, x, config)
+    else:
+        plan_decode(plan, out, lse, x)
 
 
 @op(may_alias=_CACHES)
@@ -80,7 +92,7 @@ def paged_attention(
     tokens, heads, _ = q.shape
     out = call.empty((tokens, heads, v_cache.shape[-1]), q.dtype)
     lse = call.empty((tokens, heads), torch.float32)
-    call.fill(reference.attention, plan_attention, out, lse, x)
+    call.fill(reference.attention, _plan_attention, out, lse, x)
     return out, lse
 
 
@@ -127,7 +139,7 @@ def paged_attention_out(
     inputs.check_attention(call.check, x)
     inputs.check_results(call.check, out, lse, q.dtype)
     call.check_values(inputs.check_attention_values, x)
-    call.fill(reference.attention, plan_attention, out, lse, x)
+    call.fill(reference.attention, _plan_attention, out, lse, x)
 
 
 @op(mutates=_CACHES, may_alias=_CACHES)

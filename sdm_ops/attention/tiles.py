@@ -1,4 +1,4 @@
-"""How the decode kernel divides its work: pure functions of the shapes and the card."""
+"""How the attention kernels divide their work: pure functions of the shapes and the card."""
 
 import functools
 from typing import NamedTuple
@@ -6,9 +6,16 @@ from typing import NamedTuple
 from ..runtime.device import Card
 from ..runtime.sizes import ceil_div, next_power_of_two, round_up
 
+TUNE = dict(EARLY=1, HINTS=1, MIN_ROWS=64, PORTABLE=0, STAGES=3, ALWAYS_RESCALE=0, PREFETCH=0, Q_REGISTERS=0, FENCE=1, OVERLAP=1, PINGPONG=1, REGISTERS=0, CONSUMERS=0, KEYS=0, TRITON=None, FEW=1)
+MAX_STRETCH_BITS = 16  # see csrc/attention/accumulation.cuh
+
+# Decoding.
+
 MAX_BLOCK_ROWS = 128
 _MIN_ROWS = 8  # the tensor cores' narrow side
 _TILE_BYTES = 64 * 128  # a SwizzledTile of 64 keys
+_MIN_STRETCH_BITS = 8
+_DOUBLING_BITS = 4
 
 # Of loads, for an SM. More only makes them wait on each other.
 _BYTES_IN_FLIGHT = 96 * 1024
@@ -25,7 +32,7 @@ _BARRIER_BYTES = 256
 
 
 class DecodeConfig(NamedTuple):
-    """Macros of csrc/attention/decode.cu."""
+    """Macros of csrc/attention/decode/decode.cu."""
 
     ROWS: int
     CONSUMERS: int
@@ -44,7 +51,7 @@ def _accumulator_registers(rows: int, v_blocks: int) -> int:
 
 
 @functools.cache
-def choose_config(
+def decode_config(
     card: Card, wanted_rows: int, D: int, Dv: int, itemsize: int, mla: bool, few_requests: bool
 ) -> DecodeConfig:
     """Takes as many of a KV head's `wanted_rows` in one pass over its keys as will fit.
@@ -83,3 +90,82 @@ def choose_workers(most: int, requests: int) -> int:
         if max(workers, requests) % max(1, min(workers, requests)) == 0:
             return workers
     return most
+
+
+def invariant_stretches(keys: int) -> int:
+    """How many this many keys have with `batch_invariant`, as in decode/stretches.cuh."""
+    last = max(keys - 1, 0)
+    bits = min(max(last.bit_length() - 1 - _DOUBLING_BITS, _MIN_STRETCH_BITS), MAX_STRETCH_BITS)
+    return ((bits - _MIN_STRETCH_BITS) << _DOUBLING_BITS) + (last >> bits) + 1
+
+
+# Prefill.
+
+_MAX_PREFILL_HEAD = 256  # but for MLA on Hopper
+_MIN_ROW_USE = 0.9
+
+
+class PrefillConfig(NamedTuple):
+    """Macros of csrc/attention/prefill/prefill.cu."""
+
+    CONSUMERS: int
+    TILE_KEYS: int
+    K_BLOCKS: int
+    V_BLOCKS: int
+    MLA: bool
+
+    def rows(self) -> int:
+        return 64 if self.MLA else 64 * self.CONSUMERS
+
+    def sums_per_thread(self) -> int:
+        return 32 * (ceil_div(self.V_BLOCKS, self.CONSUMERS) if self.MLA else self.V_BLOCKS)
+
+    def blocks_per_sm(self) -> int:
+        return 1
+
+
+class PortableConfig(NamedTuple):
+    """Of the kernel in portable.py."""
+
+    ROWS: int
+    TILE_KEYS: int
+    warps: int
+    stages: int
+    resident: int
+
+    def rows(self) -> int:
+        return self.ROWS
+
+    def blocks_per_sm(self) -> int:
+        return self.resident
+
+
+def prefill_config(D: int, Dv: int, mla: bool) -> PrefillConfig | None:
+    """The largest tiles that registers and two stages of shared memory have room for."""
+    k_blocks, v_blocks = ceil_div(D, 64), ceil_div(Dv, 64)
+    if mla and Dv > _MAX_PREFILL_HEAD:
+        return PrefillConfig(2, 64, k_blocks, v_blocks, True)
+    if max(D, Dv) > _MAX_PREFILL_HEAD:
+        return None
+    consumers = 3 if k_blocks == v_blocks == 1 else 2
+    tile_keys = 128 if k_blocks <= 3 and v_blocks <= 2 else 80
+    return PrefillConfig(TUNE["CONSUMERS"] or consumers, TUNE["KEYS"] or tile_keys, k_blocks, v_blocks, False)
+
+
+def portable_config(card: Card, D: int, Dv: int) -> PortableConfig | None:
+    if TUNE["TRITON"]:
+        return PortableConfig(*TUNE["TRITON"])
+    if max(D, Dv) > _MAX_PREFILL_HEAD:
+        return None
+    if max(D, Dv) > 128:
+        return PortableConfig(64, 32, 4, 2, 1)
+    return PortableConfig(128, 64, 8, 3, 1)
+
+
+def heads_per_block(group: int, rows: int) -> int:
+    """The most of a GQA group for which a tile of whole tokens wastes few of its rows."""
+    for blocks in range(ceil_div(group, rows), group):
+        heads = ceil_div(group, blocks)
+        if rows // heads * group >= _MIN_ROW_USE * rows * ceil_div(group, heads):
+            return heads
+    return 1

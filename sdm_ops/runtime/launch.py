@@ -30,7 +30,8 @@ def materialise(argument: Any, tensors: list[Any]) -> Any:
     if type(argument) is TensorSpec:
         base = tensors[argument.buffer]
         offset = base.storage_offset() + argument.offset // argument.itemsize
-        return base.as_strided(argument.shape, argument.strides, offset)
+        view = base.as_strided(argument.shape, argument.strides, offset)
+        return view if view.dtype == argument.dtype else view.view(argument.dtype)
     if type(argument) in (tuple, list):
         return type(argument)([materialise(item, tensors) for item in argument])
     return argument

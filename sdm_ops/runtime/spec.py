@@ -152,6 +152,11 @@ class TensorSpec:
         assert viewed is not None and viewed.numel() == self.numel(), (self, self.strides, shape)
         return viewed
 
+    def bitcast(self, dtype: torch.dtype) -> "TensorSpec":
+        """`Tensor.view(dtype)`, for a type of the same size."""
+        assert dtype.itemsize == self.itemsize
+        return dataclasses.replace(self, dtype=dtype)
+
     def unflatten(self, dim: int, sizes: tuple[int, ...]) -> "TensorSpec":
         return self.view(*self.shape[:dim], *sizes, *self.shape[dim:][1:])
 

@@ -197,6 +197,26 @@ def test_batch_invariant_bits_depend_on_the_request_alone(gpu_path, window_left)
             assert_same_bits(got[0], wanted[token - 1])
 
 
+@pytest.mark.parametrize("scratch_bytes", [2**27, 2**16, 0])
+def test_batch_invariant_bits_do_not_depend_on_where_keys_are_split(
+    gpu_path, monkeypatch, scratch_bytes
+):
+    """The scratch has room to split every request, some, or none."""
+    options = dict(heads=(2, 1), window_left=1300, device=gpu_path.device)
+    arguments, requests = make_batch([1500, 20, 700, 257], [3, 1, 1, 2], **options)
+    scale, sinks = torch.tensor(0.3, device=gpu_path.device), arguments["q"].new_tensor([5, -1])
+    arguments |= dict(batch_invariant=True, sinks=sinks, v_scale=scale)
+    with monkeypatch.context() as patch:
+        patch.setattr("sdm_ops.attention.decode._MAX_STRETCH_BYTES", scratch_bytes)
+        check(arguments, requests)
+        together = sdm_ops.paged_attention(**arguments)
+    # The first request's first token, decoded alone.
+    own = dict(page_table=arguments["page_table"][:1], seq_lens=arguments["seq_lens"][:1] - 2)
+    own |= dict(q=arguments["q"][:1], cu_seqlens_q=None)
+    for got, wanted in zip(sdm_ops.paged_attention(**arguments | own), together, strict=True):
+        assert_same_bits(got[0], wanted[0])
+
+
 def test_a_bad_page_spoils_only_the_queries_that_see_it(gpu_path):
     arguments, _ = make_batch([66, 30], [4, 1], device=gpu_path.device)
     arguments["page_table"][0, 4] = -5

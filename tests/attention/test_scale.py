@@ -38,6 +38,42 @@ def test_long_requests_are_right_and_repeat(gpu_path, shape):
     assert_same_bits(*(sdm_ops.paged_attention(**call)[0] for call in (arguments, wider)))
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [
+        dict(heads=(32, 8), sizes=(128, 128)),
+        dict(heads=(8, 2), sizes=(128, 128), fp8=True, page_size=1, flat=True),
+        dict(heads=(14, 2), sizes=(64, 64), window_left=700),
+        dict(heads=(8, 8), sizes=(192, 128), dtype=torch.float16),
+        dict(heads=(4, 2), sizes=(256, 256)),
+        dict(heads=(16, 1), sizes=(576, 512), layout="latent"),
+    ],
+    ids=str,
+)
+def test_long_prompts_are_right_and_repeat(gpu_path, shape):
+    lengths, queries = [9000, 700, 1, 3001] + [90] * 40, [40, 700, 1, 1] + [3, 30] * 20
+    arguments, requests = make_batch(lengths, queries, **shape, device="cuda")
+    first, _ = check(arguments, requests)
+    for _ in range(25):
+        assert_same_bits(sdm_ops.paged_attention(**arguments)[0], first)
+
+
+@pytest.mark.parametrize(
+    ("B", "queries", "batch_invariant"),
+    [(1, 1, False), (1, 1, True), (66, 1, False), (1, 32, True), (1, 1056, False)],
+)
+def test_the_mean_of_a_million_ones(gpu_path, B, queries, batch_invariant):
+    """The tensor cores truncate, so one accumulator for all would give 0.98."""
+    floats = dict(device="cuda", dtype=torch.float16)
+    k, q = torch.randn(256, 256, 4, 64, **floats), torch.randn(B * queries, 16, 64, **floats)
+    table = torch.randint(256, (B, 4096), device="cuda")
+    offsets = torch.arange(B + 1, device="cuda") * queries
+    options = dict(cu_seqlens_q=offsets, max_seqlen_q=queries, batch_invariant=batch_invariant)
+    lengths = table.new_full((B,), 2**20)
+    out, _ = sdm_ops.paged_attention(q, k, torch.ones_like(k), table, lengths, **options)
+    assert (out.float() - 1).abs().max() <= 2e-3
+
+
 def test_a_page_past_two_to_the_31_elements():
     cache = torch.empty(2**17 + 2, 16, 8, 128, dtype=torch.bfloat16, device="cuda")
     rows, q = (torch.randn(n, 8, 128, device="cuda").bfloat16() for n in (16, 1))

@@ -181,6 +181,7 @@ inline unsigned multiply_f16_pairs(unsigned a, unsigned b) {
   return round_to_f16_pair(f16_bits_to_float(a) * f16_bits_to_float(b), f16_bits_to_float(a >> 16) * f16_bits_to_float(b >> 16));
 }
 inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_log2(float x) { return log2f(x); }
 inline float max_keeping_nan(float a, float b) { return a != a || a > b ? a : b; }
 inline void prefetch_to_l2(const void*) {}
 template <int BYTES> void load_through_l1(unsigned* w, const void* from, int wanted) {

@@ -8,6 +8,8 @@ template <int BYTES> void cp_async(void* to, const void* from, bool wanted) {
   if (wanted) emulator::move(to, from, from, BYTES);
   else memset(to, 0, BYTES);
 }
+inline void cp_async_commit() {}
+template <int PENDING> void cp_async_wait() {}
 inline void cp_async_wait_all() {}
 
 struct Mbarrier {

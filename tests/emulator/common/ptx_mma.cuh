@@ -46,14 +46,9 @@ template <class T> float element(unsigned operand, int row, int column) {
   return to_float(*(const T*)(aligned_shared + (at ^ at / 128 % 8 * 16)));
 }
 
-template <class T, bool TRANSPOSE_A = false, bool TRANSPOSE_B = false, int HALF>
-void wgmma(float (&d)[HALF], unsigned a, unsigned b, int add = 1) {
-  constexpr int K = 32 / sizeof(T);
-  float left[2][K];
-  for (int i = 0; i < 2 * K; i++) {
-    const int m = threadIdx.x % 128 / 32 * 16 + lane_id() / 4 + i / K * 8;
-    left[i / K][i % K] = TRANSPOSE_A ? element<T>(a, i % K, m) : element<T>(a, m, i % K);
-  }
+// `left` holds this lane's two rows of A.
+template <class T, bool TRANSPOSE_B, int HALF, int K>
+void multiply_rows(float (&d)[HALF], const float (&left)[2][K], unsigned b, int add) {
   for (int i = 0; i < HALF; i++) if (i % 4 < 2) {
     const int n = i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
     float top = add ? d[i] : 0.f, bottom = add ? d[i + 2] : 0.f;
@@ -63,6 +58,26 @@ void wgmma(float (&d)[HALF], unsigned a, unsigned b, int add = 1) {
     }
     d[i] = top, d[i + 2] = bottom;
   }
+}
+
+template <class T, bool TRANSPOSE_A = false, bool TRANSPOSE_B = false, int HALF>
+void wgmma(float (&d)[HALF], unsigned a, unsigned b, int add = 1) {
+  constexpr int K = 32 / sizeof(T);
+  float left[2][K];
+  for (int i = 0; i < 2 * K; i++) {
+    const int m = threadIdx.x % 128 / 32 * 16 + lane_id() / 4 + i / K * 8;
+    left[i / K][i % K] = TRANSPOSE_A ? element<T>(a, i % K, m) : element<T>(a, m, i % K);
+  }
+  multiply_rows<T, TRANSPOSE_B>(d, left, b, add);
+}
+
+template <class T, bool TRANSPOSE_B, int HALF>
+void wgmma_from_registers(float (&d)[HALF], const unsigned (&a)[4], unsigned b, int add = 1) {
+  const auto* quad = (const unsigned* const*)emulator::across_warp(&a[0]) + lane_id() / 4 * 4;
+  float left[2][16];
+  for (int i = 0; i < 32; i++) left[i / 16][i % 16] = unpack<T>(quad[i % 8 / 2][i % 16 / 8 * 2 + i / 16], i % 2);
+  __syncwarp();
+  multiply_rows<T, TRANSPOSE_B>(d, left, b, add);
 }
 
 inline void wgmma_fence() {}

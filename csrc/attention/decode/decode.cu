@@ -6,8 +6,8 @@
 // Bound by GPU memory; past about 64 rows, by the tensor cores' reads of shared memory.
 //
 // Macros: those of producer.cuh; BLOCKS_PER_SM; SHARED_BUDGET (bytes for each block).
-#include "attention/epilogue.cuh"
-#include "attention/producer.cuh"
+#include "attention/decode/epilogue.cuh"
+#include "attention/decode/producer.cuh"
 
 static_assert(sizeof(SharedStorage) <= SHARED_BUDGET, "attention/tiles.py chose too many stages");
 EXPORT_SHARED_SIZE(SharedStorage);
@@ -17,6 +17,26 @@ constexpr bool MOVE_REGISTERS = WGMMA && CONSUMERS == 2;
 constexpr int PRODUCER_REGISTERS = 72;
 constexpr int CONSUMER_REGISTERS = (3 * 168 - PRODUCER_REGISTERS) / 2;
 
+// A short call is a chain of reads: a length, then a page's number, then its keys. The first links
+// start into L2 together while the kernel before still runs, for the request that this worker would
+// have if all were alike.
+inline void prefetch_likely_request(const Requests& batch, const BlockPlace& place,
+                                    const Strided<const Page, 2>& page_table) {
+  constexpr int PAGES_PER_SECTOR = 32 / sizeof(Page);
+  const unsigned b =
+      min(int(float(place.worker) * batch.requests / batch.workers), batch.requests - 1);
+  const int thread = threadIdx.x;
+  if (!batch.requests) {
+    return;
+  }
+  if (thread == 0) {
+    prefetch_to_l2(batch.lengths.at(b));
+  }
+  if (thread * PAGES_PER_SECTOR < batch.table_size) {
+    prefetch_to_l2(page_table.at(b, thread * PAGES_PER_SECTOR));
+  }
+}
+
 KERNEL(128 * (CONSUMERS + 1), BLOCKS_PER_SM)
 paged_decode(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache,
              Strided<const Cache, 3> v_cache, Strided<const Page, 2> page_table,
@@ -24,8 +44,8 @@ paged_decode(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache,
              Strided<const QueryOffset, 1> query_offsets, Strided<const Sink, 1> sinks,
              Strided<const float, 2> k_scale, Strided<const float, 2> v_scale,
              Strided<Query, 2> out, Strided<float, 2> lse, Strided<float, 3> parts,
-             Strided<float, 3> part_lses, Splits* token_splits, Batch batch, Heads heads,
-             int page_count, float scale, float softcap) {
+             Strided<float, 3> part_softmaxes, Splits* token_splits, float* totals, Batch batch,
+             PartSlots slots, Heads heads, int page_count, float scale, float softcap) {
   SharedStorage& shared = *(SharedStorage*)aligned_shared;
   if (threadIdx.x == 0) {
     shared.pipeline.init(/*producer threads*/ 128, /*consumer warps*/ 4 * CONSUMERS);
@@ -34,8 +54,11 @@ paged_decode(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache,
   const BlockPlace place(heads);
   const int warpgroup = warpgroup_id();
   PipelineState<STAGES> pipe = {shared.pipeline};
-  Scheduler scheduler = {batch, lengths, page_offsets, query_offsets};
+  Scheduler scheduler = {{batch, lengths, page_offsets, query_offsets}, slots};
   pdl_launch_dependents();
+  if (TUNE_HINTS) {
+    prefetch_likely_request(scheduler, place, page_table);
+  }
   pdl_wait();
   scheduler.start(place.worker);
 
@@ -52,8 +75,8 @@ paged_decode(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache,
       setmaxnreg_inc<CONSUMER_REGISTERS>();
     }
     Mainloop mainloop = {shared, pipe, scheduler, heads, place, warpgroup, softcap};
-    Epilogue epilogue = {shared, heads, place, warpgroup, sinks,
-                         out,    lse,   parts, part_lses, token_splits};
+    Epilogue epilogue = {shared, heads, place,          warpgroup,    sinks, out,
+                         lse,    parts, part_softmaxes, token_splits, totals};
     scheduler.for_each_segment([&](const Segment& segment) {
       // A padding request has no keys, and its queries and scales are not read.
       float score_scale = scale;
@@ -68,9 +91,11 @@ paged_decode(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache,
         }
         mainloop.wait_for_queries();
       }
-      Accumulators acc;
-      mainloop.run(acc, segment, score_scale);
-      epilogue.store(acc, segment, value_scale);
+      segment.for_each_stretch([&](const Stretch& stretch) {
+        Accumulators acc;
+        mainloop.run(acc, segment, stretch, score_scale);
+        epilogue.store(acc, segment, stretch, value_scale);
+      });
     });
   }
 }

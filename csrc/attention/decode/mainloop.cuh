@@ -7,19 +7,15 @@
 //
 // Macros: those of block.cuh.
 #pragma once
-#include "attention/block.cuh"
+#include "attention/decode/block.cuh"
 #include "common/online_softmax.cuh"
 
 constexpr int LANE_ROWS = ROWS / 4;
 constexpr int OWN_V_BLOCKS = ceil_div(V_BLOCKS, CONSUMERS);
 
-// A row's maximum moves only when a score passes it by this many powers of two, so that most tiles
-// need no reduction across threads and no rescaling.
-constexpr float RESCALE_THRESHOLD = 4.f;
-
 using Scores = float[ROWS / 2];
 
-// What a consumer's thread has summed over a segment. Scores are in powers of two.
+// What a consumer's thread has summed over a stretch. Scores are in powers of two.
 struct Accumulators {
   float out[OWN_V_BLOCKS][BLOCK_ROWS / 2] = {};
   OnlineSoftmax<Exponential::FAST_BASE_2> softmax[LANE_ROWS];
@@ -49,22 +45,11 @@ void reduce_over_keys(RowExchange& exchange, float (&x)[LANE_ROWS], Join join) {
   }
 }
 
-// The token and query head of one of a consumer's rows. Those that only fill the tile are not live.
-struct QueryRow {
-  int token;
-  int head;
-  bool live;
-
-  QueryRow(const Segment& segment, const Heads& heads, const BlockPlace& place, int consumer,
-           int row) {
-    const unsigned block_row = consumer * ROWS + row;
-    const unsigned token_in_tile = block_row / heads.per_block;
-    const unsigned head_in_group = place.first_head + block_row % heads.per_block;
-    token = segment.token + token_in_tile;
-    head = place.kv_head * heads.group + head_in_group;
-    live = token_in_tile < segment.tokens && head_in_group < heads.group;
-  }
-};
+inline QueryRow query_row(const Segment& segment, const Heads& heads, const BlockPlace& place,
+                          int consumer, int row) {
+  return {heads,         place.kv_head,  place.first_head,
+          segment.token, segment.tokens, unsigned(consumer * ROWS + row)};
+}
 
 struct Mainloop {
   SharedStorage& shared;
@@ -78,7 +63,7 @@ struct Mainloop {
   // Starts the copies, which `wait_for_queries` ends.
   void load_queries(const Segment& segment, const Strided<const Query, 2>& q) {
     for (int row = int(threadIdx.x % 128) / 8; row < ROWS; row += 16) {
-      const QueryRow r(segment, heads, place, consumer, row);
+      const QueryRow r = query_row(segment, heads, place, consumer, row);
       const Query* from = q.at(r.live ? r.token : 0, r.live ? r.head : 0);
       copy_row<K_BLOCKS, 16>(shared.q[consumer], row, from, r.live ? heads.key_size * 2 : 0);
     }
@@ -214,10 +199,9 @@ struct Mainloop {
     pipe.consumer_release();
   }
 
-  void run(Accumulators& acc, const Segment& segment, float score_scale) {
+  void run(Accumulators& acc, const Segment& segment, const Stretch& stretch, float score_scale) {
     const float scale = softcap > 0.f ? score_scale / softcap : score_scale * LOG2_E;
-    for (int first_key = segment.first_tile_key(); first_key < segment.key_end;
-         first_key += TILE_KEYS) {
+    for (int first_key = stretch.key_begin; first_key < stretch.key_end; first_key += TILE_KEYS) {
       Scores scores = {};
       multiply_qk(scores);
       scale_and_cap(scores, scale);

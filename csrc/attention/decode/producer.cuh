@@ -3,19 +3,9 @@
 //
 // Macros: those of block.cuh; COPY_BYTES (16, or 8 for caches that are less aligned).
 #pragma once
-#include "attention/block.cuh"
+#include "attention/decode/block.cuh"
 
-// Read in place of the keys of a page that does not exist: all bits set is NaN in every type.
-struct alignas(16) NanRow {
-  unsigned words[K_TILES * 32];
-
-  constexpr NanRow() : words() {
-    for (unsigned& word : words) {
-      word = ~0u;
-    }
-  }
-};
-__device__ const NanRow NAN_ROW;
+__device__ const NanRow<K_TILES * 128> NAN_ROW;
 
 struct Producer {
   // Eight threads copy a key, so the warpgroup takes 16 keys at once.

@@ -1,27 +1,23 @@
 // What the producer and the consumers of one block of decode.cu share.
 //
-// A row is one query head of one token. A consumer warpgroup has ROWS of them, all of one KV head.
+// A consumer warpgroup has ROWS rows of the query tile (heads.cuh).
 //
 // Macros: those of scheduler.cuh and mma.cuh; Page, Sink (types); ROWS; CONSUMERS; STAGES;
 // K_BLOCKS, V_BLOCKS (the head sizes, in 64s); MLA (V is the first columns of K).
 #pragma once
-#include "attention/mma.cuh"
-#include "attention/scheduler.cuh"
+#include "attention/decode/mma.cuh"
+#include "attention/decode/scheduler.cuh"
+#include "attention/heads.cuh"
 
 // A key or a value spans this many tiles of 128 bytes.
 constexpr int K_TILES = ceil_div(K_BLOCKS * int(sizeof(Cache)), 2);
 constexpr int V_TILES = ceil_div(V_BLOCKS * int(sizeof(Cache)), 2);
 constexpr int BLOCK_ROWS = ROWS * CONSUMERS;
 
-// `group` is GQA's query heads for each KV head, of which a block takes `per_block`.
-struct Heads {
-  int kv, group, per_block, key_size, value_size;
-};
-
-// Where a finished row goes, and what normalises it.
+// Where a row goes after a stretch, and how that stretch joins it.
 struct alignas(16) Destination {
   void* row;
-  float scale;
+  Fold fold;
 };
 
 // For reductions across the warps of a consumer: a value for each warp and row.
@@ -36,7 +32,7 @@ struct SharedStorage {
   SwizzledTile<BLOCK_ROWS> p;
   Destination destinations[BLOCK_ROWS];
   RowExchange exchange[CONSUMERS];
-  float rescale_factors[BLOCK_ROWS];
+  float rescale_factors[BLOCK_ROWS];  // in the epilogue, the normalisers
   Pipeline<STAGES> pipeline;
 };
 
@@ -47,7 +43,7 @@ struct BlockPlace {
   int first_head;  // within the GQA group
 
   explicit BlockPlace(const Heads& heads) {
-    const int blocks_per_head = ceil_div(heads.group, heads.per_block);
+    const int blocks_per_head = heads.blocks_per_kv_head();
     const int blocks_per_worker = heads.kv * blocks_per_head;
     worker = blockIdx.x / blocks_per_worker;
     kv_head = blockIdx.x % blocks_per_worker / blocks_per_head;

@@ -1,0 +1,109 @@
+// What the producer and the consumers of one block of prefill.cu share.
+//
+// A consumer warpgroup has 64 rows of the query tile, and all of their columns. With MLA, whose 512
+// columns are too many for one, two consumers have the same rows and half the columns each.
+//
+// Macros: Query, Cache (types); CONSUMERS; TILE_KEYS; K_BLOCKS, V_BLOCKS (the head sizes, in 64s);
+// MLA (V is the first columns of K); SHARED_BUDGET (bytes).
+#pragma once
+#include "attention/prefill/work.cuh"
+#include "common/e4m3.cuh"
+#include "common/online_softmax.cuh"
+#include "common/pipeline.cuh"
+
+constexpr bool FP8_CACHE = is_same<Cache, e4m3>;
+constexpr int ROW_GROUPS = MLA ? 1 : CONSUMERS;
+constexpr int OWN_V_BLOCKS = MLA ? ceil_div(V_BLOCKS, CONSUMERS) : V_BLOCKS;
+constexpr int MAX_STAGES = TUNE_STAGES;
+
+// Of V in shared memory, and of the probabilities. An e4m3 is exact in float16, which keeps three
+// more bits of a probability than bfloat16 does.
+using Value = Conditional<FP8_CACHE && !MLA, f16, Query>;
+
+// A lane holds parts of two rows, in the layout of common/ptx_mma.cuh. Scores are in powers of two.
+using RowSoftmax = OnlineSoftmax<Exponential::FAST_BASE_2>[2];
+
+// A lane's part of P, as the A operand of each step of 16 keys.
+struct alignas(16) Fragment {
+  unsigned words[4];
+};
+using Probabilities = Fragment[TILE_KEYS / 16];
+
+// With MLA, the first consumer passes each tile's softmax to the second, thread to thread.
+struct Handover {
+  Fragment probabilities[TILE_KEYS / 16][128];
+  RowSoftmax softmax[128];
+};
+
+using KeyTile = SwizzledTile<TILE_KEYS>;
+
+template <int STAGE_COUNT>
+struct Storage {
+  SwizzledTile<64> q[ROW_GROUPS][K_BLOCKS];
+  KeyTile k[STAGE_COUNT][K_BLOCKS];
+  Conditional<MLA, Handover, KeyTile[STAGE_COUNT][V_BLOCKS]> v;
+  alignas(16) const void* row_sources[4][const_max(TILE_KEYS, 64) / 4];  // for each of the producer's warps
+  Work work[2];
+  Pipeline<2> work_pipeline;
+  Pipeline<1> q_pipeline;
+  Pipeline<STAGE_COUNT> k_pipeline;
+  Pipeline<MLA ? 1 : STAGE_COUNT> v_pipeline;
+  Mbarrier turns[CONSUMERS];
+};
+
+constexpr int STAGES = stages_that_fit<Storage, SHARED_BUDGET, MAX_STAGES>();
+static_assert(STAGES >= 2, "attention/tiles.py chose too large a tile");
+using SharedStorage = Storage<STAGES>;
+
+// Where one warpgroup is in each pipeline. With MLA, `v` carries the Handover.
+struct Pipes {
+  PipelineState<2> work;
+  PipelineState<1> q;
+  PipelineState<STAGES> k;
+  PipelineState<MLA ? 1 : STAGES> v;
+
+  explicit Pipes(SharedStorage& shared)
+      : work{shared.work_pipeline},
+        q{shared.q_pipeline},
+        k{shared.k_pipeline},
+        v{shared.v_pipeline} {}
+};
+
+inline void init_barriers(SharedStorage& shared) {
+  constexpr int PRODUCER_THREADS = 128;
+  constexpr int WARPS = 4;  // of a warpgroup
+  shared.work_pipeline.init(sizeof(Work) / sizeof(int), WARPS * (CONSUMERS + 1));
+  shared.q_pipeline.init(PRODUCER_THREADS, WARPS * ROW_GROUPS);
+  shared.k_pipeline.init(PRODUCER_THREADS, WARPS * CONSUMERS);
+  shared.v_pipeline.init(PRODUCER_THREADS, MLA ? WARPS : WARPS * CONSUMERS);
+  for (Mbarrier& turn : shared.turns) {
+    turn.init(WARPS);
+  }
+}
+
+// With MLA and an odd number of blocks, the two consumers both find the middle one.
+inline int first_value_block(int consumer) { return MLA && consumer ? V_BLOCKS - OWN_V_BLOCKS : 0; }
+
+// Row `half` of this lane's two, among its consumer's 64.
+inline int lane_row(int half) {
+  return int(threadIdx.x % 128) / 32 * 16 + lane_id() / 4 + half * 8;
+}
+
+// The half to which register i of an accumulator belongs.
+constexpr int half_of(int i) { return i / 2 % 2; }
+
+// What a consumer's thread has summed for a work item.
+struct Accumulators {
+  float out[OWN_V_BLOCKS * 32] = {};
+  RowSoftmax softmax;
+
+  // Branches only as a whole warp, since wgmma follows.
+  void rescale(const float (&factors)[2]) {
+    if (TUNE_ALWAYS_RESCALE || ballot(factors[0] != 1.f || factors[1] != 1.f)) {
+      UNROLL
+      for (int i = 0; i < OWN_V_BLOCKS * 32; i++) {
+        out[i] *= factors[half_of(i)];
+      }
+    }
+  }
+};

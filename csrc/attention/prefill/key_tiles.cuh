@@ -1,0 +1,38 @@
+// The key tiles of a work item, as paged attention supplies them to the main loop: a range of keys,
+// under a causal mask and a window.
+//
+// Macros: those of block.cuh.
+#pragma once
+#include "attention/heads.cuh"
+#include "attention/prefill/block.cuh"
+
+// Counted from the start of a tile. They may lie outside it.
+struct VisibleKeys {
+  int begin, end;
+};
+
+struct KeyRangeTiles {
+  const Work& work;
+  const Heads& heads;
+  int window;  // more than any length if there is none
+  int count;
+  int unmasked_begin;  // the tiles that every row sees whole
+  int unmasked_end;
+
+  KeyRangeTiles(const Work& work, const Heads& heads, int window)
+      : work(work), heads(heads), window(window) {
+    const int seen_by_all_from = max(work.position + work.tokens - 1 - window - work.key_begin, 0);
+    const int seen_by_all_to = max(min(work.position + 1, work.key_end) - work.key_begin, 0);
+    count = ceil_div(unsigned(work.key_end - work.key_begin), TILE_KEYS);
+    unmasked_begin = ceil_div(unsigned(seen_by_all_from), TILE_KEYS);
+    unmasked_end = unsigned(seen_by_all_to) / TILE_KEYS;
+  }
+
+  bool needs_mask(int tile) const { return tile < unmasked_begin || tile >= unmasked_end; }
+
+  VisibleKeys visible_keys(int tile, unsigned row) const {
+    const int position = work.position + row / heads.per_block;
+    const int first_key = work.key_begin + tile * TILE_KEYS;
+    return {max(position - window, 0) - first_key, min(position + 1, work.key_end) - first_key};
+  }
+};

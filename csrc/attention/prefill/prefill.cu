@@ -1,0 +1,61 @@
+// Paged attention for many query rows a request, on Hopper.
+//
+// Blocks are persistent and warp-specialised, and take work items in the order of schedule.cu. An
+// item is one query tile of one KV head. One producer warpgroup feeds CONSUMERS others.
+// Bound by the tensor cores; at a head size of 64 by the softmax, and on the decodes of a mixed
+// batch by GPU memory.
+//
+// Macros: those of producer.cuh, mainloop.cuh and epilogue.cuh.
+#include "attention/prefill/epilogue.cuh"
+#include "attention/prefill/mainloop.cuh"
+#include "attention/prefill/producer.cuh"
+
+EXPORT_SHARED_SIZE(SharedStorage);
+
+// Of a thread. The producer gives the consumers what it can spare.
+constexpr int STARTING_REGISTERS = 512 / (CONSUMERS + 1) / 8 * 8;
+constexpr int PRODUCER_REGISTERS = TUNE_REGISTERS;
+constexpr int CONSUMER_REGISTERS =
+    ((CONSUMERS + 1) * STARTING_REGISTERS - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
+
+// `window` is more than any length if there is none. `stretch_sums` is for stretches.cuh.
+KERNEL(128 * (CONSUMERS + 1), 1)
+paged_prefill(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache,
+              Strided<const Cache, 3> v_cache, Strided<const Page, 2> page_table,
+              Strided<const Sink, 1> sinks, Strided<Query, 2> out, Strided<float, 2> lse,
+              Strided<float, 2> parts, Strided<float, 2> part_lses, float* stretch_sums,
+              WorkQueue* queue, const Work* works, Heads heads, int page_count, int page_size,
+              int window, float softcap) {
+  SharedStorage& shared = *(SharedStorage*)aligned_shared;
+  if (threadIdx.x == 0) {
+    init_barriers(shared);
+  }
+  __syncthreads();
+  const int warpgroup = warpgroup_id();
+  Pipes pipes(shared);
+  pdl_launch_dependents();
+  pdl_wait();
+
+  if (warpgroup == CONSUMERS) {
+    setmaxnreg_dec<PRODUCER_REGISTERS>();
+    Producer producer = {shared,     pipes, q,          k_cache,  v_cache,
+                         page_table, heads, page_count, page_size};
+    producer.run(queue, works);
+  } else {
+    setmaxnreg_inc<CONSUMER_REGISTERS>();
+    Mainloop mainloop = {shared, pipes, warpgroup, softcap, {stretch_sums}};
+    const Epilogue epilogue = {heads, warpgroup, sinks, out, lse, parts, part_lses};
+    while (true) {
+      pipes.work.consumer_wait();
+      const Work& work = shared.work[pipes.work.stage];
+      if (!work.tokens) {
+        break;
+      }
+      Accumulators acc;
+      mainloop.run(acc, KeyRangeTiles(work, heads, window), work.tokens * heads.per_block,
+                   work.score_scale);
+      epilogue.store(acc, work);
+      pipes.work.consumer_release();
+    }
+  }
+}

@@ -1,0 +1,232 @@
+// The producer warpgroup of prefill.cu. It takes work items from the queue, and copies their
+// queries and their tiles of K and V into the pipelines by cp.async, which suits pages of any size,
+// and fills with zeros the places that may hold anything.
+//
+// Each thread finds where one row lies, and then eight threads copy it. An e4m3 lands in the place
+// that it will fill as 16 bits, and the thread that copied it widens it there.
+//
+// Macros: those of block.cuh; Page (the table's type).
+#pragma once
+#include "attention/heads.cuh"
+#include "attention/prefill/block.cuh"
+#include "common/tensor.cuh"
+
+__device__ const NanRow<K_BLOCKS * 128> NAN_ROW;
+
+inline int producer_warp() { return int(threadIdx.x % 128) / 32; }
+
+// Eight threads copy a row, so the warpgroup takes 16 rows in each step, and each warp four. This is
+// which of its warp's rows of a tile a thread finds the source of. The last lanes may repeat one.
+template <int HEIGHT>
+int own_source() {
+  return min(lane_id(), HEIGHT / 4 - 1);
+}
+
+template <int HEIGHT>
+int own_row() {
+  constexpr int STEPS = HEIGHT / 16;
+  return own_source<HEIGHT>() % STEPS * 16 + producer_warp() * 4 + own_source<HEIGHT>() / STEPS;
+}
+
+// The 16 bytes that this thread fills in one step.
+template <int HEIGHT>
+void* own_piece(SwizzledTile<HEIGHT>& tile, int step) {
+  return tile.at(int(threadIdx.x % 128) / 8, lane_id() % 8 * 16) + step * 16 * 128;
+}
+
+// A stage of e4m3 whose copies have started, and which is not yet widened.
+struct LandingStage {
+  KeyTile* tiles = nullptr;
+  Mbarrier* full;
+  bool is_values;
+
+  template <class T, int BLOCKS>
+  void widen() const {
+    UNROLL
+    for (int block = 0; block < BLOCKS; block++) {
+      u64 eights[TILE_KEYS / 16];
+      UNROLL
+      for (int step = 0; step < TILE_KEYS / 16; step++) {
+        eights[step] = *(const u64*)own_piece(tiles[block], step);
+      }
+      UNROLL
+      for (int step = 0; step < TILE_KEYS / 16; step++) {
+        Fragment wide;
+        UNROLL
+        for (int j = 0; j < 4; j++) {
+          wide.words[j] = upcast_e4m3_pair<T>(eights[step] >> j * 16);
+        }
+        *(Fragment*)own_piece(tiles[block], step) = wide;
+      }
+    }
+  }
+
+  // LATER groups of copies may still be in flight.
+  template <int LATER>
+  void finish() {
+    if (!tiles) {
+      return;
+    }
+    cp_async_wait<LATER>();
+    if (!MLA && is_values) {
+      widen<Value, V_BLOCKS>();
+    } else {
+      widen<Query, K_BLOCKS>();
+    }
+    fence_async_proxy();
+    full->arrive();
+    tiles = nullptr;
+  }
+};
+
+struct Producer {
+  SharedStorage& shared;
+  Pipes& pipes;
+  const Strided<const Query, 2>& q;
+  const Strided<const Cache, 3>& k_cache;
+  const Strided<const Cache, 3>& v_cache;
+  const Strided<const Page, 2>& page_table;
+  const Heads& heads;
+  int page_count;
+  int page_size;
+  LandingStage landing;
+
+  // `own` is where this thread's row lies, or null for a row of zeros.
+  template <class T, int HEIGHT, int BLOCKS>
+  void copy_rows(SwizzledTile<HEIGHT> (&tiles)[BLOCKS], const T* own, int size) {
+    constexpr int STEPS = HEIGHT / 16;
+    constexpr int BATCH = STEPS % 4 ? STEPS : 4;
+    const void** sources = shared.row_sources[producer_warp()];
+    __syncwarp();
+    sources[own_source<HEIGHT>()] = own;
+    __syncwarp();
+    const int column = lane_id() % 8 * 8;
+    const bool has_last_block = (BLOCKS - 1) * 64 + column < size;
+    UNROLL
+    for (int first = 0; first < STEPS; first += BATCH) {
+      const T* rows[BATCH];
+      UNROLL
+      for (int i = 0; i < BATCH; i++) {
+        rows[i] = (const T*)sources[lane_id() / 8 * STEPS + first + i];
+      }
+      UNROLL
+      for (int i = 0; i < BATCH; i++) {
+        UNROLL
+        for (int block = 0; block < BLOCKS; block++) {
+          cp_async<8 * sizeof(T)>(own_piece(tiles[block], first + i), rows[i] + column + block * 64,
+                                  rows[i] && (block + 1 < BLOCKS || has_last_block));
+        }
+      }
+    }
+  }
+
+  template <int STAGE_COUNT, int BLOCKS>
+  void fill_stage(PipelineState<STAGE_COUNT>& pipe, KeyTile (&stages)[STAGE_COUNT][BLOCKS],
+                  const Cache* own, bool is_values) {
+    if constexpr (TUNE_PREFETCH) {
+      UNROLL
+      for (int column = 0; column < BLOCKS * 64; column += 128 / sizeof(Cache)) {
+        if (own && column < (is_values ? heads.value_size : heads.key_size)) {
+          prefetch_to_l2(own + column);
+        }
+      }
+    }
+    pipe.producer_acquire();
+    copy_rows(stages[pipe.stage], own, is_values ? heads.value_size : heads.key_size);
+    if constexpr (FP8_CACHE) {
+      cp_async_commit();
+      landing.finish<1>();
+      landing = {stages[pipe.stage], &pipe.full(), is_values};
+      pipe.advance();
+    } else {
+      pipe.producer_commit();
+    }
+  }
+
+  template <class Values>
+  void fill_values(Values& stages, const Cache* own) {
+    if constexpr (!MLA) {
+      fill_stage(pipes.v, stages, own, true);
+    }
+  }
+
+  void load_queries(const Work& work) {
+    pipes.q.producer_acquire();
+    UNROLL
+    for (int group = 0; group < ROW_GROUPS; group++) {
+      const QueryRow r(heads, work.kv_head, work.first_head, work.token, work.tokens,
+                       group * 64 + own_row<64>());
+      copy_rows(shared.q[group], r.live ? q.at(r.token, r.head) : nullptr, heads.key_size);
+    }
+    pipes.q.producer_commit();
+  }
+
+  Page look_up_page(const Work& work, unsigned key) const {
+    return key < work.key_end ? page_table(work.request, work.table_start + key / page_size) : 0;
+  }
+
+  // K runs one tile ahead of V, as the consumers use them. Pages are looked up a tile ahead of
+  // that. before_last() is called while one stage is still to be filled.
+  template <class Hook>
+  void load(const Work& work, Hook before_last) {
+    unsigned key = work.key_begin + own_row<TILE_KEYS>();
+    Page page = look_up_page(work, key);
+    const Cache* values = nullptr;
+    for (int first_key = work.key_begin; first_key < work.key_end; first_key += TILE_KEYS) {
+      const bool is_needed = key < work.key_end;
+      const bool exists = in_range(page, page_count);
+      const unsigned offset = key % page_size;
+      const Cache* earlier_values = values;
+      const Cache* keys =
+          exists ? k_cache.at(unsigned(page), offset, work.kv_head) : (const Cache*)&NAN_ROW;
+      values = is_needed && exists ? v_cache.at(unsigned(page), offset, work.kv_head) : nullptr;
+      key += TILE_KEYS;
+      page = look_up_page(work, key);
+
+      fill_stage(pipes.k, shared.k, is_needed ? keys : nullptr, false);
+      if (first_key == work.key_begin) {
+        load_queries(work);
+      } else {
+        fill_values(shared.v, earlier_values);
+      }
+    }
+    before_last();
+    if (work.key_begin < work.key_end) {
+      fill_values(shared.v, values);
+    }
+    if constexpr (FP8_CACHE) {
+      landing.finish<0>();
+    }
+  }
+
+  // By the first warp, a word for each lane. Past the last item it passes zeros.
+  void publish(const WorkQueue* queue, const Work* works, int index) {
+    constexpr int WORDS = sizeof(Work) / sizeof(int);
+    const int word = index < queue->count ? ((const int*)(works + index))[lane_id() % WORDS] : 0;
+    pipes.work.producer_acquire();
+    if (lane_id() < WORDS) {
+      ((int*)&shared.work[pipes.work.stage])[lane_id()] = word;
+      pipes.work.full().arrive();
+    }
+    __syncwarp();
+  }
+
+  // The next item is asked for as late as hides the asking, so that it goes to the block that is
+  // nearest to done.
+  void run(WorkQueue* queue, const Work* works) {
+    int index = blockIdx.x;
+    while (true) {
+      if (producer_warp() == 0) {
+        publish(queue, works, shfl(index, 0));
+      }
+      pipes.work.consumer_wait();
+      const Work& work = shared.work[pipes.work.stage];
+      if (!work.tokens) {
+        break;
+      }
+      load(work, [&] { index = threadIdx.x % 128 ? 0 : atomicAdd(&queue->next, 1); });
+      pipes.work.consumer_release();
+    }
+    cp_async_wait_all();
+  }
+};

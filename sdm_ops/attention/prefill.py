@@ -1,0 +1,113 @@
+"""Plans attention for many query rows: a schedule, a prefill kernel, and a merge of any splits."""
+
+import torch
+
+from ..runtime.builder import PlanBuilder
+from ..runtime.cuda_kernel import cuda_kernel
+from ..runtime.plan import Launch
+
+from ..runtime.spec import MAX_ALIGNMENT, TensorSpec
+from . import records, tiles
+from .inputs import Attention, is_latent
+from .merge import plan_merge
+from .portable import portable_launch
+from .records import Batch, Heads
+from .schedule import PartialResults, Schedule, plan_schedule
+
+
+def prefill_config(
+    plan: PlanBuilder, x: Attention[TensorSpec]
+) -> tiles.PrefillConfig | tiles.PortableConfig | None:
+    """None where the decode kernel is the better, or the only one that can do it."""
+    rows = records.max_queries(x) * records.group_size(x)
+    if x.batch_invariant or rows <= tiles.TUNE["MIN_ROWS"]:
+        return None
+    D, Dv = x.q.shape[2], x.v_cache.shape[3]
+    if plan.card.is_hopper and not tiles.TUNE["PORTABLE"]:
+        return tiles.prefill_config(D, Dv, is_latent(x.k_cache, x.v_cache))
+    return tiles.portable_config(plan.card, D, Dv)
+
+
+def _hopper_launch(
+    plan: PlanBuilder,
+    out: TensorSpec,
+    lse: TensorSpec,
+    x: Attention[TensorSpec],
+    config: tiles.PrefillConfig,
+    batch: Batch,
+    heads: Heads,
+    schedule: Schedule,
+) -> Launch:
+    stretch_sums = None
+    if batch.most_keys() > 2**tiles.MAX_STRETCH_BITS // 2:
+        shape = (batch.workers, config.sums_per_thread() + 2, 128 * config.CONSUMERS)
+        stretch_sums = plan.empty(shape, torch.float32)
+    T = tiles.TUNE
+    kernel = cuda_kernel(
+        "attention/prefill/prefill.cu",
+        "paged_prefill",
+        threads=128 * (config.CONSUMERS + 1),
+        pdl=True,
+        **config._asdict(),
+        **records.operand_types(x),
+        SOFTCAP=x.softcap > 0,
+        MAX_STRETCH_BITS=tiles.MAX_STRETCH_BITS,
+        SHARED_BUDGET=plan.card.shared_bytes,
+        **{f"TUNE_{k}": T[k] for k in "EARLY STAGES ALWAYS_RESCALE PREFETCH Q_REGISTERS FENCE OVERLAP PINGPONG".split()},
+        TUNE_REGISTERS=T["REGISTERS"] or (56 if config.CONSUMERS == 2 else 32),
+    )
+    return kernel(
+        batch.workers,
+        q=x.q,
+        k_cache=x.k_cache,
+        v_cache=x.v_cache,
+        page_table=records.table_by_request(x),
+        sinks=x.sinks,
+        out=out,
+        lse=lse,
+        parts=schedule.partial and schedule.partial.parts,
+        part_lses=schedule.partial and schedule.partial.lses,
+        stretch_sums=stretch_sums,
+        queue=schedule.queue,
+        works=schedule.works,
+        heads=heads,
+        page_count=x.k_cache.shape[0],
+        page_size=batch.page_size,
+        window=batch.window_or_all(),
+        softcap=x.softcap,
+    )
+
+
+def _merge_splits(
+    plan: PlanBuilder, out: TensorSpec, lse: TensorSpec, partial: PartialResults, tokens: int
+) -> None:
+    """A token's parts are neighbours, and its Splits say where, so tokens have a stride of 0."""
+    count, Hq, Dv = partial.parts.shape
+    tokens = min(tokens, partial.splits.shape[0])
+    parts = partial.parts[:, None].expand(count, tokens, Hq, Dv)
+    lses = partial.lses[:, None].expand(count, tokens, Hq)
+    # The fewer the tokens, the more parts each has, and the more groups of lanes share them.
+    lanes = 8 if count > 32 * tokens else 32
+    plan_merge(plan, out, lse, parts, lses, partial.splits, partial.tokens, lanes)
+
+
+def plan_prefill(
+    plan: PlanBuilder,
+    out: TensorSpec,
+    lse: TensorSpec,
+    x: Attention[TensorSpec],
+    config: tiles.PrefillConfig | tiles.PortableConfig,
+) -> None:
+    x = x._replace(q=plan.aligned_rows(x.q))
+    aligned = out if out.alignment() == MAX_ALIGNMENT else plan.empty(out.shape, out.dtype)
+    heads = records.heads_of(x, tiles.heads_per_block(records.group_size(x), config.rows()))
+    batch = records.batch_of(x, config.rows() // heads.per_block, plan.card.sms * config.blocks_per_sm())
+    schedule = plan_schedule(plan, x, batch, heads, config.TILE_KEYS)
+    if isinstance(config, tiles.PrefillConfig):
+        plan.launch(_hopper_launch(plan, aligned, lse, x, config, batch, heads, schedule))
+    else:
+        plan.launch(portable_launch(plan.card, aligned, lse, x, config, batch, heads, schedule))
+    if schedule.partial:
+        _merge_splits(plan, aligned, lse, schedule.partial, batch.tokens)
+    if aligned is not out:
+        plan.copy(out, aligned)
