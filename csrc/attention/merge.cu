@@ -15,7 +15,7 @@ constexpr int BATCH = 4;  // parts that a lane has in flight
 
 // A lane's columns of a row, weighted by the parts' log-sum-exps.
 struct Accumulator {
-  OnlineSoftmax<Exponential::ACCURATE> softmax;
+  OnlineSoftmax<Exponential::NATURAL> softmax;
   float columns[VEC] = {};
 
   void raise_maximum(float lse) {
@@ -82,13 +82,14 @@ inline void merge_columns(const Strided<const Part, 3>& parts, const Strided<con
   }
 
   const float sum = acc.softmax.sum;
+  const float normaliser = sum == 0.f ? 0.f : 1.f / sum;
   UNROLL
   for (int c = 0; c < VEC; c++) {
-    acc.columns[c] = sum == 0.f ? 0.f : acc.columns[c] / sum;
+    acc.columns[c] *= normaliser;
   }
   Vec<Result, VEC>::store(out + column, acc.columns);
   if (column == 0) {
-    *lse = acc.softmax.maximum + logf(sum);
+    *lse = acc.softmax.maximum + fast_log2(sum) * LN_2;
   }
 }
 

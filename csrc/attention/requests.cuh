@@ -28,6 +28,19 @@ struct Requests : Batch {
   Strided<const QueryOffset, 1> query_offsets;
   bool bad_offsets;
 
+  // Starts request b's numbers into L2, which a kernel may do before pdl_wait().
+  void prefetch(int b) const {
+    if (b < requests) {
+      prefetch_to_l2(lengths.at(b));
+    }
+    if (b <= requests && page_offsets.data) {
+      prefetch_to_l2(page_offsets.at(b));
+    }
+    if (b <= requests && query_offsets.data) {
+      prefetch_to_l2(query_offsets.at(b));
+    }
+  }
+
   // Every warp calls this before `request`.
   void check_query_offsets() {
     if (!query_offsets.data) {
@@ -43,6 +56,8 @@ struct Requests : Batch {
       requests = 0;
     }
   }
+
+  int first_token(int b) const { return query_offsets.data ? query_offsets(b) : b; }
 
   // One past the last request stands for the padding tokens, or for all if their offsets are bad.
   Request request(int b) const {

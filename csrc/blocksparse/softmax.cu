@@ -65,7 +65,7 @@ KERNEL(128)
 blocksparse_softmax(Strided<Value, 3> y, Strided<const Value, 3> x, const int* row_starts,
                     const BlockPlace* places, SoftmaxProblem problem, float scale) {
   const SparseRow row(row_starts, problem);
-  OnlineSoftmax<Exponential::FAST> softmax;
+  OnlineSoftmax<Exponential::NATURAL> softmax;
   row.for_each_vector(places, problem.causal, [&](int block, int column, int visible) {
     float scores[VEC];
     load_scores(scores, row.in(x, block, column), visible, scale);

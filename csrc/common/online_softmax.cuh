@@ -5,9 +5,9 @@
 // Where a running maximum starts: minus infinity less itself would be NaN.
 constexpr float LOWEST_SCORE = -3.4e38f;
 
-enum class Exponential { ACCURATE, FAST, FAST_BASE_2 };
+enum class Exponential { NATURAL, BASE_2 };
 
-template <Exponential KIND>
+template <Exponential BASE>
 struct OnlineSoftmax {
   float maximum = LOWEST_SCORE;
   float sum = 0.f;
@@ -33,12 +33,6 @@ struct OnlineSoftmax {
   float raise_maximum(float score) { return rescale_to(fmaxf(maximum, score)); }
 
   static float exponential(float x) {
-    if constexpr (KIND == Exponential::ACCURATE) {
-      return expf(x);
-    } else if constexpr (KIND == Exponential::FAST) {
-      return fast_exp(x);
-    } else {
-      return fast_exp2(x);
-    }
+    return BASE == Exponential::NATURAL ? fast_exp(x) : fast_exp2(x);
   }
 };

@@ -146,6 +146,7 @@ def plan_decode(
         v_cache=x.v_cache,
         page_table=records.table_by_request(x),
         **records.request_arguments(x),
+        **records.scales_by_head(x),
         sinks=x.sinks,
         out=out,
         lse=lse,

@@ -7,6 +7,7 @@ from ..runtime.spec import TensorSpec
 
 # Rows are shared among no more than this many, since even an idle block takes time to start.
 _MAX_WARPS = 8192
+_LISTED_WARPS_PER_SM = 32  # which all run at once, and mostly find the list empty
 
 
 def plan_merge(
@@ -37,7 +38,7 @@ def plan_merge(
         VEC=vec,
     )
     launch = merge.over_warps(
-        min(warps, _MAX_WARPS) if listed else warps,
+        min(warps, _LISTED_WARPS_PER_SM * plan.card.sms) if listed else warps,
         parts=parts,
         lses=lses,
         token_splits=splits,

@@ -12,19 +12,20 @@ from ..runtime.plan import Launch
 from ..runtime.sizes import next_power_of_two
 from ..runtime.spec import TensorSpec
 from ..runtime.triton_kernel import triton_kernel
-from . import records
+from . import records, tiles
 from .inputs import Attention
 from .records import Batch, Heads
 from .schedule import WORK_WORDS, Schedule
 from .tiles import PortableConfig
 
-# The words of a Work, as in csrc/attention/prefill/work.cuh.
+# As in csrc/attention/prefill/work.cuh: the words of a TileWork, and how items are numbered.
 _WORK_WORDS = tl.constexpr(WORK_WORDS)
-_REQUEST, _TABLE_START, _KV_HEAD, _FIRST_HEAD = map(tl.constexpr, range(4))
-_TOKEN, _TOKENS, _POSITION, _BAD = map(tl.constexpr, range(4, 8))
-_KEY_BEGIN, _KEY_END, _SPLITS, _SPLIT = map(tl.constexpr, range(8, 12))
-_FIRST_PART, _SCORE_SCALE, _VALUE_SCALE = map(tl.constexpr, range(12, 15))
+_REQUEST, _TABLE_START, _TOKEN, _TOKENS = map(tl.constexpr, range(4))
+_POSITION, _BAD, _KEY_BEGIN, _KEY_END = map(tl.constexpr, range(4, 8))
+_SPLITS, _SPLIT, _FIRST_PART = map(tl.constexpr, range(8, 11))
+_BAND_TILES = tl.constexpr(8)
 
+_PAGES_AT_ONCE = tl.constexpr(1024)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOWEST_SCORE = tl.constexpr(-3.4e38)  # as in csrc/common/online_softmax.cuh
 
@@ -63,60 +64,78 @@ def _tanh(x):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _sum_over_keys(  # type: ignore[no-untyped-def]
-    work, queries, positions, k_cache, v_cache, page_table, k_strides, v_strides, table_strides,
-    page_count, page_size, window, softcap,
-    D: tl.constexpr, DV: tl.constexpr, BLOCK_DV: tl.constexpr, TILE_KEYS: tl.constexpr,
-    HAS_FP8: tl.constexpr,
-):  # fmt: skip
-    """The main loop, by online softmax. `positions` has the last key that each row sees."""
-    kv_head = tl.load(work + _KV_HEAD).to(tl.int64)
-    k_cache += kv_head * k_strides[2]
-    v_cache += kv_head * v_strides[2]
-    page_table += tl.load(work + _REQUEST).to(tl.int64) * table_strides[0]
-    page_table += tl.load(work + _TABLE_START).to(tl.int64) * table_strides[1]
-    key_end = tl.load(work + _KEY_END)
-    first_position = tl.load(work + _POSITION)
-    last_position = first_position + tl.load(work + _TOKENS) - 1
-    scale = tl.load(work + _SCORE_SCALE).to(tl.float32, bitcast=True)
-    # An e4m3 is exact in float16, which keeps three more bits of a probability than bfloat16 does.
-    value_dtype: tl.constexpr = tl.float16 if v_cache.dtype.element_ty == tl.uint8 else queries.dtype
+def _look_up(table, keys, key_end, PAGE_SIZE: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The keys' pages, and whether each exists. Past `key_end` none does."""
+    pages, stride, page_count = table
+    entries = (keys.to(tl.uint32) // PAGE_SIZE).to(tl.int64)
+    found = tl.load(pages + entries * stride, keys < key_end, -1)
+    return found.to(tl.int32), (found >= 0) & (found < page_count)
 
-    maximum = tl.full(positions.shape, _LOWEST_SCORE, tl.float32)
-    total = tl.full(positions.shape, 0, tl.float32)
+
+@triton.jit
+def _sees(keys, positions, key_end, window):  # type: ignore[no-untyped-def]
+    """`positions` has the last key that each row would see, were there no `key_end`."""
+    last, first = tl.minimum(positions, key_end - 1), positions - window
+    return (keys[None, :] <= last[:, None]) & (keys[None, :] >= first[:, None])
+
+
+@triton.jit
+def _sum_over_keys(  # type: ignore[no-untyped-def]
+    maximum, total, queries, positions, key_begin, key_end, unmasked, window, scale, softcap,
+    table, k_cache, v_cache, k_strides, v_strides,
+    PAGE_SIZE: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, BLOCK_DV: tl.constexpr,
+    TILE_KEYS: tl.constexpr, HAS_FP8: tl.constexpr,
+):  # fmt: skip
+    """The main loop, by online softmax. Every row sees the keys in the range `unmasked`."""
+    # An e4m3 is exact in float16, which keeps three more bits of a probability than bfloat16 does.
+    is_fp8: tl.constexpr = v_cache.dtype.element_ty == tl.uint8
+    value_dtype: tl.constexpr = tl.float16 if is_fp8 else queries.dtype
     acc = tl.full((positions.shape[0], BLOCK_DV), 0, tl.float32)
-    for first_key in range(tl.load(work + _KEY_BEGIN), key_end, TILE_KEYS):
+    for first_key in range(key_begin, key_end, TILE_KEYS):
         keys = first_key + tl.arange(0, TILE_KEYS)
-        in_table = (keys.to(tl.uint32) // page_size).to(tl.int64)
-        offsets = (keys.to(tl.uint32) % page_size).to(tl.int64)
-        pages = tl.load(page_table + in_table * table_strides[1], keys < key_end, 0).to(tl.int64)
-        exists = (pages >= 0) & (pages < page_count)
-        wanted = exists & (keys < key_end)
-        key_rows = k_cache + pages * k_strides[0] + offsets * k_strides[1]
-        k = _widen(_load_rows(key_rows, wanted, D, queries.shape[1]), queries.dtype, HAS_FP8)
+        pages, exists = _look_up(table, keys, key_end, PAGE_SIZE)
+        # Where tiles hold whole pages, the offsets do not change from one to the next.
+        in_phase = key_begin if TILE_KEYS % PAGE_SIZE == 0 else first_key
+        offsets = ((in_phase + tl.arange(0, TILE_KEYS)).to(tl.uint32) % PAGE_SIZE).to(tl.int64)
+        key_rows = k_cache + offsets * k_strides[1] + pages.to(tl.int64) * k_strides[0]
+        k = _widen(_load_rows(key_rows, exists, D, queries.shape[1]), queries.dtype, HAS_FP8)
+        value_rows = v_cache + offsets * v_strides[1] + pages.to(tl.int64) * v_strides[0]
+        v = _widen(_load_rows(value_rows, exists, DV, BLOCK_DV), value_dtype, HAS_FP8)
 
         scores = tl.dot(queries, tl.trans(k))
-        spoiled = tl.where(exists, 0.0, float("nan"))[None, :]
         if softcap is None:
-            scores = scores * (scale * _LOG2_E) + spoiled
+            scores *= scale * _LOG2_E
         else:
-            scores = _tanh(scores * (scale / softcap)) * (softcap * _LOG2_E) + spoiled
-        is_edge = first_key + TILE_KEYS > tl.minimum(first_position + 1, key_end)
-        if is_edge | (first_key < last_position - window):
-            seen = keys[None, :] <= tl.minimum(positions, key_end - 1)[:, None]
-            seen &= keys[None, :] >= (positions - window)[:, None]
-            scores = tl.where(seen, scores, -float("inf"))
+            scores = _tanh(scores * (scale / softcap)) * (softcap * _LOG2_E)
+        if (first_key < unmasked[0]) | (first_key + TILE_KEYS > unmasked[1]):
+            scores = tl.where(_sees(keys, positions, key_end, window), scores, -float("inf"))
 
         highest = tl.maximum(maximum, tl.max(scores, 1))
         factor = tl.exp2(maximum - highest)
         weights = tl.exp2(scores - highest[:, None])
         maximum = highest
         total = total * factor + tl.sum(weights, 1)
-        value_rows = v_cache + pages * v_strides[0] + offsets * v_strides[1]
-        v = _widen(_load_rows(value_rows, wanted, DV, BLOCK_DV), value_dtype, HAS_FP8)
-        # Outside the tensor cores, for the reason in csrc/attention/accumulation.cuh.
-        acc = tl.fma(acc, factor[:, None], tl.dot(weights.to(value_dtype), v))
+        acc = tl.dot(weights.to(value_dtype), v, acc * factor[:, None])
     return acc, maximum, total
+
+
+@triton.jit
+def _sees_bad_page(  # type: ignore[no-untyped-def]
+    table, positions, key_begin, key_end, window, PAGE_SIZE: tl.constexpr
+):
+    """For each row. The main loop takes such a page as zeros."""
+    bad = tl.full((_PAGES_AT_ONCE,), 0, tl.int32)
+    end_page = tl.cdiv(key_end, PAGE_SIZE)
+    for first_page in range(key_begin // PAGE_SIZE, end_page, _PAGES_AT_ONCE):
+        starts = tl.minimum(first_page + tl.arange(0, _PAGES_AT_ONCE), end_page - 1) * PAGE_SIZE
+        bad = tl.where(_look_up(table, starts, key_end, PAGE_SIZE)[1], bad, 1)
+    sees = tl.full(positions.shape, 0, tl.int32)
+    for first_key in range(key_begin, key_end * tl.max(bad, 0), 16):
+        keys = first_key + tl.arange(0, 16)
+        exists = _look_up(table, keys, key_end, PAGE_SIZE)[1]
+        seen = _sees(keys, positions, key_end, window).to(tl.int32)
+        sees |= tl.max(tl.where(exists[None, :], 0, seen), 1)
+    return sees > 0
 
 
 @triton.jit
@@ -125,55 +144,113 @@ def _store_rows(rows, x, live, SIZE: tl.constexpr):  # type: ignore[no-untyped-d
     tl.store(rows[:, None] + columns, x.to(rows.dtype.element_ty), live[:, None] & (columns < SIZE))
 
 
-@triton_kernel(varying=["table_strides", "lse_strides", "sink_stride", "page_count", "window"])
-def paged_prefill_portable(  # type: ignore[no-untyped-def]
-    out, lse, parts, part_lses, q, k_cache, v_cache, page_table, sinks, queue, works,
-    out_strides, lse_strides, q_strides, k_strides, v_strides, table_strides, sink_stride,
-    Hq, group, per_block, page_count, window, softcap,
-    PAGE_SIZE: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_DV: tl.constexpr, ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, HAS_FP8: tl.constexpr,
+@triton.jit
+def _finish_rows(  # type: ignore[no-untyped-def]
+    acc, maximum, total, scale, work, in_tile, tokens, heads, live, out, lse, parts, part_lses,
+    sinks, out_strides, lse_strides, sink_stride, Hq, DV: tl.constexpr,
 ):  # fmt: skip
-    """Programs are persistent, and take the items of schedule.cu. Bound by the tensor cores."""
-    index = tl.program_id(0)
-    count = tl.load(queue)
-    while index < count:
-        work = works + index.to(tl.int64) * _WORK_WORDS
-        in_tile = tl.arange(0, ROWS) // per_block
-        in_group = tl.load(work + _FIRST_HEAD) + tl.arange(0, ROWS) % per_block
-        live = (in_tile < tl.load(work + _TOKENS)) & (in_group < group)
+    """The epilogue. The first of a tile's splits takes the sink."""
+    splits = tl.load(work + _SPLITS)
+    split = tl.load(work + _SPLIT)
+    if sinks is not None:
+        sink = tl.load(sinks + heads * sink_stride, live).to(tl.float32) * _LOG2_E
+        sink = tl.where(split == 0, sink, -float("inf"))
+        highest = tl.maximum(maximum, sink)
+        factor = tl.exp2(maximum - highest)
+        total = total * factor + tl.exp2(sink - highest)
+        maximum = highest
+        scale = scale * factor
+    acc *= tl.where(total == 0, 0.0, scale / total)[:, None]
+    log_sum = (maximum + tl.log2(total)) / _LOG2_E
+    if splits == 1:
+        _store_rows(out + tokens * out_strides[0] + heads * out_strides[1], acc, live, DV)
+        tl.store(lse + tokens * lse_strides[0] + heads * lse_strides[1], log_sum, live)
+    elif parts is not None:
+        rows = (tl.load(work + _FIRST_PART) + in_tile * splits + split) * Hq + heads
+        _store_rows(parts + rows * DV, acc, live, DV)
+        tl.store(part_lses + rows, log_sum, live)
+
+
+@triton.jit
+def _scale_of(scales, strides, request, kv_head, has_keys):  # type: ignore[no-untyped-def]
+    """A padding request has no keys, and its scales are not read."""
+    scale = 1.0
+    if scales is not None:
+        scale = tl.load(scales + request * strides[0] + kv_head * strides[1], has_keys, 1.0)
+    return scale
+
+
+_SELDOM_USED_STRIDES = ["table_row_stride", "lse_strides", "sink_stride", "k_scale_strides", "v_scale_strides"]
+
+
+@triton_kernel(varying=[*_SELDOM_USED_STRIDES, "Hkv", "page_count", "window"])
+def paged_prefill_portable(  # type: ignore[no-untyped-def]
+    out, lse, parts, part_lses, stretch_sums, q, k_cache, v_cache, page_table, sinks, k_scale,
+    v_scale, queue, works, out_strides, lse_strides, q_strides, k_strides, v_strides,
+    table_row_stride, table_stride, sink_stride, k_scale_strides, v_scale_strides,
+    Hkv, page_count, window, scale, softcap,
+    GROUP: tl.constexpr, PER_BLOCK: tl.constexpr, PAGE_SIZE: tl.constexpr, D: tl.constexpr,
+    DV: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, ROWS: tl.constexpr,
+    TILE_KEYS: tl.constexpr, STRETCH: tl.constexpr, HAS_FP8: tl.constexpr,
+):  # fmt: skip
+    """Programs are persistent, and take the items of schedule.cu. Bound by the softmax."""
+    BLOCKS: tl.constexpr = (GROUP + PER_BLOCK - 1) // PER_BLOCK  # of heads, for each KV head
+    items_per_band = _BAND_TILES * Hkv * BLOCKS
+    tiles = tl.load(queue)
+    item = tl.program_id(0)
+    while item < tiles * Hkv * BLOCKS:
+        # The item's query tile, and its rows.
+        first_tile = item // items_per_band * _BAND_TILES
+        band_tiles = tl.minimum(_BAND_TILES, tiles - first_tile)
+        head_block = item % items_per_band // band_tiles
+        work = works + (first_tile + item % items_per_band % band_tiles).to(tl.int64) * _WORK_WORDS
+        kv_head = (head_block // BLOCKS).to(tl.int64)
+        in_tile = tl.arange(0, ROWS) // PER_BLOCK
+        in_group = head_block % BLOCKS * PER_BLOCK + tl.arange(0, ROWS) % PER_BLOCK
+        token_count = tl.load(work + _TOKENS)
+        live = (in_tile < token_count) & (in_group < GROUP)
         tokens = (tl.load(work + _TOKEN) + in_tile).to(tl.int64)
-        heads = (tl.load(work + _KV_HEAD) * group + in_group).to(tl.int64)
+        heads = kv_head * GROUP + in_group
         queries = _load_rows(q + tokens * q_strides[0] + heads * q_strides[1], live, D, BLOCK_D)
 
-        acc, maximum, total = _sum_over_keys(
-            work, queries, tl.load(work + _POSITION) + in_tile, k_cache, v_cache, page_table,
-            k_strides, v_strides, table_strides, page_count, PAGE_SIZE, window, softcap,
-            D, DV, BLOCK_DV, TILE_KEYS, HAS_FP8,
-        )  # fmt: skip
+        # Its keys.
+        request = tl.load(work + _REQUEST).to(tl.int64)
+        position = tl.load(work + _POSITION)
+        key_begin = tl.load(work + _KEY_BEGIN)
+        key_end = tl.load(work + _KEY_END)
+        has_keys = key_begin < key_end
+        unmasked = (position + token_count - 1 - window, tl.minimum(position + 1, key_end))
+        table_start = tl.load(work + _TABLE_START).to(tl.int64) * table_stride
+        table = (page_table + request * table_row_stride + table_start, table_stride, page_count)
+        score_scale = scale * _scale_of(k_scale, k_scale_strides, request, kv_head, has_keys)
+        bad = _sees_bad_page(table, position + in_tile, key_begin, key_end, window, PAGE_SIZE)
 
-        # Epilogue. The first of an item's splits takes the sink.
-        splits = tl.load(work + _SPLITS)
-        split = tl.load(work + _SPLIT)
-        scale = tl.load(work + _VALUE_SCALE).to(tl.float32, bitcast=True)
-        if sinks is not None:
-            sink = tl.load(sinks + heads * sink_stride, live).to(tl.float32) * _LOG2_E
-            sink = tl.where(split == 0, sink, -float("inf"))
-            highest = tl.maximum(maximum, sink)
-            factor = tl.exp2(maximum - highest)
-            total = total * factor + tl.exp2(sink - highest)
-            maximum = highest
-            scale = scale * factor
-        total = tl.where(tl.load(work + _BAD) != 0, float("nan"), total)
-        acc *= tl.where(total == 0, 0.0, scale / total)[:, None]
-        log_sum = (maximum + tl.log2(total)) / _LOG2_E
-        if splits == 1:
-            _store_rows(out + tokens * out_strides[0] + heads * out_strides[1], acc, live, DV)
-            tl.store(lse + tokens * lse_strides[0] + heads * lse_strides[1], log_sum, live)
-        elif parts is not None:
-            rows = (tl.load(work + _FIRST_PART) + in_tile * splits + split) * Hq + heads
-            _store_rows(parts + rows * DV, acc, live, DV)
-            tl.store(part_lses + rows, log_sum, live)
-        index = tl.atomic_add(queue + 1, 1, sem="relaxed")
+        # A stretch at a time, for the reason in csrc/attention/accumulation.cuh.
+        maximum = tl.full((ROWS,), _LOWEST_SCORE, tl.float32)
+        total = tl.where(bad | (tl.load(work + _BAD) != 0), float("nan"), 0.0)
+        for begin in range(key_begin, tl.maximum(key_end, key_begin + 1), STRETCH):
+            earlier_maximum = maximum
+            end = tl.minimum(begin + STRETCH, key_end)
+            acc, maximum, total = _sum_over_keys(
+                maximum, total, queries, position + in_tile, begin, end, unmasked, window,
+                score_scale, softcap, table, k_cache + kv_head * k_strides[2],
+                v_cache + kv_head * v_strides[2], k_strides, v_strides, PAGE_SIZE, D, DV, BLOCK_DV,
+                TILE_KEYS, HAS_FP8,
+            )  # fmt: skip
+            own_sums = stretch_sums + (tl.program_id(0) * ROWS + tl.arange(0, ROWS)) * BLOCK_DV
+            if begin > key_begin:
+                earlier = _load_rows(own_sums, live, DV, BLOCK_DV)
+                acc += tl.exp2(earlier_maximum - maximum)[:, None] * earlier
+            if end < key_end:
+                _store_rows(own_sums, acc, live, DV)
+                tl.debug_barrier()
+            else:
+                value_scale = _scale_of(v_scale, v_scale_strides, request, kv_head, has_keys)
+                _finish_rows(
+                    acc, maximum, total, value_scale, work, in_tile, tokens, heads, live, out, lse,
+                    parts, part_lses, sinks, out_strides, lse_strides, sink_stride, Hkv * GROUP, DV,
+                )  # fmt: skip
+        item = tl.atomic_add(queue + 1, 1, sem="relaxed")
 
 
 def portable_launch(
@@ -185,8 +262,10 @@ def portable_launch(
     batch: Batch,
     heads: Heads,
     schedule: Schedule,
+    stretch_sums: TensorSpec | None,
 ) -> Launch:
     table = records.table_by_request(x)
+    scales = records.scales_by_head(x)
     stored = torch.uint8 if x.k_cache.dtype == E4M3 else x.k_cache.dtype
     return paged_prefill_portable(
         batch.workers,
@@ -196,11 +275,13 @@ def portable_launch(
         lse=lse,
         parts=schedule.partial and schedule.partial.parts,
         part_lses=schedule.partial and schedule.partial.lses,
+        stretch_sums=stretch_sums or schedule.works.bitcast(torch.float32),  # which is then unused
         q=x.q,
         k_cache=x.k_cache.bitcast(stored),
         v_cache=x.v_cache.bitcast(stored),
         page_table=table,
         sinks=x.sinks,
+        **scales,
         queue=schedule.queue,
         works=schedule.works,
         out_strides=out.strides[:2],
@@ -208,14 +289,18 @@ def portable_launch(
         q_strides=x.q.strides[:2],
         k_strides=x.k_cache.strides[:3],
         v_strides=x.v_cache.strides[:3],
-        table_strides=table.strides,
+        table_row_stride=table.strides[0],
+        table_stride=table.strides[1],
         sink_stride=x.sinks.strides[0] if x.sinks else 0,
-        Hq=heads.kv * heads.group,
-        group=heads.group,
-        per_block=heads.per_block,
+        **{f"{name}_strides": t.strides if t else (0, 0) for name, t in scales.items()},
+        Hkv=heads.kv,
         page_count=x.k_cache.shape[0],
         window=batch.window_or_all(),
         softcap=float(x.softcap) or None,
+        scale=float(x.score_scale()),
+        GROUP=heads.group,
+        PER_BLOCK=heads.per_block,
+        STRETCH=2**tiles.MAX_STRETCH_BITS,
         PAGE_SIZE=batch.page_size,
         D=heads.key_size,
         DV=heads.value_size,

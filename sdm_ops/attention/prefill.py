@@ -37,11 +37,8 @@ def _hopper_launch(
     batch: Batch,
     heads: Heads,
     schedule: Schedule,
+    stretch_sums: TensorSpec | None,
 ) -> Launch:
-    stretch_sums = None
-    if batch.most_keys() > 2**tiles.MAX_STRETCH_BITS // 2:
-        shape = (batch.workers, config.sums_per_thread() + 2, 128 * config.CONSUMERS)
-        stretch_sums = plan.empty(shape, torch.float32)
     T = tiles.TUNE
     kernel = cuda_kernel(
         "attention/prefill/prefill.cu",
@@ -53,8 +50,8 @@ def _hopper_launch(
         SOFTCAP=x.softcap > 0,
         MAX_STRETCH_BITS=tiles.MAX_STRETCH_BITS,
         SHARED_BUDGET=plan.card.shared_bytes,
-        **{f"TUNE_{k}": T[k] for k in "EARLY STAGES ALWAYS_RESCALE PREFETCH Q_REGISTERS FENCE OVERLAP PINGPONG".split()},
-        TUNE_REGISTERS=T["REGISTERS"] or (56 if config.CONSUMERS == 2 else 32),
+        **{f"TUNE_{k}": T[k] for k in "MLA_Q FENCE".split()},
+        TUNE_REGISTERS=T["REGISTERS"] or (40 if config.K_BLOCKS==2 and config.CONSUMERS==2 else 56),
     )
     return kernel(
         batch.workers,
@@ -63,6 +60,7 @@ def _hopper_launch(
         v_cache=x.v_cache,
         page_table=records.table_by_request(x),
         sinks=x.sinks,
+        **records.scales_by_head(x),
         out=out,
         lse=lse,
         parts=schedule.partial and schedule.partial.parts,
@@ -74,6 +72,7 @@ def _hopper_launch(
         page_count=x.k_cache.shape[0],
         page_size=batch.page_size,
         window=batch.window_or_all(),
+        scale=x.score_scale(),
         softcap=x.softcap,
     )
 
@@ -103,10 +102,14 @@ def plan_prefill(
     heads = records.heads_of(x, tiles.heads_per_block(records.group_size(x), config.rows()))
     batch = records.batch_of(x, config.rows() // heads.per_block, plan.card.sms * config.blocks_per_sm())
     schedule = plan_schedule(plan, x, batch, heads, config.TILE_KEYS)
+    stretch_sums = None
+    if batch.most_keys() > 2**tiles.MAX_STRETCH_BITS // 2:
+        stretch_sums = plan.empty((batch.workers, config.stretch_floats()), torch.float32)
+    work = batch, heads, schedule, stretch_sums
     if isinstance(config, tiles.PrefillConfig):
-        plan.launch(_hopper_launch(plan, aligned, lse, x, config, batch, heads, schedule))
+        plan.launch(_hopper_launch(plan, aligned, lse, x, config, *work))
     else:
-        plan.launch(portable_launch(plan.card, aligned, lse, x, config, batch, heads, schedule))
+        plan.launch(portable_launch(plan.card, aligned, lse, x, config, *work))
     if schedule.partial:
         _merge_splits(plan, aligned, lse, schedule.partial, batch.tokens)
     if aligned is not out:

@@ -97,11 +97,12 @@ def operand_types(x: Attention[TensorSpec]) -> dict[str, Macro]:
 
 
 def request_arguments(x: Attention[TensorSpec]) -> dict[str, TensorSpec | None]:
-    by_head = x.seq_lens.shape[0], x.k_cache.shape[2]
+    return {"lengths": x.seq_lens, "page_offsets": x.page_indptr, "query_offsets": x.cu_seqlens_q}
+
+
+def scales_by_head(x: Attention[TensorSpec]) -> dict[str, TensorSpec | None]:
+    shape = x.seq_lens.shape[0], x.k_cache.shape[2]
     return {
-        "lengths": x.seq_lens,
-        "page_offsets": x.page_indptr,
-        "query_offsets": x.cu_seqlens_q,
-        "k_scale": x.k_scale and x.k_scale.expand(*by_head),
-        "v_scale": x.v_scale and x.v_scale.expand(*by_head),
+        "k_scale": x.k_scale and x.k_scale.expand(*shape),
+        "v_scale": x.v_scale and x.v_scale.expand(*shape),
     }

@@ -12,7 +12,7 @@ from . import records
 from .inputs import Attention
 from .records import Batch, Heads
 
-WORK_WORDS = 16  # as in csrc/attention/prefill/work.cuh
+WORK_WORDS = 12  # of a TileWork in csrc/attention/prefill/work.cuh
 
 # For each worker: query tiles of partial results, and items beyond those of whole tiles. Four waves
 # of parts keep at least four fifths of the SMs busy.
@@ -22,10 +22,10 @@ _MIN_SPLIT_KEYS = 512  # fewer take less time than a merge does
 
 
 class SplitCapacity(NamedTuple):
-    """As in csrc/attention/prefill/schedule.cu."""
+    """As in csrc/attention/prefill/split_choice.cuh."""
 
     parts: int
-    items: int
+    tiles: int
 
 
 class PartialResults(NamedTuple):
@@ -39,7 +39,7 @@ class PartialResults(NamedTuple):
 
 class Schedule(NamedTuple):
     queue: TensorSpec  # WorkQueue
-    works: TensorSpec  # [the most items] Work
+    works: TensorSpec  # [the most there can be] TileWork
     partial: PartialResults | None
 
 
@@ -70,10 +70,11 @@ def plan_schedule(
     capacity, partial = SplitCapacity(0, 0), None
     if _may_split(batch, heads):
         parts = _PARTS_PER_WORKER * batch.workers * batch.tile_tokens // heads.blocks()
-        capacity = SplitCapacity(round_up(parts + 1, 2), _EXTRA_ITEMS_PER_WORKER * batch.workers)
+        extra_tiles = _EXTRA_ITEMS_PER_WORKER * batch.workers // heads.blocks()
+        capacity = SplitCapacity(round_up(parts + 1, 2), extra_tiles)
         partial = _partial_results(plan, heads, capacity.parts)
     query_tiles = min(batch.tokens, batch.tokens // batch.tile_tokens + batch.requests + 1)
-    table = plan.empty((1 + query_tiles * heads.blocks() + capacity.items, WORK_WORDS), torch.int32)
+    table = plan.empty((1 + query_tiles + capacity.tiles, WORK_WORDS), torch.int32)
     schedule = Schedule(table[0], table[1:], partial)
 
     kernel = cuda_kernel(
@@ -92,9 +93,8 @@ def plan_schedule(
         split_tokens=partial and partial.tokens,
         token_splits=partial and partial.splits,
         sizes=batch,
-        heads=heads,
         capacity=capacity,
-        scale=x.score_scale(),
+        head_blocks=heads.blocks(),
     )
     plan.launch(launch)
     return schedule

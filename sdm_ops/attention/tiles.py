@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..runtime.device import Card
 from ..runtime.sizes import ceil_div, next_power_of_two, round_up
 
-TUNE = dict(EARLY=1, HINTS=1, MIN_ROWS=64, PORTABLE=0, STAGES=3, ALWAYS_RESCALE=0, PREFETCH=0, Q_REGISTERS=0, FENCE=1, OVERLAP=1, PINGPONG=1, REGISTERS=0, CONSUMERS=0, KEYS=0, TRITON=None, FEW=1)
+TUNE = dict(HINTS=1, MIN_ROWS=64, PORTABLE=0, MLA_Q=1, FENCE=1, REGISTERS=0, CONSUMERS=0, KEYS=0, TRITON=None, FEW=1)
 MAX_STRETCH_BITS = 16  # see csrc/attention/accumulation.cuh
 
 # Decoding.
@@ -117,8 +117,10 @@ class PrefillConfig(NamedTuple):
     def rows(self) -> int:
         return 64 if self.MLA else 64 * self.CONSUMERS
 
-    def sums_per_thread(self) -> int:
-        return 32 * (ceil_div(self.V_BLOCKS, self.CONSUMERS) if self.MLA else self.V_BLOCKS)
+    def stretch_floats(self) -> int:
+        """Of a block, as in prefill/stretches.cuh."""
+        own_blocks = ceil_div(self.V_BLOCKS, self.CONSUMERS) if self.MLA else self.V_BLOCKS
+        return (32 * own_blocks + 2) * 128 * self.CONSUMERS
 
     def blocks_per_sm(self) -> int:
         return 1
@@ -135,6 +137,9 @@ class PortableConfig(NamedTuple):
 
     def rows(self) -> int:
         return self.ROWS
+
+    def stretch_floats(self) -> int:
+        return self.ROWS * _MAX_PREFILL_HEAD
 
     def blocks_per_sm(self) -> int:
         return self.resident

@@ -33,7 +33,7 @@ def operand_dtype(values: torch.dtype) -> torch.dtype:
 
 def matmul_tile(operand: torch.dtype, outputs: int, columns: int) -> tuple[int, int, int]:
     """A dense product's square tile, its depth and its stages. Small ones fill more SMs."""
-    if operand != torch.float32 and outputs > 128**3 and columns >= 128:
+    if operand != torch.float32 and outputs >= 128**3 and columns >= 128:
         return 128, 64, 3
     return 64, 128 // operand.itemsize, 4
 

@@ -96,7 +96,12 @@ def test_the_longest_items_come_first(gpu_path, monkeypatch):
     check(*make_batch(lengths, [40, 1, 16, 1] + [1] * 40, **options))
     schedule = seen["schedule_prefill"]
     requests = schedule["works"][: schedule["queue"][0], 0]
-    assert requests[:4].tolist() == [1, 1, 2, 2]
+    assert requests[:2].tolist() == [1, 2]
+
+
+def test_more_bands_than_the_schedule_takes_at_once(kernels):
+    lengths, queries = [1, 0, 600, 0] * 40 + [90], [1, 0, 0, 2] * 40 + [70]
+    check(*make_batch(lengths, queries, heads=(1, 1), sizes=(8, 8), device=kernels.device))
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.3])
@@ -183,9 +188,9 @@ def test_out_fills_the_callers_buffers_alone(gpu_path, layout):
     ],
     ids=["prefill", "decode", "latent"],
 )
-def test_long_sums_are_taken_a_stretch_at_a_time(kernels, monkeypatch, shape):
+def test_long_sums_are_taken_a_stretch_at_a_time(gpu_path, monkeypatch, shape):
     monkeypatch.setattr(tiles, "MAX_STRETCH_BITS", 7)
     monkeypatch.setattr("sdm_ops.attention.schedule._MIN_SPLIT_KEYS", 10**6)
-    arguments, requests = make_batch([500, 130] + [257, 1] * 2, **shape, device=kernels.device)
-    sinks = torch.linspace(-3, 6, arguments["q"].shape[1], device=kernels.device)
+    arguments, requests = make_batch([500, 130] + [257, 1] * 2, **shape, device=gpu_path.device)
+    sinks = torch.linspace(-3, 6, arguments["q"].shape[1], device=gpu_path.device)
     check(arguments | dict(scale=0.5, sinks=sinks), requests)

@@ -7,6 +7,7 @@
 //
 // Macros: those of producer.cuh; BLOCKS_PER_SM; SHARED_BUDGET (bytes for each block).
 #include "attention/decode/epilogue.cuh"
+#include "attention/decode/prefetch.cuh"
 #include "attention/decode/producer.cuh"
 
 static_assert(sizeof(SharedStorage) <= SHARED_BUDGET, "attention/tiles.py chose too many stages");
@@ -16,26 +17,6 @@ EXPORT_SHARED_SIZE(SharedStorage);
 constexpr bool MOVE_REGISTERS = WGMMA && CONSUMERS == 2;
 constexpr int PRODUCER_REGISTERS = 72;
 constexpr int CONSUMER_REGISTERS = (3 * 168 - PRODUCER_REGISTERS) / 2;
-
-// A short call is a chain of reads: a length, then a page's number, then its keys. The first links
-// start into L2 together while the kernel before still runs, for the request that this worker would
-// have if all were alike.
-inline void prefetch_likely_request(const Requests& batch, const BlockPlace& place,
-                                    const Strided<const Page, 2>& page_table) {
-  constexpr int PAGES_PER_SECTOR = 32 / sizeof(Page);
-  const unsigned b =
-      min(int(float(place.worker) * batch.requests / batch.workers), batch.requests - 1);
-  const int thread = threadIdx.x;
-  if (!batch.requests) {
-    return;
-  }
-  if (thread == 0) {
-    prefetch_to_l2(batch.lengths.at(b));
-  }
-  if (thread * PAGES_PER_SECTOR < batch.table_size) {
-    prefetch_to_l2(page_table.at(b, thread * PAGES_PER_SECTOR));
-  }
-}
 
 KERNEL(128 * (CONSUMERS + 1), BLOCKS_PER_SM)
 paged_decode(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache,
@@ -56,8 +37,8 @@ paged_decode(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache,
   PipelineState<STAGES> pipe = {shared.pipeline};
   Scheduler scheduler = {{batch, lengths, page_offsets, query_offsets}, slots};
   pdl_launch_dependents();
-  if (TUNE_HINTS) {
-    prefetch_likely_request(scheduler, place, page_table);
+  if (TUNE_HINTS && warpgroup == 0) {
+    prefetch_short_request(scheduler, place, heads, k_cache, v_cache, page_table, page_count);
   }
   pdl_wait();
   scheduler.start(place.worker);

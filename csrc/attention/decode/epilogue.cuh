@@ -7,6 +7,9 @@
 #pragma once
 #include "attention/decode/mainloop.cuh"
 
+constexpr int SUMS = OWN_V_BLOCKS * BLOCK_ROWS / 2;  // of a thread
+constexpr bool TOTALS_IN_REGISTERS = INVARIANT && SUMS <= 8;
+
 struct Epilogue {
   SharedStorage& shared;
   const Heads& heads;
@@ -20,16 +23,20 @@ struct Epilogue {
   Splits* token_splits;
   float* totals;   // [blocks, a thread's sums, consumer threads]
   RowTotal total;  // of the row that has this thread's number
+  float few_totals[TOTALS_IN_REGISTERS ? SUMS : 1];
 
   static bool keeps_stretches_apart(const Segment& segment) {
     return INVARIANT && segment.splits.count > 1;
   }
 
   // A thread reads back only what it stored itself.
-  float& total_of(int block, int i) const {
+  float& total_of(int block, int i) {
+    if constexpr (TOTALS_IN_REGISTERS) {
+      return few_totals[block * BLOCK_ROWS / 2 + i];
+    }
     constexpr int THREADS = 128 * CONSUMERS;
-    constexpr int SUMS = OWN_V_BLOCKS * BLOCK_ROWS / 2;
-    return (totals + blockIdx.x * SUMS * THREADS + threadIdx.x)[(block * BLOCK_ROWS / 2 + i) * THREADS];
+    return (totals + blockIdx.x * SUMS * THREADS +
+            threadIdx.x)[(block * BLOCK_ROWS / 2 + i) * THREADS];
   }
 
   void share_row_sums(const Accumulators& acc) {
@@ -87,7 +94,7 @@ struct Epilogue {
   }
 
   template <bool HAS_TOTAL>
-  void fold_sums(Accumulators& acc) const {
+  void fold_sums(Accumulators& acc) {
     UNROLL
     for (int i = 0; i < BLOCK_ROWS / 4; i++) {
       const Fold fold = shared.destinations[lane_row(i)].fold;
@@ -99,7 +106,7 @@ struct Epilogue {
     }
   }
 
-  void keep_totals(const Accumulators& acc) const {
+  void keep_totals(const Accumulators& acc) {
     UNROLL
     for (int block = 0; block < OWN_V_BLOCKS; block++) {
       UNROLL

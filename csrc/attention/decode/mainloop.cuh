@@ -18,7 +18,7 @@ using Scores = float[ROWS / 2];
 // What a consumer's thread has summed over a stretch. Scores are in powers of two.
 struct Accumulators {
   float out[OWN_V_BLOCKS][BLOCK_ROWS / 2] = {};
-  OnlineSoftmax<Exponential::FAST_BASE_2> softmax[LANE_ROWS];
+  OnlineSoftmax<Exponential::BASE_2> softmax[LANE_ROWS];
 };
 
 inline int warp_in_warpgroup() { return int(threadIdx.x % 128) / 32; }

@@ -14,14 +14,20 @@
 constexpr bool FP8_CACHE = is_same<Cache, e4m3>;
 constexpr int ROW_GROUPS = MLA ? 1 : CONSUMERS;
 constexpr int OWN_V_BLOCKS = MLA ? ceil_div(V_BLOCKS, CONSUMERS) : V_BLOCKS;
-constexpr int MAX_STAGES = TUNE_STAGES;
+constexpr int MAX_STAGES = 3;
+constexpr int WORK_STAGES = 3;
+
+// The blocks of Q that a consumer keeps in registers, as far as its accumulators leave room. The
+// products then read less shared memory, and with all of Q there, the next item's can start to
+// load.
+constexpr int Q_REGISTER_BLOCKS = MLA ? TUNE_MLA_Q : K_BLOCKS <= 2 && V_BLOCKS <= 2 ? K_BLOCKS : 0;
 
 // Of V in shared memory, and of the probabilities. An e4m3 is exact in float16, which keeps three
 // more bits of a probability than bfloat16 does.
 using Value = Conditional<FP8_CACHE && !MLA, f16, Query>;
 
 // A lane holds parts of two rows, in the layout of common/ptx_mma.cuh. Scores are in powers of two.
-using RowSoftmax = OnlineSoftmax<Exponential::FAST_BASE_2>[2];
+using RowSoftmax = OnlineSoftmax<Exponential::BASE_2>[2];
 
 // A lane's part of P, as the A operand of each step of 16 keys.
 struct alignas(16) Fragment {
@@ -33,6 +39,43 @@ using Probabilities = Fragment[TILE_KEYS / 16];
 struct Handover {
   Fragment probabilities[TILE_KEYS / 16][128];
   RowSoftmax softmax[128];
+
+  template <class Pipe>
+  void give(Pipe& pipe, const Probabilities& p, const RowSoftmax& own) {
+    const int thread = threadIdx.x % 128;
+    pipe.producer_acquire();
+    UNROLL
+    for (int k = 0; k < TILE_KEYS / 16; k++) {
+      probabilities[k][thread] = p[k];
+    }
+    softmax[thread][0] = own[0];
+    softmax[thread][1] = own[1];
+    pipe.full().arrive();
+    pipe.advance();
+  }
+
+  // `factors` correct what was weighted under the old maxima.
+  template <class Pipe>
+  void take(Pipe& pipe, Probabilities& p, RowSoftmax& own, float (&factors)[2]) const {
+    const int thread = threadIdx.x % 128;
+    pipe.consumer_wait();
+    UNROLL
+    for (int k = 0; k < TILE_KEYS / 16; k++) {
+      p[k] = probabilities[k][thread];
+    }
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+      factors[half] = own[half].rescale_to(softmax[thread][half].maximum);
+      own[half].sum = softmax[thread][half].sum;
+    }
+    pipe.consumer_release();
+  }
+};
+
+// A work item. One without tokens tells the consumers that none is left.
+struct Work : TileWork {
+  int kv_head;
+  int first_head;  // within the GQA group
 };
 
 using KeyTile = SwizzledTile<TILE_KEYS>;
@@ -41,14 +84,17 @@ template <int STAGE_COUNT>
 struct Storage {
   SwizzledTile<64> q[ROW_GROUPS][K_BLOCKS];
   KeyTile k[STAGE_COUNT][K_BLOCKS];
-  Conditional<MLA, Handover, KeyTile[STAGE_COUNT][V_BLOCKS]> v;
-  alignas(16) const void* row_sources[4][const_max(TILE_KEYS, 64) / 4];  // for each of the producer's warps
-  Work work[2];
-  Pipeline<2> work_pipeline;
+  Conditional<MLA, Handover, KeyTile[STAGE_COUNT][V_BLOCKS]> values_or_handover;
+  alignas(16) const
+      void* row_sources[4][const_max(TILE_KEYS, 64) / 4];  // for each of the producer's warps
+  Work work[WORK_STAGES];
+  Pipeline<WORK_STAGES> work_pipeline;
   Pipeline<1> q_pipeline;
   Pipeline<STAGE_COUNT> k_pipeline;
   Pipeline<MLA ? 1 : STAGE_COUNT> v_pipeline;
-  Mbarrier turns[CONSUMERS];
+
+  KeyTile* values(int stage) { return (KeyTile*)&values_or_handover + stage * V_BLOCKS; }
+  Handover& handover() { return *(Handover*)&values_or_handover; }
 };
 
 constexpr int STAGES = stages_that_fit<Storage, SHARED_BUDGET, MAX_STAGES>();
@@ -57,7 +103,7 @@ using SharedStorage = Storage<STAGES>;
 
 // Where one warpgroup is in each pipeline. With MLA, `v` carries the Handover.
 struct Pipes {
-  PipelineState<2> work;
+  PipelineState<WORK_STAGES> work;
   PipelineState<1> q;
   PipelineState<STAGES> k;
   PipelineState<MLA ? 1 : STAGES> v;
@@ -72,13 +118,10 @@ struct Pipes {
 inline void init_barriers(SharedStorage& shared) {
   constexpr int PRODUCER_THREADS = 128;
   constexpr int WARPS = 4;  // of a warpgroup
-  shared.work_pipeline.init(sizeof(Work) / sizeof(int), WARPS * (CONSUMERS + 1));
+  shared.work_pipeline.init(1, WARPS * (CONSUMERS + 1));
   shared.q_pipeline.init(PRODUCER_THREADS, WARPS * ROW_GROUPS);
   shared.k_pipeline.init(PRODUCER_THREADS, WARPS * CONSUMERS);
   shared.v_pipeline.init(PRODUCER_THREADS, MLA ? WARPS : WARPS * CONSUMERS);
-  for (Mbarrier& turn : shared.turns) {
-    turn.init(WARPS);
-  }
 }
 
 // With MLA and an odd number of blocks, the two consumers both find the middle one.
@@ -99,7 +142,7 @@ struct Accumulators {
 
   // Branches only as a whole warp, since wgmma follows.
   void rescale(const float (&factors)[2]) {
-    if (TUNE_ALWAYS_RESCALE || ballot(factors[0] != 1.f || factors[1] != 1.f)) {
+    if (ballot(factors[0] != 1.f || factors[1] != 1.f)) {
       UNROLL
       for (int i = 0; i < OWN_V_BLOCKS * 32; i++) {
         out[i] *= factors[half_of(i)];

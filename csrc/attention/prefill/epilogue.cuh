@@ -65,7 +65,7 @@ struct Epilogue {
     }
   }
 
-  void store(Accumulators& acc, const Work& work) const {
+  void store(Accumulators& acc, const Work& work, float value_scale) const {
     UNROLL
     for (int half = 0; half < 2; half++) {
       const QueryRow r(heads, work.kv_head, work.first_head, work.token, work.tokens,
@@ -73,7 +73,7 @@ struct Epilogue {
       auto& softmax = acc.softmax[half];
       softmax.sum += shfl_xor(softmax.sum, 1);
       softmax.sum += shfl_xor(softmax.sum, 2);
-      float scale = work.value_scale;
+      float scale = value_scale;
       if (sinks.data && work.split == 0 && r.live) {
         const float sink = to_float(sinks(r.head)) * LOG2_E;
         scale *= softmax.raise_maximum(sink);

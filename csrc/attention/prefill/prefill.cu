@@ -22,10 +22,11 @@ constexpr int CONSUMER_REGISTERS =
 KERNEL(128 * (CONSUMERS + 1), 1)
 paged_prefill(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache,
               Strided<const Cache, 3> v_cache, Strided<const Page, 2> page_table,
-              Strided<const Sink, 1> sinks, Strided<Query, 2> out, Strided<float, 2> lse,
+              Strided<const Sink, 1> sinks, Strided<const float, 2> k_scale,
+              Strided<const float, 2> v_scale, Strided<Query, 2> out, Strided<float, 2> lse,
               Strided<float, 2> parts, Strided<float, 2> part_lses, float* stretch_sums,
-              WorkQueue* queue, const Work* works, Heads heads, int page_count, int page_size,
-              int window, float softcap) {
+              WorkQueue* queue, const TileWork* works, Heads heads, int page_count, int page_size,
+              int window, float scale, float softcap) {
   SharedStorage& shared = *(SharedStorage*)aligned_shared;
   if (threadIdx.x == 0) {
     init_barriers(shared);
@@ -51,10 +52,14 @@ paged_prefill(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache,
       if (!work.tokens) {
         break;
       }
+      const KeyRangeTiles tiles(work, heads, window);
+      // A padding request has no keys, and its scales are not read.
+      const auto scale_of = [&](const Strided<const float, 2>& scales) {
+        return scales.data && tiles.count ? scales(work.request, work.kv_head) : 1.f;
+      };
       Accumulators acc;
-      mainloop.run(acc, KeyRangeTiles(work, heads, window), work.tokens * heads.per_block,
-                   work.score_scale);
-      epilogue.store(acc, work);
+      mainloop.run(acc, tiles, work.tokens * heads.per_block, scale * scale_of(k_scale));
+      epilogue.store(acc, work, scale_of(v_scale));
       pipes.work.consumer_release();
     }
   }

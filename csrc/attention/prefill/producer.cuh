@@ -15,8 +15,9 @@ __device__ const NanRow<K_BLOCKS * 128> NAN_ROW;
 
 inline int producer_warp() { return int(threadIdx.x % 128) / 32; }
 
-// Eight threads copy a row, so the warpgroup takes 16 rows in each step, and each warp four. This is
-// which of its warp's rows of a tile a thread finds the source of. The last lanes may repeat one.
+// Eight threads copy a row, so the warpgroup takes 16 rows in each step, and each warp four. This
+// is which of its warp's rows of a tile a thread finds the source of. The last lanes may repeat
+// one.
 template <int HEIGHT>
 int own_source() {
   return min(lane_id(), HEIGHT / 4 - 1);
@@ -92,8 +93,8 @@ struct Producer {
   LandingStage landing;
 
   // `own` is where this thread's row lies, or null for a row of zeros.
-  template <class T, int HEIGHT, int BLOCKS>
-  void copy_rows(SwizzledTile<HEIGHT> (&tiles)[BLOCKS], const T* own, int size) {
+  template <int BLOCKS, class T, int HEIGHT>
+  void copy_rows(SwizzledTile<HEIGHT>* tiles, const T* own, int size) {
     constexpr int STEPS = HEIGHT / 16;
     constexpr int BATCH = STEPS % 4 ? STEPS : 4;
     const void** sources = shared.row_sources[producer_warp()];
@@ -120,33 +121,25 @@ struct Producer {
     }
   }
 
-  template <int STAGE_COUNT, int BLOCKS>
-  void fill_stage(PipelineState<STAGE_COUNT>& pipe, KeyTile (&stages)[STAGE_COUNT][BLOCKS],
-                  const Cache* own, bool is_values) {
-    if constexpr (TUNE_PREFETCH) {
-      UNROLL
-      for (int column = 0; column < BLOCKS * 64; column += 128 / sizeof(Cache)) {
-        if (own && column < (is_values ? heads.value_size : heads.key_size)) {
-          prefetch_to_l2(own + column);
-        }
-      }
-    }
+  template <bool IS_VALUES, class Pipe>
+  void fill_stage(Pipe& pipe, const Cache* own) {
+    KeyTile* tiles = IS_VALUES ? shared.values(pipe.stage) : shared.k[pipe.stage];
+    const int size = IS_VALUES ? heads.value_size : heads.key_size;
     pipe.producer_acquire();
-    copy_rows(stages[pipe.stage], own, is_values ? heads.value_size : heads.key_size);
+    copy_rows<IS_VALUES ? V_BLOCKS : K_BLOCKS>(tiles, own, size);
     if constexpr (FP8_CACHE) {
       cp_async_commit();
       landing.finish<1>();
-      landing = {stages[pipe.stage], &pipe.full(), is_values};
+      landing = {tiles, &pipe.full(), IS_VALUES};
       pipe.advance();
     } else {
       pipe.producer_commit();
     }
   }
 
-  template <class Values>
-  void fill_values(Values& stages, const Cache* own) {
+  void fill_values(const Cache* own) {
     if constexpr (!MLA) {
-      fill_stage(pipes.v, stages, own, true);
+      fill_stage<true>(pipes.v, own);
     }
   }
 
@@ -156,7 +149,8 @@ struct Producer {
     for (int group = 0; group < ROW_GROUPS; group++) {
       const QueryRow r(heads, work.kv_head, work.first_head, work.token, work.tokens,
                        group * 64 + own_row<64>());
-      copy_rows(shared.q[group], r.live ? q.at(r.token, r.head) : nullptr, heads.key_size);
+      copy_rows<K_BLOCKS>(shared.q[group], r.live ? q.at(r.token, r.head) : nullptr,
+                          heads.key_size);
     }
     pipes.q.producer_commit();
   }
@@ -169,9 +163,14 @@ struct Producer {
   // that. before_last() is called while one stage is still to be filled.
   template <class Hook>
   void load(const Work& work, Hook before_last) {
+    // Unless the consumers keep Q in registers, its place is free later than the first of K's.
+    constexpr bool QUERIES_FIRST = Q_REGISTER_BLOCKS == K_BLOCKS;
     unsigned key = work.key_begin + own_row<TILE_KEYS>();
     Page page = look_up_page(work, key);
     const Cache* values = nullptr;
+    if (QUERIES_FIRST && work.key_begin < work.key_end) {
+      load_queries(work);
+    }
     for (int first_key = work.key_begin; first_key < work.key_end; first_key += TILE_KEYS) {
       const bool is_needed = key < work.key_end;
       const bool exists = in_range(page, page_count);
@@ -183,29 +182,37 @@ struct Producer {
       key += TILE_KEYS;
       page = look_up_page(work, key);
 
-      fill_stage(pipes.k, shared.k, is_needed ? keys : nullptr, false);
-      if (first_key == work.key_begin) {
+      fill_stage<false>(pipes.k, is_needed ? keys : nullptr);
+      if (first_key > work.key_begin) {
+        fill_values(earlier_values);
+      } else if (!QUERIES_FIRST) {
         load_queries(work);
-      } else {
-        fill_values(shared.v, earlier_values);
       }
     }
     before_last();
     if (work.key_begin < work.key_end) {
-      fill_values(shared.v, values);
+      fill_values(values);
     }
     if constexpr (FP8_CACHE) {
       landing.finish<0>();
     }
   }
 
-  // By the first warp, a word for each lane. Past the last item it passes zeros.
-  void publish(const WorkQueue* queue, const Work* works, int index) {
-    constexpr int WORDS = sizeof(Work) / sizeof(int);
-    const int word = index < queue->count ? ((const int*)(works + index))[lane_id() % WORDS] : 0;
+  // By the first warp, which copies a word with each lane.
+  void publish(const TileWork* works, int tiles, unsigned item) {
+    constexpr int WORDS = sizeof(TileWork) / sizeof(int);
+    const bool is_left = item < tiles * heads.kv * heads.blocks_per_kv_head();
+    const ItemPlace place(heads, tiles, is_left ? item : 0);
+    const int word = is_left ? ((const int*)(works + place.tile))[lane_id() % WORDS] : 0;
     pipes.work.producer_acquire();
+    Work& work = shared.work[pipes.work.stage];
     if (lane_id() < WORDS) {
-      ((int*)&shared.work[pipes.work.stage])[lane_id()] = word;
+      ((int*)&work)[lane_id()] = word;
+    }
+    __syncwarp();
+    if (lane_id() == 0) {
+      work.kv_head = place.kv_head;
+      work.first_head = place.first_head;
       pipes.work.full().arrive();
     }
     __syncwarp();
@@ -213,18 +220,19 @@ struct Producer {
 
   // The next item is asked for as late as hides the asking, so that it goes to the block that is
   // nearest to done.
-  void run(WorkQueue* queue, const Work* works) {
-    int index = blockIdx.x;
+  void run(WorkQueue* queue, const TileWork* works) {
+    const int tiles = queue->tiles;
+    int item = blockIdx.x;
     while (true) {
       if (producer_warp() == 0) {
-        publish(queue, works, shfl(index, 0));
+        publish(works, tiles, shfl(item, 0));
       }
       pipes.work.consumer_wait();
       const Work& work = shared.work[pipes.work.stage];
       if (!work.tokens) {
         break;
       }
-      load(work, [&] { index = threadIdx.x % 128 ? 0 : atomicAdd(&queue->next, 1); });
+      load(work, [&] { item = threadIdx.x % 128 ? 0 : atomicAdd(&queue->next, 1); });
       pipes.work.consumer_release();
     }
     cp_async_wait_all();

@@ -1,0 +1,168 @@
+"""The cases for prefill: causal, in bfloat16, from shuffled pages of 16."""
+
+import collections
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from ...attention.ops import paged_attention
+from ...runtime.backend import reference_ops, running_on
+from ...runtime.device import card_of
+from ...runtime.dtypes import E4M3
+from ...runtime.launch import GpuExecutor
+from ...runtime.sizes import ceil_div
+from .case import Case, Workload, cold_sets, normal, relative_error
+from .timing import Call
+
+PEER = None
+BASELINES = ("cuDNN", "flash", "FlexAttention", "our two calls")
+COLUMNS = ("us", "ceiling_share", "peak_mib", "error")
+
+_PAGE_SIZE = 16
+
+
+class Prompts(NamedTuple):
+    heads: tuple[int, int]
+    queries: list[int]
+    lengths: list[int]
+    sizes: tuple[int, int] = (128, 128)
+    window: int | None = None  # the keys that a query sees, with its own
+    fp8: bool = False
+
+
+def _make_inputs(x: Prompts) -> tuple[Tensor, ...]:
+    (Hq, Hkv), needs = x.heads, [ceil_div(length, _PAGE_SIZE) for length in x.lengths]
+    k, v = (normal(sum(needs), _PAGE_SIZE, Hkv, size) for size in x.sizes)
+    pages = torch.randperm(sum(needs), dtype=torch.int32).split(needs)
+    table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True).to(k.device)
+    caches = (k.to(E4M3), v.to(E4M3)) if x.fp8 else (k, v)
+    offsets = table.new_tensor([0, *itertools.accumulate(x.queries)])
+    q = normal(sum(x.queries), Hq, x.sizes[0])
+    return q, *caches, table, table.new_tensor(x.lengths), offsets
+
+
+def _attend(x: Prompts, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    q, k, v, table, lengths, offsets = inputs
+    options: dict[str, Any] = dict(cu_seqlens_q=offsets, max_seqlen_q=max(x.queries))
+    return paged_attention(q, k, v, table, lengths, window_left=(x.window or 0) - 1, **options)
+
+
+def _contiguous_sets(x: Prompts) -> list[tuple[Tensor, ...]]:
+    """q, k and v for each distinct shape of request, one after another."""
+    (Hq, Hkv), (D, Dv) = x.heads, x.sizes
+    shapes = collections.Counter(zip(x.queries, x.lengths, strict=True))
+    return cold_sets(
+        lambda: tuple(
+            normal(B, *shape)
+            for (Q, L), B in shapes.items()
+            for shape in ((Hq, Q, D), (Hkv, L, D), (Hkv, L, Dv))
+        )
+    )
+
+
+def _sdpa(backend: SDPBackend, x: Prompts) -> list[Call]:
+    """With no mask where there are more keys than queries."""
+
+    def attend(*tensors: Tensor) -> None:
+        for first in range(0, len(tensors), 3):
+            q, k, v = tensors[first : first + 3]
+            is_causal = q.shape[2] == k.shape[2]
+            with sdpa_kernel(backend):
+                F.scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=True)
+
+    return [partial(attend, *tensors) for tensors in _contiguous_sets(x)]
+
+
+def _flex(x: Prompts, window: int) -> list[Call]:
+    def is_seen(b: Tensor, h: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key > query - window)
+
+    mask = create_block_mask(is_seen, None, None, x.queries[0], x.lengths[0])
+    flex: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
+    return [partial(flex, *tensors, block_mask=mask) for tensors in _contiguous_sets(x)]
+
+
+def _as_two_calls(x: Prompts, *inputs: Tensor) -> None:
+    """The first request is the prompt, and the others decode."""
+    (q, k, v, table, lengths, offsets), count = inputs, x.queries[0]
+    _attend(x, q[:count], k, v, table[:1], lengths[:1], offsets[:2])
+    paged_attention(q[count:], k, v, table[1:], lengths[1:])
+
+
+def _on_portable_kernels(call: Callable[..., Any]) -> Callable[..., Any]:
+    """As planned for a card with this one's SMs and shared memory, but without its own kernels."""
+    index = torch.cuda.current_device()
+    executor = GpuExecutor(index, card_of(index)._replace(capability=89))
+
+    def run(*arguments: Any) -> Any:
+        with running_on(lambda _: executor):
+            return call(*arguments)
+
+    return run
+
+
+def prefill(x: Prompts, portable: bool = False) -> Workload:
+    sets = cold_sets(partial(_make_inputs, x))
+    attend = _on_portable_kernels(partial(_attend, x)) if portable else partial(_attend, x)
+
+    def errors() -> dict[str, float]:
+        got = attend(*sets[0])
+        q, k, v, *indices = sets[0]
+        with reference_ops():
+            expected = _attend(x, q.double(), *((k, v) if x.fp8 else (k.double(), v.double())), *indices)
+        return dict(zip(("out", "lse"), map(relative_error, got, expected), strict=True))
+
+    baselines: dict[str, list[Call]]
+    if portable:
+        baselines = {"flash": _sdpa(SDPBackend.FLASH_ATTENTION, x)}
+    elif x.window:
+        baselines = {"FlexAttention": _flex(x, x.window)}
+    elif x.queries[0] > 1 == x.queries[-1]:
+        baselines = {"our two calls": [partial(_as_two_calls, x, *inputs) for inputs in sets]}
+    else:
+        baselines = {"cuDNN": _sdpa(SDPBackend.CUDNN_ATTENTION, x)}
+
+    seen = sum(
+        int(torch.arange(L - Q + 1, L + 1).clamp(max=x.window or L).sum())
+        for Q, L in zip(x.queries, x.lengths, strict=True)
+    )
+    operations = (torch.bfloat16, 2 * seen * x.heads[0] * sum(x.sizes))
+    least_bytes = sum(tensor.nbytes for tensor in sets[0])
+    calls = [partial(attend, *inputs) for inputs in sets]
+    return Workload(
+        calls, errors, 4e-3, least_bytes, baselines, only_reads=True, operations=operations
+    )
+
+
+def _case(
+    heads: tuple[int, int], B: int, Q: int, L: int, portable: bool = False, **more: Any
+) -> Case:
+    return Case(partial(prefill, Prompts(heads, [Q] * B, [L] * B, **more), portable))
+
+
+_RAGGED = [4096, 1500, 700, 129] * 2
+CASES = {
+    "32/8 B1 Q8192 L8192 D128": _case((32, 8), 1, 8192, 8192),
+    "32/8 B8 Q1024 L1024 D128": _case((32, 8), 8, 1024, 1024),
+    "32/8 B1 Q512 L16384 D128": _case((32, 8), 1, 512, 16384),
+    "32/8 B1 Q8192 L8192 D64": _case((32, 8), 1, 8192, 8192, sizes=(64, 64)),
+    "16/8 B1 Q8192 L8192 D256": _case((16, 8), 1, 8192, 8192, sizes=(256, 256)),
+    "16/16 B1 Q8192 L8192 D128 window": _case((16, 16), 1, 8192, 8192, window=1024),
+    "mixed": Case(partial(prefill, Prompts((32, 8), [2048] + [1] * 63, [2048] + [4096] * 63))),
+    "32/32 B1 Q8192 L8192 D192 Dv128": _case((32, 32), 1, 8192, 8192, sizes=(192, 128)),
+    "28/4 B1 Q4096 L4096 D128": _case((28, 4), 1, 4096, 4096),
+    "32/8 B64 Q128 L128 D128": _case((32, 8), 64, 128, 128),
+    "32/8 B8 ragged D128": Case(partial(prefill, Prompts((32, 8), _RAGGED, _RAGGED))),
+    "32/8 B1 Q8192 L8192 D128 fp8": _case((32, 8), 1, 8192, 8192, fp8=True),
+    # The Triton kernel that other cards get.
+    "32/8 B1 Q8192 L8192 portable": _case((32, 8), 1, 8192, 8192, portable=True),
+    "32/8 B8 Q1024 L1024 portable": _case((32, 8), 8, 1024, 1024, portable=True),
+    "32/8 B1 Q512 L16384 portable": _case((32, 8), 1, 512, 16384, portable=True),
+}
