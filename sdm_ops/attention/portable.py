@@ -80,42 +80,65 @@ def _sees(keys, positions, key_end, window):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
+def _add_key_tile(  # type: ignore[no-untyped-def]
+    acc, maximum, total, queries, keys, offsets, positions, key_end, window, scale, softcap, table,
+    k_cache, v_cache, k_strides, v_strides,
+    PAGE_SIZE: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, HAS_FP8: tl.constexpr,
+):  # fmt: skip
+    """One step of the online softmax. Without `positions`, every row sees all of the keys."""
+    # An e4m3 is exact in float16, which keeps three more bits of a probability than bfloat16 does.
+    is_fp8: tl.constexpr = v_cache.dtype.element_ty == tl.uint8
+    value_dtype: tl.constexpr = tl.float16 if is_fp8 else queries.dtype
+    pages, exists = _look_up(table, keys, key_end, PAGE_SIZE)
+    key_rows = k_cache + offsets * k_strides[1] + pages.to(tl.int64) * k_strides[0]
+    k = _widen(_load_rows(key_rows, exists, D, queries.shape[1]), queries.dtype, HAS_FP8)
+    value_rows = v_cache + offsets * v_strides[1] + pages.to(tl.int64) * v_strides[0]
+    v = _widen(_load_rows(value_rows, exists, DV, acc.shape[1]), value_dtype, HAS_FP8)
+
+    scores = tl.dot(queries, tl.trans(k))
+    if softcap is None:
+        scores *= scale * _LOG2_E
+    else:
+        scores = _tanh(scores * (scale / softcap)) * (softcap * _LOG2_E)
+    if positions is not None:
+        scores = tl.where(_sees(keys, positions, key_end, window), scores, -float("inf"))
+
+    highest = tl.maximum(maximum, tl.max(scores, 1))
+    factor = tl.exp2(maximum - highest)
+    weights = tl.exp2(scores - highest[:, None])
+    acc = tl.dot(weights.to(value_dtype), v, acc * factor[:, None])
+    return acc, highest, total * factor + tl.sum(weights, 1)
+
+
+@triton.jit
 def _sum_over_keys(  # type: ignore[no-untyped-def]
     maximum, total, queries, positions, key_begin, key_end, unmasked, window, scale, softcap,
     table, k_cache, v_cache, k_strides, v_strides,
     PAGE_SIZE: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, BLOCK_DV: tl.constexpr,
     TILE_KEYS: tl.constexpr, HAS_FP8: tl.constexpr,
 ):  # fmt: skip
-    """The main loop, by online softmax. Every row sees the keys in the range `unmasked`."""
-    # An e4m3 is exact in float16, which keeps three more bits of a probability than bfloat16 does.
-    is_fp8: tl.constexpr = v_cache.dtype.element_ty == tl.uint8
-    value_dtype: tl.constexpr = tl.float16 if is_fp8 else queries.dtype
+    """The main loop. Every row sees the keys in the range `unmasked`.
+
+    The tiles inside that range have a loop of their own, since a branch around the mask would be
+    compiled to selects. The second loop takes the tiles on both sides of them.
+    """
+    tiles = tl.cdiv(key_end - key_begin, TILE_KEYS)
+    inner_end = tl.maximum(tl.minimum(unmasked[1], key_end) - key_begin, 0) // TILE_KEYS
+    inner_begin = tl.cdiv(tl.maximum(unmasked[0] - key_begin, 0), TILE_KEYS)
+    inner_tiles = tl.maximum(inner_end - inner_begin, 0)
     acc = tl.full((positions.shape[0], BLOCK_DV), 0, tl.float32)
-    for first_key in range(key_begin, key_end, TILE_KEYS):
-        keys = first_key + tl.arange(0, TILE_KEYS)
-        pages, exists = _look_up(table, keys, key_end, PAGE_SIZE)
-        # Where tiles hold whole pages, the offsets do not change from one to the next.
-        in_phase = key_begin if TILE_KEYS % PAGE_SIZE == 0 else first_key
-        offsets = ((in_phase + tl.arange(0, TILE_KEYS)).to(tl.uint32) % PAGE_SIZE).to(tl.int64)
-        key_rows = k_cache + offsets * k_strides[1] + pages.to(tl.int64) * k_strides[0]
-        k = _widen(_load_rows(key_rows, exists, D, queries.shape[1]), queries.dtype, HAS_FP8)
-        value_rows = v_cache + offsets * v_strides[1] + pages.to(tl.int64) * v_strides[0]
-        v = _widen(_load_rows(value_rows, exists, DV, BLOCK_DV), value_dtype, HAS_FP8)
-
-        scores = tl.dot(queries, tl.trans(k))
-        if softcap is None:
-            scores *= scale * _LOG2_E
-        else:
-            scores = _tanh(scores * (scale / softcap)) * (softcap * _LOG2_E)
-        if (first_key < unmasked[0]) | (first_key + TILE_KEYS > unmasked[1]):
-            scores = tl.where(_sees(keys, positions, key_end, window), scores, -float("inf"))
-
-        highest = tl.maximum(maximum, tl.max(scores, 1))
-        factor = tl.exp2(maximum - highest)
-        weights = tl.exp2(scores - highest[:, None])
-        maximum = highest
-        total = total * factor + tl.sum(weights, 1)
-        acc = tl.dot(weights.to(value_dtype), v, acc * factor[:, None])
+    for is_edge in tl.static_range(2):
+        for i in range(tiles - inner_tiles if is_edge else inner_tiles):
+            tile = tl.where(i < inner_begin, i, i + inner_tiles) if is_edge else inner_begin + i
+            keys = key_begin + tile * TILE_KEYS + tl.arange(0, TILE_KEYS)
+            # Where tiles hold whole pages, the offsets do not change from one to the next.
+            in_phase = key_begin + tl.arange(0, TILE_KEYS) if TILE_KEYS % PAGE_SIZE == 0 else keys
+            offsets = (in_phase.to(tl.uint32) % PAGE_SIZE).to(tl.int64)
+            acc, maximum, total = _add_key_tile(
+                acc, maximum, total, queries, keys, offsets, positions if is_edge else None,
+                key_end, window, scale, softcap, table, k_cache, v_cache, k_strides, v_strides,
+                PAGE_SIZE, D, DV, HAS_FP8,
+            )  # fmt: skip
     return acc, maximum, total
 
 
@@ -180,10 +203,14 @@ def _scale_of(scales, strides, request, kv_head, has_keys):  # type: ignore[no-u
     return scale
 
 
-_SELDOM_USED_STRIDES = ["table_row_stride", "lse_strides", "sink_stride", "k_scale_strides", "v_scale_strides"]
+_UNSPECIALISED = (
+    "table_row_stride", "lse_strides", "sink_stride", "k_scale_strides", "v_scale_strides", "Hkv",
+    "page_count", "window",
+)  # fmt: skip
 
 
-@triton_kernel(varying=[*_SELDOM_USED_STRIDES, "Hkv", "page_count", "window"])
+# Fused, `score * scale - maximum` would not be 0 at the maximum, and a huge score would overflow.
+@triton_kernel(varying=_UNSPECIALISED, enable_fp_fusion=False)
 def paged_prefill_portable(  # type: ignore[no-untyped-def]
     out, lse, parts, part_lses, stretch_sums, q, k_cache, v_cache, page_table, sinks, k_scale,
     v_scale, queue, works, out_strides, lse_strides, q_strides, k_strides, v_strides,
@@ -219,7 +246,7 @@ def paged_prefill_portable(  # type: ignore[no-untyped-def]
         key_begin = tl.load(work + _KEY_BEGIN)
         key_end = tl.load(work + _KEY_END)
         has_keys = key_begin < key_end
-        unmasked = (position + token_count - 1 - window, tl.minimum(position + 1, key_end))
+        unmasked = (position + token_count - 1 - window, position + 1)
         table_start = tl.load(work + _TABLE_START).to(tl.int64) * table_stride
         table = (page_table + request * table_row_stride + table_start, table_stride, page_count)
         score_scale = scale * _scale_of(k_scale, k_scale_strides, request, kv_head, has_keys)

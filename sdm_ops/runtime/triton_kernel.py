@@ -66,7 +66,7 @@ class TritonKernel:
         self.name = function.name
         self.threads = 32 * warps
         self.types = dict(zip(function.parameters, types, strict=True))
-        self.options = {"num_warps": warps, "num_stages": stages}
+        self.options = {"num_warps": warps, "num_stages": stages, **function.options}
         self.config: dict[str, Any] = {
             name: self.types[name].constant for name in function.constexprs
         } | {"num_stages": stages}
@@ -138,8 +138,11 @@ def _classify(value: Any, varies: bool, words: list[Any], holes: Holes) -> Any:
 class TritonFunction:
     """Calling it with a number of programs, and with its arguments by name, gives a `Launch`."""
 
-    def __init__(self, function: Callable[..., None], varying: Collection[str]) -> None:
+    def __init__(
+        self, function: Callable[..., None], varying: Collection[str], options: dict[str, int]
+    ) -> None:
         self.name = function.__name__
+        self.options = options
         self.jitted = triton.jit(function)
         self.varying = frozenset(varying)
         self.parameters = dict(inspect.signature(function).parameters)
@@ -161,6 +164,11 @@ class TritonFunction:
         return Launch(kernel, programs, 0, arguments, kernel.format.pack(*words), holes, {})
 
 
-def triton_kernel(varying: Collection[str] = ()) -> Callable[[Callable[..., None]], TritonFunction]:
-    """In place of `triton.jit`. No kernel is specialised to the integers named in `varying`."""
-    return lambda function: TritonFunction(function, varying)
+def triton_kernel(
+    varying: Collection[str] = (), **options: int
+) -> Callable[[Callable[..., None]], TritonFunction]:
+    """In place of `triton.jit`, with `options` for the compiler.
+
+    No kernel is specialised to the integers named in `varying`.
+    """
+    return lambda function: TritonFunction(function, varying, options)

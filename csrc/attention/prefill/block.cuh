@@ -20,7 +20,7 @@ constexpr int WORK_STAGES = 3;
 // The blocks of Q that a consumer keeps in registers, as far as its accumulators leave room. The
 // products then read less shared memory, and with all of Q there, the next item's can start to
 // load.
-constexpr int Q_REGISTER_BLOCKS = MLA ? TUNE_MLA_Q : K_BLOCKS <= 2 && V_BLOCKS <= 2 ? K_BLOCKS : 0;
+constexpr int Q_REGISTER_BLOCKS = MLA ? TUNE_MLA_Q : K_BLOCKS <= 4 - CONSUMERS && V_BLOCKS <= 4 - CONSUMERS ? K_BLOCKS : 0;
 
 // Of V in shared memory, and of the probabilities. An e4m3 is exact in float16, which keeps three
 // more bits of a probability than bfloat16 does.
