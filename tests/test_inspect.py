@@ -29,7 +29,7 @@ def test_every_kernel_builds_and_fits(arch):
     records = python("-m", "tests.compile_all", arch, *flags)
     kernels = [json.loads(line) for line in records.splitlines()]
     sources = "".join(SOURCES.values())
-    absent = {"empty"} if arch == "sm_90" else {"empty", "fp8_gemm"}
+    absent = {"empty"} if arch == "sm_90" else {"empty", "fp8_gemm", "paged_prefill"}
     absent |= set() if KNOWN_CARDS[arch].has_fp8 else {"quantize", "quantize_with_transpose"}
     names = set(re.findall(r"\nKERNEL\(.*\)\n(\w+)", sources))
     assert {k["name"] for k in kernels if k["language"] == "CUDA"} == names - absent
@@ -39,6 +39,8 @@ def test_every_kernel_builds_and_fits(arch):
 
     instruction = [INSTRUCTIONS.get(arch, "mma.sync")]
     assert instruction in [k["matrix"] for k in kernels if k["name"] == "triangular_matmul"]
+    prefills = [k["matrix"] for k in kernels if k["name"] == "paged_prefill_portable"]
+    assert arch == "sm_90" or (prefills and all(used == instruction for used in prefills))
     if KNOWN_CARDS[arch].has_fp8:
         _, many_rows = (k for k in kernels if k["op"] == "fp8_gemm")
         assert many_rows["matrix"] == instruction
@@ -78,6 +80,15 @@ def test_it_shows_the_layouts_of_a_triton_kernel():
     assert "BLOCK_M=128" in shown and "product tcgen05" in shown
     assert "A shared memory, 128x128xf8E4M3FN, nvmma_shared<" in shown
     assert "result tensor memory, 128x128xf32" in shown
+
+
+def test_it_shows_the_tensor_cores_of_a_prefill(inspect):
+    prompt = "paged_attention", "--B", "1", "--queries", "512"
+    first, second = inspect(*prompt).split(" product wgmma ")[1:]
+    assert "A is the queries" in first and "A is the probabilities" in second
+    assert "A registers B shared memory, transposed" in second
+    shown = " ".join(python("-m", "sdm_ops", "inspect", *prompt, "--arch", "sm_100").split())
+    assert shown.count("product tcgen05") == 2
 
 
 def test_a_kernel_that_does_not_fit_fails_the_command(inspect, monkeypatch):

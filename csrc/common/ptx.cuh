@@ -87,7 +87,8 @@ void store_words(void* to, const unsigned* words) {
 }
 
 // Programmatic dependent launch (PDL): a kernel that is launched with it starts before the previous
-// one ends. Until it has called pdl_wait(), it may touch global memory only to prefetch.
+// one ends. Until it has called pdl_wait(), it may write no global memory, and what it reads there
+// may be stale, so is good only for a prefetch.
 inline void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

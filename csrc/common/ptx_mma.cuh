@@ -78,8 +78,7 @@ inline unsigned wgmma_descriptor(const void* start) {
 #define OPERANDS_N64(X) OPERANDS_N32(X)                                                     \
   EIGHT(X, 19, 20, 21, 22, 23, 24, 25, 26) EIGHT(X, 27, 28, 29, 30, 31, 32, 33, 34)
 #define OPERANDS_N80(X) OPERANDS_N64(X) EIGHT(X, 35, 36, 37, 38, 39, 40, 41, 42)
-#define OPERANDS_N96(X) OPERANDS_N80(X) EIGHT(X, 43, 44, 45, 46, 47, 48, 49, 50)
-#define OPERANDS_N128(X) OPERANDS_N96(X)                                                    \
+#define OPERANDS_N128(X) OPERANDS_N80(X) EIGHT(X, 43, 44, 45, 46, 47, 48, 49, 50)           \
   EIGHT(X, 51, 52, 53, 54, 55, 56, 57, 58) EIGHT(X, 59, 60, 61, 62, 63, 64, 65, 66)
 #define OPERANDS_N192(X) OPERANDS_N128(X)                                                   \
   EIGHT(X, 67, 68, 69, 70, 71, 72, 73, 74) EIGHT(X, 75, 76, 77, 78, 79, 80, 81, 82)         \
@@ -125,7 +124,6 @@ DEFINE_WGMMA(16)
 DEFINE_WGMMA(32)
 DEFINE_WGMMA(64)
 DEFINE_WGMMA(80)
-DEFINE_WGMMA(96)
 DEFINE_WGMMA(128)
 DEFINE_WGMMA(192)
 
@@ -155,7 +153,6 @@ DEFINE_WGMMA(192)
   }
 DEFINE_WGMMA_FROM_REGISTERS(64, "{%35,%36,%37,%38}")
 DEFINE_WGMMA_FROM_REGISTERS(80, "{%43,%44,%45,%46}")
-DEFINE_WGMMA_FROM_REGISTERS(96, "{%51,%52,%53,%54}")
 DEFINE_WGMMA_FROM_REGISTERS(128, "{%67,%68,%69,%70}")
 DEFINE_WGMMA_FROM_REGISTERS(192, "{%99,%100,%101,%102}")
 DEFINE_WGMMA_FROM_REGISTERS(256, "{%131,%132,%133,%134}")
@@ -174,3 +171,4 @@ void wgmma_wait() {
 }
 
 inline void fence_operand(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+inline void fence_operand(int& x) { asm volatile("" : "+r"(x)); }

@@ -104,7 +104,7 @@ def plan_decode(
         Dv,
         x.k_cache.itemsize,
         is_latent(x.k_cache, x.v_cache),
-        B * Hkv <= _FEW_REQUESTS * tiles.TUNE["FEW"],
+        B * Hkv <= _FEW_REQUESTS,
     )
     block_rows = config.ROWS * config.CONSUMERS
     heads = records.heads_of(x, ceil_div(group, ceil_div(group, block_rows)))
@@ -135,7 +135,6 @@ def plan_decode(
         INVARIANT=x.batch_invariant,
         MAX_STRETCH_BITS=tiles.MAX_STRETCH_BITS,
         COPY_BYTES=min(x.k_cache.alignment(), x.v_cache.alignment()),
-        TUNE_HINTS=tiles.TUNE["HINTS"],
         **records.operand_types(x),
         **records.request_types(x),
     )

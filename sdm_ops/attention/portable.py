@@ -6,10 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..runtime.device import Card
-from ..runtime.dtypes import E4M3
 from ..runtime.plan import Launch
-from ..runtime.sizes import next_power_of_two
 from ..runtime.spec import TensorSpec
 from ..runtime.triton_kernel import triton_kernel
 from . import records, tiles
@@ -31,28 +28,12 @@ _LOWEST_SCORE = tl.constexpr(-3.4e38)  # as in csrc/common/online_softmax.cuh
 
 
 @triton.jit
-def _widen(stored, dtype: tl.constexpr, HAS_FP8: tl.constexpr):  # type: ignore[no-untyped-def]
-    """An e4m3 cache comes as bytes, since Triton has no such type for sm_80."""
-    if stored.dtype != tl.uint8:
-        wide = stored
-    elif HAS_FP8:
-        wide = stored.to(tl.float8e4nv, bitcast=True).to(dtype)
-    else:
-        # With its exponent under float16's, an e4m3 reads as a 256th of itself.
-        magnitude = (stored & 0x7F).to(tl.int16)
-        bits = (stored.to(tl.int16) >> 7 << 15) | (magnitude << 7)
-        bits = tl.where(magnitude == 0x7F, 0x7FFF, bits).to(tl.int16)
-        wide = (bits.to(tl.float16, bitcast=True) * 256).to(dtype)
-    return wide
-
-
-@triton.jit
 def _load_rows(  # type: ignore[no-untyped-def]
     rows, wanted, SIZE: tl.constexpr, BLOCK: tl.constexpr
 ):
     """Zeros for the rows that are not wanted, and past the head's size."""
     columns = tl.arange(0, BLOCK)[None, :]
-    return tl.load(rows[:, None] + columns, wanted[:, None] & (columns < SIZE), 0)
+    return tl.load(rows[:, None] + columns, wanted[:, None] & (columns < SIZE), 0.0)
 
 
 @triton.jit
@@ -64,99 +45,82 @@ def _tanh(x):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _look_up(table, keys, key_end, PAGE_SIZE: tl.constexpr):  # type: ignore[no-untyped-def]
+def _look_up(table, keys, key_end):  # type: ignore[no-untyped-def]
     """The keys' pages, and whether each exists. Past `key_end` none does."""
-    pages, stride, page_count = table
-    entries = (keys.to(tl.uint32) // PAGE_SIZE).to(tl.int64)
+    pages, stride, page_count, page_size = table
+    entries = (keys.to(tl.uint32) // page_size).to(tl.int64)
     found = tl.load(pages + entries * stride, keys < key_end, -1)
     return found.to(tl.int32), (found >= 0) & (found < page_count)
 
 
 @triton.jit
-def _sees(keys, positions, key_end, window):  # type: ignore[no-untyped-def]
-    """`positions` has the last key that each row would see, were there no `key_end`."""
-    last, first = tl.minimum(positions, key_end - 1), positions - window
-    return (keys[None, :] <= last[:, None]) & (keys[None, :] >= first[:, None])
-
-
-@triton.jit
-def _add_key_tile(  # type: ignore[no-untyped-def]
-    acc, maximum, total, queries, keys, offsets, positions, key_end, window, scale, softcap, table,
-    k_cache, v_cache, k_strides, v_strides,
-    PAGE_SIZE: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, HAS_FP8: tl.constexpr,
-):  # fmt: skip
-    """One step of the online softmax. Without `positions`, every row sees all of the keys."""
-    # An e4m3 is exact in float16, which keeps three more bits of a probability than bfloat16 does.
-    is_fp8: tl.constexpr = v_cache.dtype.element_ty == tl.uint8
-    value_dtype: tl.constexpr = tl.float16 if is_fp8 else queries.dtype
-    pages, exists = _look_up(table, keys, key_end, PAGE_SIZE)
-    key_rows = k_cache + offsets * k_strides[1] + pages.to(tl.int64) * k_strides[0]
-    k = _widen(_load_rows(key_rows, exists, D, queries.shape[1]), queries.dtype, HAS_FP8)
-    value_rows = v_cache + offsets * v_strides[1] + pages.to(tl.int64) * v_strides[0]
-    v = _widen(_load_rows(value_rows, exists, DV, acc.shape[1]), value_dtype, HAS_FP8)
-
-    scores = tl.dot(queries, tl.trans(k))
-    if softcap is None:
-        scores *= scale * _LOG2_E
-    else:
-        scores = _tanh(scores * (scale / softcap)) * (softcap * _LOG2_E)
-    if positions is not None:
-        scores = tl.where(_sees(keys, positions, key_end, window), scores, -float("inf"))
-
-    highest = tl.maximum(maximum, tl.max(scores, 1))
-    factor = tl.exp2(maximum - highest)
-    weights = tl.exp2(scores - highest[:, None])
-    acc = tl.dot(weights.to(value_dtype), v, acc * factor[:, None])
-    return acc, highest, total * factor + tl.sum(weights, 1)
+def _sees(  # type: ignore[no-untyped-def]
+    first_key, positions, key_end, window, KEYS: tl.constexpr
+):
+    """`[rows, KEYS]`. `positions` has the last key that each row would see, but for `key_end`."""
+    in_tile = tl.arange(0, KEYS)[None, :]
+    seen = in_tile <= (tl.minimum(positions, key_end - 1) - first_key)[:, None]
+    if window is not None:
+        seen &= in_tile >= (positions - window - first_key)[:, None]
+    return seen
 
 
 @triton.jit
 def _sum_over_keys(  # type: ignore[no-untyped-def]
-    maximum, total, queries, positions, key_begin, key_end, unmasked, window, scale, softcap,
-    table, k_cache, v_cache, k_strides, v_strides,
-    PAGE_SIZE: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, BLOCK_DV: tl.constexpr,
-    TILE_KEYS: tl.constexpr, HAS_FP8: tl.constexpr,
+    maximum, total, queries, positions, key_begin, key_end, window, scale, softcap, table, k_cache,
+    v_cache, k_strides, v_strides,
+    D: tl.constexpr, DV: tl.constexpr, BLOCK_DV: tl.constexpr, TILE_KEYS: tl.constexpr,
 ):  # fmt: skip
-    """The main loop. Every row sees the keys in the range `unmasked`.
+    """The main loop, by online softmax.
 
-    The tiles inside that range have a loop of their own, since a branch around the mask would be
-    compiled to selects. The second loop takes the tiles on both sides of them.
+    It masks every tile. A branch around the mask is compiled to selects, and a second loop for the
+    edges spends more on filling its pipeline than it saves.
     """
-    tiles = tl.cdiv(key_end - key_begin, TILE_KEYS)
-    inner_end = tl.maximum(tl.minimum(unmasked[1], key_end) - key_begin, 0) // TILE_KEYS
-    inner_begin = tl.cdiv(tl.maximum(unmasked[0] - key_begin, 0), TILE_KEYS)
-    inner_tiles = tl.maximum(inner_end - inner_begin, 0)
+    # An e4m3 is exact in float16, which keeps three more bits of a probability than bfloat16 does.
+    is_fp8: tl.constexpr = v_cache.dtype.element_ty == tl.float8e4nv
+    value_dtype: tl.constexpr = tl.float16 if is_fp8 else queries.dtype
+    page_size = table[3]
     acc = tl.full((positions.shape[0], BLOCK_DV), 0, tl.float32)
-    for is_edge in tl.static_range(2):
-        for i in range(tiles - inner_tiles if is_edge else inner_tiles):
-            tile = tl.where(i < inner_begin, i, i + inner_tiles) if is_edge else inner_begin + i
-            keys = key_begin + tile * TILE_KEYS + tl.arange(0, TILE_KEYS)
-            # Where tiles hold whole pages, the offsets do not change from one to the next.
-            in_phase = key_begin + tl.arange(0, TILE_KEYS) if TILE_KEYS % PAGE_SIZE == 0 else keys
-            offsets = (in_phase.to(tl.uint32) % PAGE_SIZE).to(tl.int64)
-            acc, maximum, total = _add_key_tile(
-                acc, maximum, total, queries, keys, offsets, positions if is_edge else None,
-                key_end, window, scale, softcap, table, k_cache, v_cache, k_strides, v_strides,
-                PAGE_SIZE, D, DV, HAS_FP8,
-            )  # fmt: skip
+    for first_key in range(key_begin, key_end, TILE_KEYS):
+        pages, exists = _look_up(table, first_key + tl.arange(0, TILE_KEYS), key_end)
+        # Where tiles hold whole pages, the offsets do not change from one to the next.
+        in_phase = tl.where(TILE_KEYS % page_size == 0, key_begin, first_key)
+        offsets = ((in_phase + tl.arange(0, TILE_KEYS)).to(tl.uint32) % page_size).to(tl.int64)
+        key_rows = k_cache + offsets * k_strides[1] + pages.to(tl.int64) * k_strides[0]
+        k = _load_rows(key_rows, exists, D, queries.shape[1]).to(queries.dtype)
+        value_rows = v_cache + offsets * v_strides[1] + pages.to(tl.int64) * v_strides[0]
+        v = _load_rows(value_rows, exists, DV, BLOCK_DV).to(value_dtype)
+
+        scores = tl.dot(queries, tl.trans(k))
+        if softcap is None:
+            scores *= scale * _LOG2_E
+        else:
+            scores = _tanh(scores * (scale / softcap)) * (softcap * _LOG2_E)
+        seen = _sees(first_key, positions, key_end, window, TILE_KEYS)
+        scores = tl.where(seen, scores, -float("inf"))
+
+        highest = tl.maximum(maximum, tl.max(scores, 1))
+        factor = tl.exp2(maximum - highest)
+        weights = tl.exp2(scores - highest[:, None])
+        maximum = highest
+        total = total * factor + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(value_dtype), v, acc * factor[:, None])
     return acc, maximum, total
 
 
 @triton.jit
-def _sees_bad_page(  # type: ignore[no-untyped-def]
-    table, positions, key_begin, key_end, window, PAGE_SIZE: tl.constexpr
-):
+def _sees_bad_page(table, positions, key_begin, key_end, window):  # type: ignore[no-untyped-def]
     """For each row. The main loop takes such a page as zeros."""
+    page_size = table[3].to(tl.int32)
     bad = tl.full((_PAGES_AT_ONCE,), 0, tl.int32)
-    end_page = tl.cdiv(key_end, PAGE_SIZE)
-    for first_page in range(key_begin // PAGE_SIZE, end_page, _PAGES_AT_ONCE):
-        starts = tl.minimum(first_page + tl.arange(0, _PAGES_AT_ONCE), end_page - 1) * PAGE_SIZE
-        bad = tl.where(_look_up(table, starts, key_end, PAGE_SIZE)[1], bad, 1)
+    end_page = tl.cdiv(key_end, page_size)
+    for first_page in range(key_begin // page_size, end_page, _PAGES_AT_ONCE):
+        starts = tl.minimum(first_page + tl.arange(0, _PAGES_AT_ONCE), end_page - 1) * page_size
+        bad = tl.where(_look_up(table, starts, key_end)[1], bad, 1)
     sees = tl.full(positions.shape, 0, tl.int32)
     for first_key in range(key_begin, key_end * tl.max(bad, 0), 16):
-        keys = first_key + tl.arange(0, 16)
-        exists = _look_up(table, keys, key_end, PAGE_SIZE)[1]
-        seen = _sees(keys, positions, key_end, window).to(tl.int32)
+        exists = _look_up(table, first_key + tl.arange(0, 16), key_end)[1]
+        seen = _sees(first_key, positions, key_end, window, 16).to(tl.int32)
         sees |= tl.max(tl.where(exists[None, :], 0, seen), 1)
     return sees > 0
 
@@ -205,20 +169,21 @@ def _scale_of(scales, strides, request, kv_head, has_keys):  # type: ignore[no-u
 
 _UNSPECIALISED = (
     "table_row_stride", "lse_strides", "sink_stride", "k_scale_strides", "v_scale_strides", "Hkv",
-    "page_count", "window",
+    "page_count", "page_size", "window",
 )  # fmt: skip
 
 
 # Fused, `score * scale - maximum` would not be 0 at the maximum, and a huge score would overflow.
-@triton_kernel(varying=_UNSPECIALISED, enable_fp_fusion=False)
+# Without `maxnreg`, ptxas may meet a spill by falling back to as few as 32 registers.
+@triton_kernel(varying=_UNSPECIALISED, enable_fp_fusion=False, maxnreg=255)
 def paged_prefill_portable(  # type: ignore[no-untyped-def]
     out, lse, parts, part_lses, stretch_sums, q, k_cache, v_cache, page_table, sinks, k_scale,
     v_scale, queue, works, out_strides, lse_strides, q_strides, k_strides, v_strides,
     table_row_stride, table_stride, sink_stride, k_scale_strides, v_scale_strides,
-    Hkv, page_count, window, scale, softcap,
+    Hkv, page_count, page_size, window, scale, softcap,
     GROUP: tl.constexpr, PER_BLOCK: tl.constexpr, PAGE_SIZE: tl.constexpr, D: tl.constexpr,
     DV: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, ROWS: tl.constexpr,
-    TILE_KEYS: tl.constexpr, STRETCH: tl.constexpr, HAS_FP8: tl.constexpr,
+    TILE_KEYS: tl.constexpr, STRETCH: tl.constexpr,
 ):  # fmt: skip
     """Programs are persistent, and take the items of schedule.cu. Bound by the softmax."""
     BLOCKS: tl.constexpr = (GROUP + PER_BLOCK - 1) // PER_BLOCK  # of heads, for each KV head
@@ -246,11 +211,11 @@ def paged_prefill_portable(  # type: ignore[no-untyped-def]
         key_begin = tl.load(work + _KEY_BEGIN)
         key_end = tl.load(work + _KEY_END)
         has_keys = key_begin < key_end
-        unmasked = (position + token_count - 1 - window, position + 1)
         table_start = tl.load(work + _TABLE_START).to(tl.int64) * table_stride
-        table = (page_table + request * table_row_stride + table_start, table_stride, page_count)
+        pages = page_table + request * table_row_stride + table_start
+        table = (pages, table_stride, page_count, tl.cast(PAGE_SIZE or page_size, tl.uint32))
         score_scale = scale * _scale_of(k_scale, k_scale_strides, request, kv_head, has_keys)
-        bad = _sees_bad_page(table, position + in_tile, key_begin, key_end, window, PAGE_SIZE)
+        bad = _sees_bad_page(table, position + in_tile, key_begin, key_end, window)
 
         # A stretch at a time, for the reason in csrc/attention/accumulation.cuh.
         maximum = tl.full((ROWS,), _LOWEST_SCORE, tl.float32)
@@ -259,10 +224,9 @@ def paged_prefill_portable(  # type: ignore[no-untyped-def]
             earlier_maximum = maximum
             end = tl.minimum(begin + STRETCH, key_end)
             acc, maximum, total = _sum_over_keys(
-                maximum, total, queries, position + in_tile, begin, end, unmasked, window,
-                score_scale, softcap, table, k_cache + kv_head * k_strides[2],
-                v_cache + kv_head * v_strides[2], k_strides, v_strides, PAGE_SIZE, D, DV, BLOCK_DV,
-                TILE_KEYS, HAS_FP8,
+                maximum, total, queries, position + in_tile, begin, end, window, score_scale,
+                softcap, table, k_cache + kv_head * k_strides[2], v_cache + kv_head * v_strides[2],
+                k_strides, v_strides, D, DV, BLOCK_DV, TILE_KEYS,
             )  # fmt: skip
             own_sums = stretch_sums + (tl.program_id(0) * ROWS + tl.arange(0, ROWS)) * BLOCK_DV
             if begin > key_begin:
@@ -281,7 +245,6 @@ def paged_prefill_portable(  # type: ignore[no-untyped-def]
 
 
 def portable_launch(
-    card: Card,
     out: TensorSpec,
     lse: TensorSpec,
     x: Attention[TensorSpec],
@@ -293,7 +256,6 @@ def portable_launch(
 ) -> Launch:
     table = records.table_by_request(x)
     scales = records.scales_by_head(x)
-    stored = torch.uint8 if x.k_cache.dtype == E4M3 else x.k_cache.dtype
     return paged_prefill_portable(
         batch.workers,
         warps=config.warps,
@@ -304,8 +266,8 @@ def portable_launch(
         part_lses=schedule.partial and schedule.partial.lses,
         stretch_sums=stretch_sums or schedule.works.bitcast(torch.float32),  # which is then unused
         q=x.q,
-        k_cache=x.k_cache.bitcast(stored),
-        v_cache=x.v_cache.bitcast(stored),
+        k_cache=x.k_cache,
+        v_cache=x.v_cache,
         page_table=table,
         sinks=x.sinks,
         **scales,
@@ -322,18 +284,19 @@ def portable_launch(
         **{f"{name}_strides": t.strides if t else (0, 0) for name, t in scales.items()},
         Hkv=heads.kv,
         page_count=x.k_cache.shape[0],
-        window=batch.window_or_all(),
+        page_size=batch.page_size,
+        window=batch.window if batch.window >= 0 else None,
         softcap=float(x.softcap) or None,
         scale=float(x.score_scale()),
         GROUP=heads.group,
         PER_BLOCK=heads.per_block,
         STRETCH=2**tiles.MAX_STRETCH_BITS,
-        PAGE_SIZE=batch.page_size,
+        # Only a power of two is compiled in: a contiguous cache is a page of any length.
+        PAGE_SIZE=batch.page_size if batch.page_size.bit_count() == 1 else 0,
         D=heads.key_size,
         DV=heads.value_size,
-        BLOCK_D=max(16, next_power_of_two(heads.key_size)),
-        BLOCK_DV=max(16, next_power_of_two(heads.value_size)),
-        ROWS=config.rows(),
+        BLOCK_D=config.BLOCK_D,
+        BLOCK_DV=config.BLOCK_DV,
+        ROWS=config.ROWS,
         TILE_KEYS=config.TILE_KEYS,
-        HAS_FP8=card.has_fp8,
     )

@@ -4,15 +4,17 @@ import torch
 
 from ..runtime.builder import PlanBuilder
 from ..runtime.cuda_kernel import cuda_kernel
+from ..runtime.dtypes import E4M3
 from ..runtime.plan import Launch
-
 from ..runtime.spec import MAX_ALIGNMENT, TensorSpec
 from . import records, tiles
-from .inputs import Attention, is_latent
+from .inputs import MAX_COUNT, Attention, is_latent
 from .merge import plan_merge
 from .portable import portable_launch
 from .records import Batch, Heads
 from .schedule import PartialResults, Schedule, plan_schedule
+
+_NO_WINDOW = MAX_COUNT + 1024  # longer than the position of any row
 
 
 def prefill_config(
@@ -20,11 +22,13 @@ def prefill_config(
 ) -> tiles.PrefillConfig | tiles.PortableConfig | None:
     """None where the decode kernel is the better, or the only one that can do it."""
     rows = records.max_queries(x) * records.group_size(x)
-    if x.batch_invariant or rows <= tiles.TUNE["MIN_ROWS"]:
+    if x.batch_invariant or rows <= tiles.MAX_DECODE_ROWS:
         return None
     D, Dv = x.q.shape[2], x.v_cache.shape[3]
-    if plan.card.is_hopper and not tiles.TUNE["PORTABLE"]:
+    if plan.card.is_hopper:
         return tiles.prefill_config(D, Dv, is_latent(x.k_cache, x.v_cache))
+    if x.k_cache.dtype == E4M3 and not plan.card.has_fp8:
+        return None  # Triton has no such type there, and widens bytes slowly
     return tiles.portable_config(plan.card, D, Dv)
 
 
@@ -39,7 +43,6 @@ def _hopper_launch(
     schedule: Schedule,
     stretch_sums: TensorSpec | None,
 ) -> Launch:
-    T = tiles.TUNE
     kernel = cuda_kernel(
         "attention/prefill/prefill.cu",
         "paged_prefill",
@@ -50,8 +53,6 @@ def _hopper_launch(
         SOFTCAP=x.softcap > 0,
         MAX_STRETCH_BITS=tiles.MAX_STRETCH_BITS,
         SHARED_BUDGET=plan.card.shared_bytes,
-        **{f"TUNE_{k}": T[k] for k in "MLA_Q FENCE".split()},
-        TUNE_REGISTERS=T["REGISTERS"] or (40 if config.K_BLOCKS==2 and config.CONSUMERS==2 else 56),
     )
     return kernel(
         batch.workers,
@@ -71,7 +72,7 @@ def _hopper_launch(
         heads=heads,
         page_count=x.k_cache.shape[0],
         page_size=batch.page_size,
-        window=batch.window_or_all(),
+        window=batch.window if batch.window >= 0 else _NO_WINDOW,
         scale=x.score_scale(),
         softcap=x.softcap,
     )
@@ -100,7 +101,8 @@ def plan_prefill(
     x = x._replace(q=plan.aligned_rows(x.q))
     aligned = out if out.alignment() == MAX_ALIGNMENT else plan.empty(out.shape, out.dtype)
     heads = records.heads_of(x, tiles.heads_per_block(records.group_size(x), config.rows()))
-    batch = records.batch_of(x, config.rows() // heads.per_block, plan.card.sms * config.blocks_per_sm())
+    workers = plan.card.sms * config.blocks_per_sm()
+    batch = records.batch_of(x, config.rows() // heads.per_block, workers)
     schedule = plan_schedule(plan, x, batch, heads, config.TILE_KEYS)
     stretch_sums = None
     if batch.most_keys() > 2**tiles.MAX_STRETCH_BITS // 2:
@@ -109,7 +111,7 @@ def plan_prefill(
     if isinstance(config, tiles.PrefillConfig):
         plan.launch(_hopper_launch(plan, aligned, lse, x, config, *work))
     else:
-        plan.launch(portable_launch(plan.card, aligned, lse, x, config, *work))
+        plan.launch(portable_launch(aligned, lse, x, config, *work))
     if schedule.partial:
         _merge_splits(plan, aligned, lse, schedule.partial, batch.tokens)
     if aligned is not out:

@@ -27,10 +27,6 @@ class Batch(NamedTuple):
         """That the page table has room for in one request."""
         return min(self.table_size * self.page_size, MAX_COUNT)
 
-    def window_or_all(self) -> int:
-        """For the prefill kernels, which take no window as one that is longer than any position."""
-        return self.window if self.window >= 0 else MAX_COUNT + 1024
-
 
 class Heads(NamedTuple):
     """As in csrc/attention/heads.cuh."""

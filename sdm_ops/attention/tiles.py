@@ -6,7 +6,6 @@ from typing import NamedTuple
 from ..runtime.device import Card
 from ..runtime.sizes import ceil_div, next_power_of_two, round_up
 
-TUNE = dict(HINTS=1, MIN_ROWS=64, PORTABLE=0, MLA_Q=1, FENCE=1, REGISTERS=0, CONSUMERS=0, KEYS=0, TRITON=None, FEW=1)
 MAX_STRETCH_BITS = 16  # see csrc/attention/accumulation.cuh
 
 # Decoding.
@@ -101,8 +100,13 @@ def invariant_stretches(keys: int) -> int:
 
 # Prefill.
 
+MAX_DECODE_ROWS = 64  # of a request and KV head. Up to here the decode kernel is as quick.
 _MAX_PREFILL_HEAD = 256  # but for MLA on Hopper
 _MIN_ROW_USE = 0.9
+
+# The portable kernel's rows, keys and buffers of K and V, from the best to the smallest.
+_PORTABLE_TILES = (128, 64, 3), (128, 64, 2), (128, 32, 2), (64, 32, 2)
+_PORTABLE_OTHER_BYTES = 1024
 
 
 class PrefillConfig(NamedTuple):
@@ -112,6 +116,7 @@ class PrefillConfig(NamedTuple):
     TILE_KEYS: int
     K_BLOCKS: int
     V_BLOCKS: int
+    WHOLE_BLOCKS: bool
     MLA: bool
 
     def rows(self) -> int:
@@ -131,15 +136,17 @@ class PortableConfig(NamedTuple):
 
     ROWS: int
     TILE_KEYS: int
+    BLOCK_D: int
+    BLOCK_DV: int
     warps: int
     stages: int
-    resident: int
+    resident: int  # blocks on an SM
 
     def rows(self) -> int:
         return self.ROWS
 
     def stretch_floats(self) -> int:
-        return self.ROWS * _MAX_PREFILL_HEAD
+        return self.ROWS * self.BLOCK_DV
 
     def blocks_per_sm(self) -> int:
         return self.resident
@@ -147,24 +154,33 @@ class PortableConfig(NamedTuple):
 
 def prefill_config(D: int, Dv: int, mla: bool) -> PrefillConfig | None:
     """The largest tiles that registers and two stages of shared memory have room for."""
-    k_blocks, v_blocks = ceil_div(D, 64), ceil_div(Dv, 64)
+    k_blocks, v_blocks, whole_blocks = ceil_div(D, 64), ceil_div(Dv, 64), D % 64 == Dv % 64 == 0
     if mla and Dv > _MAX_PREFILL_HEAD:
-        return PrefillConfig(2, 64, k_blocks, v_blocks, True)
+        return PrefillConfig(2, 64, k_blocks, v_blocks, whole_blocks, True)
     if max(D, Dv) > _MAX_PREFILL_HEAD:
         return None
     consumers = 3 if k_blocks == v_blocks == 1 else 2
     tile_keys = 128 if k_blocks <= 3 and v_blocks <= 2 else 80
-    return PrefillConfig(TUNE["CONSUMERS"] or consumers, TUNE["KEYS"] or tile_keys, k_blocks, v_blocks, False)
+    return PrefillConfig(consumers, tile_keys, k_blocks, v_blocks, whole_blocks, False)
 
 
+@functools.cache
 def portable_config(card: Card, D: int, Dv: int) -> PortableConfig | None:
-    if TUNE["TRITON"]:
-        return PortableConfig(*TUNE["TRITON"])
+    """The best tile that the card's shared memory has room for."""
     if max(D, Dv) > _MAX_PREFILL_HEAD:
         return None
-    if max(D, Dv) > 128:
-        return PortableConfig(64, 32, 4, 2, 1)
-    return PortableConfig(128, 64, 8, 3, 1)
+    block_d, block_dv = (max(16, next_power_of_two(size)) for size in (D, Dv))
+    for rows, keys, buffers in _PORTABLE_TILES:
+        needed = 2 * (rows * block_d + buffers * keys * (block_d + block_dv))
+        needed += _PORTABLE_OTHER_BYTES
+        if needed <= card.shared_bytes:
+            # With small heads, four warps have registers enough, and two blocks overlap.
+            is_small = max(block_d, block_dv) <= 64 and needed <= card.shared_bytes_each(2)
+            warps, resident = (4, 2) if is_small else (rows // 16, 1)
+            # Triton divides its stages between the look-up of the pages and the load of their rows.
+            stages = 2 * buffers - 1
+            return PortableConfig(rows, keys, block_d, block_dv, warps, stages, resident)
+    return None
 
 
 def heads_per_block(group: int, rows: int) -> int:

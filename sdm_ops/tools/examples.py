@@ -257,6 +257,12 @@ def _caches(
     dict(B=1, D=512),
     dict(B=1, Hq=128, Hkv=1, D=576, Dv=512, latent=True),
     dict(B=1, Hq=16, Hkv=1, D=576, Dv=512),
+    dict(B=1, batch_invariant=True, length=4096),
+    other_sizes=[
+        dict(B=1, queries=512, D=64, fp8=True),
+        dict(B=1, queries=512, D=192, Dv=128),
+        dict(B=1, queries=512, D=256, length=4096),
+    ],
 )
 def paged_attention(
     draw: Draw, B: int = 64, queries: int = 1, Hq: int = 32, Hkv: int = 8, D: int = 128,

@@ -6,18 +6,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sdm_ops
-from sdm_ops.attention import tiles
+from sdm_ops.attention import portable, schedule, tiles
+from sdm_ops.runtime.compile import run_nvrtc
+from sdm_ops.runtime.launch import materialise
+from sdm_ops.runtime.sources import expand_includes
 
 from ..compare import LAYOUTS, assert_same_bits, relative_error, relayout
-from ..conftest import kernels_for
+from ..conftest import HAS_GPU, kernels_for
 from .oracle import CACHES, make_batch
 from .test_attention import check, draw_options
 
 
 def launches(path, monkeypatch):
     """Collects each launch's name, and the tensors of its arguments."""
-    from sdm_ops.runtime.launch import materialise
-
     seen, original = {}, path.executor.launch
 
     def launch(step, tensors, addresses):
@@ -82,7 +83,10 @@ def test_latent_heads(kernels, sizes, fp8):
 def test_a_short_chunk_over_a_long_cache_is_split(gpu_path, monkeypatch, fp8):
     options = dict(heads=(4, 1), fp8=fp8, window_left=2500, device=gpu_path.device)
     arguments, requests = make_batch([2900, 40], [20, 1], **options)
-    half, sinks = torch.tensor(0.5, device=gpu_path.device), arguments["q"].new_tensor([0, 9, -9, 5])
+    half, sinks = (
+        torch.tensor(0.5, device=gpu_path.device),
+        arguments["q"].new_tensor([0, 9, -9, 5]),
+    )
     seen = launches(gpu_path, monkeypatch)
     check(arguments | dict(k_scale=3 * half, v_scale=half, softcap=2.0, sinks=sinks), requests)
     count, *tokens = seen["merge_attention"]["listed"].tolist()
@@ -94,8 +98,8 @@ def test_the_longest_items_come_first(gpu_path, monkeypatch):
     options = dict(heads=(16, 2), sizes=(8, 8), device=gpu_path.device)
     seen = launches(gpu_path, monkeypatch)
     check(*make_batch(lengths, [40, 1, 16, 1] + [1] * 40, **options))
-    schedule = seen["schedule_prefill"]
-    requests = schedule["works"][: schedule["queue"][0], 0]
+    listed = seen["schedule_prefill"]
+    requests = listed["works"][: listed["queue"][0], 0]
     assert requests[:2].tolist() == [1, 2]
 
 
@@ -132,12 +136,12 @@ def test_a_window_of_zero_gives_exactly_the_one_value(gpu_path):
     assert_same_bits(sdm_ops.paged_attention(**arguments)[0], values)
 
 
-@pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
+@pytest.mark.parametrize("arch", ["sm_90", "sm_89", "sm_80"])
 def test_an_e4m3_cache_keeps_16_bit_accuracy_and_its_nan(arch):
     with kernels_for(arch) as backend:
         arguments, requests = make_batch([300], [40], fp8=True, device=backend.device)
         assert relative_error(*check(arguments, requests)) <= 2e-3
-        if arch == "sm_80":  # Triton's interpreter loses the NaN where the card converts
+        if HAS_GPU or arch != "sm_89":  # Triton's interpreter takes that NaN for a number
             arguments["k_cache"].view(torch.uint8)[arguments["page_table"][0, 0], 0, 0, 0] = 0xFF
             out, _ = sdm_ops.paged_attention(**arguments)
             assert out[:, :2].isnan().all() and out[:, 2:].isfinite().all()
@@ -190,7 +194,28 @@ def test_out_fills_the_callers_buffers_alone(gpu_path, layout):
 )
 def test_long_sums_are_taken_a_stretch_at_a_time(gpu_path, monkeypatch, shape):
     monkeypatch.setattr(tiles, "MAX_STRETCH_BITS", 7)
-    monkeypatch.setattr("sdm_ops.attention.schedule._MIN_SPLIT_KEYS", 10**6)
+    monkeypatch.setattr(schedule, "_MIN_SPLIT_KEYS", 10**6)
     arguments, requests = make_batch([500, 130] + [257, 1] * 2, **shape, device=gpu_path.device)
     sinks = torch.linspace(-3, 6, arguments["q"].shape[1], device=gpu_path.device)
     check(arguments | dict(scale=0.5, sinks=sinks), requests)
+
+
+def test_the_portable_kernel_reads_the_work_items_of_the_source():
+    fields = "request table_start token tokens position bad key_begin key_end splits split"
+    fields = [*fields.split(), "first_part"]
+    words = ", ".join(map(str, range(schedule.WORK_WORDS)))
+    facts = [f"WORK.{name} == {getattr(portable, '_' + name.upper()).value}" for name in fields]
+    facts += [f"sizeof WORK == {4 * schedule.WORK_WORDS}"]
+    facts += [f"BAND_TILES == {portable._BAND_TILES.value}"]
+    source = expand_includes("attention/prefill/work.cuh")
+    source += f"constexpr TileWork WORK = {{{words}}};"
+    assert run_nvrtc(source + "".join(f"static_assert({x});" for x in facts), "sm_90").cubin
+
+
+def test_a_contiguous_cache_of_a_new_length_needs_no_new_kernel(gpu_path, monkeypatch):
+    kernels = []
+    monkeypatch.setattr(gpu_path.executor, "launch", lambda step, *_: kernels.append(step.kernel))
+    for length in (100, 101):
+        arguments, _ = make_batch([length], [70], page_size=length, device=gpu_path.device)
+        sdm_ops.paged_attention(**arguments)
+    assert len(kernels) == 2 * len(set(kernels)) > 0

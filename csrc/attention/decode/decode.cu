@@ -37,7 +37,7 @@ paged_decode(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache,
   PipelineState<STAGES> pipe = {shared.pipeline};
   Scheduler scheduler = {{batch, lengths, page_offsets, query_offsets}, slots};
   pdl_launch_dependents();
-  if (TUNE_HINTS && warpgroup == 0) {
+  if (warpgroup == 0) {
     prefetch_short_request(scheduler, place, heads, k_cache, v_cache, page_table, page_count);
   }
   pdl_wait();

@@ -4,7 +4,8 @@
 // columns are too many for one, two consumers have the same rows and half the columns each.
 //
 // Macros: Query, Cache (types); CONSUMERS; TILE_KEYS; K_BLOCKS, V_BLOCKS (the head sizes, in 64s);
-// MLA (V is the first columns of K); SHARED_BUDGET (bytes).
+// WHOLE_BLOCKS (no head size needed rounding up); MLA (V is the first columns of K); SHARED_BUDGET
+// (bytes).
 #pragma once
 #include "attention/prefill/work.cuh"
 #include "common/e4m3.cuh"
@@ -18,9 +19,8 @@ constexpr int MAX_STAGES = 3;
 constexpr int WORK_STAGES = 3;
 
 // The blocks of Q that a consumer keeps in registers, as far as its accumulators leave room. The
-// products then read less shared memory, and with all of Q there, the next item's can start to
-// load.
-constexpr int Q_REGISTER_BLOCKS = MLA ? TUNE_MLA_Q : K_BLOCKS <= 4 - CONSUMERS && V_BLOCKS <= 4 - CONSUMERS ? K_BLOCKS : 0;
+// products then read less shared memory. With all of Q there, the next item's can start to load.
+constexpr int Q_REGISTER_BLOCKS = MLA ? 2 : K_BLOCKS <= 2 && V_BLOCKS <= 2 ? K_BLOCKS : 0;
 
 // Of V in shared memory, and of the probabilities. An e4m3 is exact in float16, which keeps three
 // more bits of a probability than bfloat16 does.
@@ -85,8 +85,7 @@ struct Storage {
   SwizzledTile<64> q[ROW_GROUPS][K_BLOCKS];
   KeyTile k[STAGE_COUNT][K_BLOCKS];
   Conditional<MLA, Handover, KeyTile[STAGE_COUNT][V_BLOCKS]> values_or_handover;
-  alignas(16) const
-      void* row_sources[4][const_max(TILE_KEYS, 64) / 4];  // for each of the producer's warps
+  alignas(16) const void* row_sources[4][TILE_KEYS / 4];  // for each of the producer's warps
   Work work[WORK_STAGES];
   Pipeline<WORK_STAGES> work_pipeline;
   Pipeline<1> q_pipeline;

@@ -35,6 +35,8 @@ struct Epilogue {
 
   int first_column() const { return first_value_block(consumer) * 64; }
 
+  bool has_column(int column) const { return WHOLE_BLOCKS || column < heads.value_size; }
+
   // 16 bytes a lane. `row` is null unless it is live.
   void store_rounded(Query* row, const Accumulators& acc, int half, float scale) const {
     UNROLL
@@ -47,7 +49,7 @@ struct Epilogue {
       }
       transpose_in_quad(words);
       const int column = first_column() + first + lane_id() % 4 * 8;
-      if (row && column < heads.value_size) {
+      if (row && has_column(column)) {
         store_words<16>(row + column, words);
       }
     }
@@ -59,7 +61,7 @@ struct Epilogue {
       const float* pair = acc.out + first / 2 + half * 2;
       const float scaled[2] = {pair[0] * scale, pair[1] * scale};
       const int column = first_column() + first + lane_id() % 4 * 2;
-      if (column < heads.value_size) {
+      if (has_column(column)) {
         Vec<float, 2>::store(row + column, scaled);
       }
     }
@@ -90,7 +92,7 @@ struct Epilogue {
       }
       if (r.live && lane_id() % 4 == 0 && first_column() == 0) {
         float& row_lse = work.splits == 1 ? lse(r.token, r.head) : part_lses(part, r.head);
-        row_lse = (softmax.maximum + log2f(sum)) * LN_2;
+        row_lse = (softmax.maximum + fast_log2(sum)) * LN_2;
       }
     }
   }

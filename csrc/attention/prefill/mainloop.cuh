@@ -27,14 +27,15 @@ struct Mainloop {
 
   // wgmma does not see what cp.async has written until this fence. What is widened has passed one.
   static void fence_landed_tiles() {
-    if constexpr (TUNE_FENCE && !FP8_CACHE) {
+    if constexpr (!FP8_CACHE) {
       fence_async_proxy();
     }
   }
 
   void take_queries() {
     pipes.q.consumer_wait();
-    const int row = int(threadIdx.x % 128) / 32 * 16 + lane_id() % 16;
+    int row = int(threadIdx.x % 128) / 32 * 16 + lane_id() % 16;
+    fence_operand(row);  // or the addresses would be kept from item to item, and one spilled
     UNROLL
     for (int k = 0; k < Q_REGISTER_BLOCKS * 4; k++) {
       ldmatrix<4, false>(q[k].words,
@@ -57,8 +58,10 @@ struct Mainloop {
       const unsigned a = queries + k / 4 * SwizzledTile<64>::DESCRIPTOR_STRIDE + k % 4 * ALONG_ROW;
       const unsigned b = keys + k / 4 * KeyTile::DESCRIPTOR_STRIDE + k % 4 * ALONG_ROW;
       if (k < Q_REGISTER_BLOCKS * 4) {
+        // A is the queries, and B the keys.
         wgmma_from_registers<Query, false>(scores, q[k].words, b, k > 0);
       } else {
+        // A is the queries, and B the keys.
         wgmma<Query>(scores, a, b, k > 0);
       }
     }
@@ -87,6 +90,7 @@ struct Mainloop {
     wgmma_fence();
     UNROLL
     for (int k = 0; k < TILE_KEYS / 16; k++) {
+      // A is the probabilities, as the softmax left them, and B the values.
       wgmma_from_registers<Value, true>(acc.out, p[k].words, values + k * DOWN_ROWS);
     }
     wgmma_commit();
@@ -167,8 +171,7 @@ struct Mainloop {
     }
   }
 
-  // For three consumers, which have no registers for a second tile, and for MLA, which has no
-  // stage.
+  // Where a second tile has no room: in the registers of three consumers, or in MLA's two stages.
   template <class Tiles>
   void run_serial(Accumulators& acc, const Tiles& tiles, float scale) {
     if (!MLA || consumer == 0) {
@@ -192,8 +195,7 @@ struct Mainloop {
     }
   }
 
-  // A consumer without a live row only gives the stages back, and leaves the tensor cores to
-  // others.
+  // A consumer without a live row only gives the stages back, which spares the tensor cores.
   void skip(int tiles) {
     pipes.q.consumer_wait();
     pipes.q.consumer_release();

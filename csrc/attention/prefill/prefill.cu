@@ -14,7 +14,7 @@ EXPORT_SHARED_SIZE(SharedStorage);
 
 // Of a thread. The producer gives the consumers what it can spare.
 constexpr int STARTING_REGISTERS = 512 / (CONSUMERS + 1) / 8 * 8;
-constexpr int PRODUCER_REGISTERS = TUNE_REGISTERS;
+constexpr int PRODUCER_REGISTERS = 56;
 constexpr int CONSUMER_REGISTERS =
     ((CONSUMERS + 1) * STARTING_REGISTERS - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
 
@@ -41,7 +41,7 @@ paged_prefill(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache,
     setmaxnreg_dec<PRODUCER_REGISTERS>();
     Producer producer = {shared,     pipes, q,          k_cache,  v_cache,
                          page_table, heads, page_count, page_size};
-    producer.run(queue, works);
+    producer.run({heads, queue, works});
   } else {
     setmaxnreg_inc<CONSUMER_REGISTERS>();
     Mainloop mainloop = {shared, pipes, warpgroup, softcap, {stretch_sums}};

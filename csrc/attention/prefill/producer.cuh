@@ -7,13 +7,10 @@
 //
 // Macros: those of block.cuh; Page (the table's type).
 #pragma once
-#include "attention/heads.cuh"
-#include "attention/prefill/block.cuh"
+#include "attention/prefill/work_feed.cuh"
 #include "common/tensor.cuh"
 
 __device__ const NanRow<K_BLOCKS * 128> NAN_ROW;
-
-inline int producer_warp() { return int(threadIdx.x % 128) / 32; }
 
 // Eight threads copy a row, so the warpgroup takes 16 rows in each step, and each warp four. This
 // is which of its warp's rows of a tile a thread finds the source of. The last lanes may repeat
@@ -102,7 +99,7 @@ struct Producer {
     sources[own_source<HEIGHT>()] = own;
     __syncwarp();
     const int column = lane_id() % 8 * 8;
-    const bool has_last_block = (BLOCKS - 1) * 64 + column < size;
+    const bool has_last_block = WHOLE_BLOCKS || (BLOCKS - 1) * 64 + column < size;
     UNROLL
     for (int first = 0; first < STEPS; first += BATCH) {
       const T* rows[BATCH];
@@ -159,19 +156,25 @@ struct Producer {
     return key < work.key_end ? page_table(work.request, work.table_start + key / page_size) : 0;
   }
 
-  // K runs one tile ahead of V, as the consumers use them. Pages are looked up a tile ahead of
-  // that. before_last() is called while one stage is still to be filled.
-  template <class Hook>
-  void load(const Work& work, Hook before_last) {
+  // K runs a tile ahead of V, as the consumers use them, and the pages' look-up a tile ahead of K.
+  void load(const Work& work, WorkFeed& feed) {
     // Unless the consumers keep Q in registers, its place is free later than the first of K's.
     constexpr bool QUERIES_FIRST = Q_REGISTER_BLOCKS == K_BLOCKS;
     unsigned key = work.key_begin + own_row<TILE_KEYS>();
     Page page = look_up_page(work, key);
     const Cache* values = nullptr;
+    // The next item is claimed as late as hides the wait, so it goes to the block nearest to done.
+    const bool is_short = work.key_end - work.key_begin <= 2 * TILE_KEYS;
+    if (is_short) {
+      feed.claim();
+    }
     if (QUERIES_FIRST && work.key_begin < work.key_end) {
       load_queries(work);
     }
     for (int first_key = work.key_begin; first_key < work.key_end; first_key += TILE_KEYS) {
+      if (!is_short && first_key + TILE_KEYS >= work.key_end) {
+        feed.claim();
+      }
       const bool is_needed = key < work.key_end;
       const bool exists = in_range(page, page_count);
       const unsigned offset = key % page_size;
@@ -189,7 +192,7 @@ struct Producer {
         load_queries(work);
       }
     }
-    before_last();
+    feed.fetch();
     if (work.key_begin < work.key_end) {
       fill_values(values);
     }
@@ -198,41 +201,16 @@ struct Producer {
     }
   }
 
-  // By the first warp, which copies a word with each lane.
-  void publish(const TileWork* works, int tiles, unsigned item) {
-    constexpr int WORDS = sizeof(TileWork) / sizeof(int);
-    const bool is_left = item < tiles * heads.kv * heads.blocks_per_kv_head();
-    const ItemPlace place(heads, tiles, is_left ? item : 0);
-    const int word = is_left ? ((const int*)(works + place.tile))[lane_id() % WORDS] : 0;
-    pipes.work.producer_acquire();
-    Work& work = shared.work[pipes.work.stage];
-    if (lane_id() < WORDS) {
-      ((int*)&work)[lane_id()] = word;
-    }
-    __syncwarp();
-    if (lane_id() == 0) {
-      work.kv_head = place.kv_head;
-      work.first_head = place.first_head;
-      pipes.work.full().arrive();
-    }
-    __syncwarp();
-  }
-
-  // The next item is asked for as late as hides the asking, so that it goes to the block that is
-  // nearest to done.
-  void run(WorkQueue* queue, const TileWork* works) {
-    const int tiles = queue->tiles;
-    int item = blockIdx.x;
+  void run(WorkFeed feed) {
+    feed.fetch();
     while (true) {
-      if (producer_warp() == 0) {
-        publish(works, tiles, shfl(item, 0));
-      }
+      feed.publish(shared, pipes);
       pipes.work.consumer_wait();
       const Work& work = shared.work[pipes.work.stage];
       if (!work.tokens) {
         break;
       }
-      load(work, [&] { item = threadIdx.x % 128 ? 0 : atomicAdd(&queue->next, 1); });
+      load(work, feed);
       pipes.work.consumer_release();
     }
     cp_async_wait_all();

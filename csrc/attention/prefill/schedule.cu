@@ -129,7 +129,7 @@ schedule_prefill(Strided<const Length, 1> lengths, Strided<const PageOffset, 1> 
   const int tiles = tiles_longer_than(counters, -1);
   __syncthreads();
   if (threadIdx.x == 0) {
-    *queue = {tiles, batch.workers};
+    *queue = {tiles, unsigned(batch.workers)};
     if (split_tokens) {
       split_tokens[0] = counters.split_tokens;
     }

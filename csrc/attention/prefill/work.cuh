@@ -18,12 +18,13 @@ struct alignas(16) TileWork {
   int splits;      // into how many parts the tile's keys are cut
   int split;       // which of them this is
   int first_part;  // with splits, token i leaves its result in row first_part + i * splits + split
+  int unused;
 };
 
 // Blocks take items in order, the first of them by their own number.
 struct WorkQueue {
   int tiles;
-  int next;  // item
+  unsigned next;  // item
 };
 
 // A band is this many neighbours in the list, which are mostly neighbours in a request too. One

@@ -116,7 +116,9 @@ def prefill(x: Prompts, portable: bool = False) -> Workload:
         got = attend(*sets[0])
         q, k, v, *indices = sets[0]
         with reference_ops():
-            expected = _attend(x, q.double(), *((k, v) if x.fp8 else (k.double(), v.double())), *indices)
+            expected = _attend(
+                x, q.double(), *((k, v) if x.fp8 else (k.double(), v.double())), *indices
+            )
         return dict(zip(("out", "lse"), map(relative_error, got, expected), strict=True))
 
     baselines: dict[str, list[Call]]

@@ -153,6 +153,7 @@ COLLECTIVE(__reduce_max_sync, unsigned, result = other > result ? other : result
 template <class T> T min(T a, T b) { return a < b ? a : b; }
 template <class T> T max(T a, T b) { return a > b ? a : b; }
 template <class T> T atomicAdd(T* to, T x) { const T old = *to; return *to += x, old; }
+inline unsigned atomicInc(unsigned* to, unsigned most) { const unsigned old = *to; return *to = old >= most ? 0 : old + 1, old; }
 template <class T> T atomicOr(T* to, T x) { const T old = *to; return *to |= x, old; }
 template <class T> void atomicMax(T* to, T x) { *to = max(*to, x); }
 template <class T> T __ldg(const T* from) { return *from; }

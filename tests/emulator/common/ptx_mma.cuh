@@ -84,3 +84,4 @@ inline void wgmma_fence() {}
 inline void wgmma_commit() {}
 template <int PENDING> void wgmma_wait() {}
 inline void fence_operand(float&) {}
+inline void fence_operand(int&) {}
