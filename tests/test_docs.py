@@ -10,7 +10,7 @@ import torch
 
 import sdm_ops
 from sdm_ops.tools import bench
-from sdm_ops.tools.bench.chart import draw
+from sdm_ops.tools.bench.chart import CHARTS
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -23,10 +23,14 @@ def test_example(page):
     exec(code, {})
 
 
+@pytest.mark.parametrize("name", CHARTS)
+def test_the_charts_are_those_of_the_record(name):
+    assert (DOCS / name).read_text() == CHARTS[name](json.loads((DOCS / "h100.json").read_text()))
+
+
 def test_the_chart_shows_every_recorded_case_that_has_a_peer():
     report = json.loads((DOCS / "h100.json").read_text())
     chart = (DOCS / "speed.svg").read_text()
-    assert chart == draw(report)
     recorded = {(row["family"], row["case"]): row for row in report["cases"]}
     for family, name in bench.select(None, ""):
         if peer_us := bench.FAMILIES[family].CASES[name].peer_us:

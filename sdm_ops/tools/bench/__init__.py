@@ -12,7 +12,19 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from . import attention, blocksparse, gemm, host, journal, memory, model, timing
+from . import (
+    attention,
+    blocksparse,
+    gemm,
+    host,
+    invariant,
+    journal,
+    memory,
+    model,
+    prefill,
+    sweep,
+    timing,
+)
 from .case import PEER_CARD, Case
 from .ceilings import Ceilings, measure_ceilings
 
@@ -25,6 +37,9 @@ FAMILIES: dict[str, Any] = {
     "memory": memory,
     "journal": journal,
     "attention": attention,
+    "invariant": invariant,
+    "prefill": prefill,
+    "sweep": sweep,
     "gemm": gemm,
     "blocksparse": blocksparse,
     "model": model,

@@ -49,7 +49,7 @@ def _sdpa(
     return {name: [partial(attend, count, *x) for x in sets] for name, count in forms.items()}
 
 
-def _decode(
+def decode(
     heads: tuple[int, int],
     lengths: list[int],
     queries: int = 1,
@@ -88,7 +88,8 @@ def _decode(
         return dict(zip(("out", "lse"), map(relative_error, got, expected), strict=True))
 
     calls = [partial(paged_attention, *inputs, **options) for inputs in sets]
-    operations = (torch.bfloat16, 2 * keys * queries * Hq * (D + Dv))
+    pairs = keys * queries - B * queries * (queries - 1) // 2
+    operations = (torch.bfloat16, 2 * pairs * Hq * (D + Dv))
     tolerance = 2e-3 if fp8 else 4e-3
     baselines = _sdpa(heads, (D, Dv), seen, queries, latent)
     return Workload(
@@ -97,10 +98,10 @@ def _decode(
 
 
 def _case(peer_us: float | None, heads: tuple[int, int], lengths: list[int], **more: Any) -> Case:
-    return Case(partial(_decode, heads, lengths, **more), peer_us, in_mean=heads[0] < 128)
+    return Case(partial(decode, heads, lengths, **more), peer_us, in_mean=heads[0] < 128)
 
 
-_SKEWED = [65536] + [512] * 63
+SKEWED = [65536] + [512] * 63
 CASES = {
     "32/8 B1 L2048": _case(10.0, (32, 8), [2048]),
     "32/8 B1 L32768": _case(53.6, (32, 8), [32768]),
@@ -108,7 +109,7 @@ CASES = {
     "32/8 B64 L4096": _case(348.7, (32, 8), [4096] * 64),
     "32/8 B256 L1024": _case(353.7, (32, 8), [1024] * 256),
     "32/8 B64 ragged": _case(214.9, (32, 8), [1, 129, 1025, 8192] * 16),
-    "32/8 B64 skewed": _case(144.4, (32, 8), _SKEWED),
+    "32/8 B64 skewed": _case(144.4, (32, 8), SKEWED),
     "8/1 B64 L8192": _case(96.3, (8, 1), [8192] * 64),
     "16/16 B64 L8192 window": _case(181.1, (16, 16), [8192] * 64, window_left=1023),
     "32/8 B32 L4096 q4": _case(179.6, (32, 8), [4096] * 32, queries=4),
@@ -122,6 +123,6 @@ CASES = {
     "8/1 B64 L8192 page 1": _case(None, (8, 1), [8192] * 64, page_size=1),
     "32/8 B1 L2048 invariant": _case(None, (32, 8), [2048], batch_invariant=True),
     "32/8 B64 L4096 invariant": _case(None, (32, 8), [4096] * 64, batch_invariant=True),
-    "32/8 B64 skewed invariant": _case(None, (32, 8), _SKEWED, batch_invariant=True),
+    "32/8 B64 skewed invariant": _case(None, (32, 8), SKEWED, batch_invariant=True),
     "32/8 B32 L4096 q17": _case(None, (32, 8), [4096] * 32, queries=17),
 }

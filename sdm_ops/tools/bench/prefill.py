@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ BASELINES = ("cuDNN", "flash", "FlexAttention", "our two calls")
 COLUMNS = ("us", "ceiling_share", "peak_mib", "error")
 
 _PAGE_SIZE = 16
+_Sets = list[tuple[Tensor, ...]]  # of inputs
 
 
 class Prompts(NamedTuple):
@@ -33,7 +34,7 @@ class Prompts(NamedTuple):
     queries: list[int]
     lengths: list[int]
     sizes: tuple[int, int] = (128, 128)
-    window: int | None = None  # the keys that a query sees, with its own
+    window_left: int = -1
     fp8: bool = False
 
 
@@ -51,10 +52,10 @@ def _make_inputs(x: Prompts) -> tuple[Tensor, ...]:
 def _attend(x: Prompts, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     q, k, v, table, lengths, offsets = inputs
     options: dict[str, Any] = dict(cu_seqlens_q=offsets, max_seqlen_q=max(x.queries))
-    return paged_attention(q, k, v, table, lengths, window_left=(x.window or 0) - 1, **options)
+    return paged_attention(q, k, v, table, lengths, window_left=x.window_left, **options)
 
 
-def _contiguous_sets(x: Prompts) -> list[tuple[Tensor, ...]]:
+def _contiguous_sets(x: Prompts) -> _Sets:
     """q, k and v for each distinct shape of request, one after another."""
     (Hq, Hkv), (D, Dv) = x.heads, x.sizes
     shapes = collections.Counter(zip(x.queries, x.lengths, strict=True))
@@ -67,7 +68,7 @@ def _contiguous_sets(x: Prompts) -> list[tuple[Tensor, ...]]:
     )
 
 
-def _sdpa(backend: SDPBackend, x: Prompts) -> list[Call]:
+def _sdpa(backend: SDPBackend, x: Prompts, sets: _Sets) -> list[Call]:
     """With no mask where there are more keys than queries."""
 
     def attend(*tensors: Tensor) -> None:
@@ -80,20 +81,32 @@ def _sdpa(backend: SDPBackend, x: Prompts) -> list[Call]:
     return [partial(attend, *tensors) for tensors in _contiguous_sets(x)]
 
 
-def _flex(x: Prompts, window: int) -> list[Call]:
+def _flex(x: Prompts, sets: _Sets) -> list[Call]:
     def is_seen(b: Tensor, h: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (key > query - window)
+        return (key <= query) & (key >= query - x.window_left)
 
     mask = create_block_mask(is_seen, None, None, x.queries[0], x.lengths[0])
     flex: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
     return [partial(flex, *tensors, block_mask=mask) for tensors in _contiguous_sets(x)]
 
 
-def _as_two_calls(x: Prompts, *inputs: Tensor) -> None:
+def _two_calls(x: Prompts, sets: _Sets) -> list[Call]:
     """The first request is the prompt, and the others decode."""
-    (q, k, v, table, lengths, offsets), count = inputs, x.queries[0]
-    _attend(x, q[:count], k, v, table[:1], lengths[:1], offsets[:2])
-    paged_attention(q[count:], k, v, table[1:], lengths[1:])
+
+    def attend(*inputs: Tensor) -> None:
+        (q, k, v, table, lengths, offsets), count = inputs, x.queries[0]
+        _attend(x, q[:count], k, v, table[:1], lengths[:1], offsets[:2])
+        paged_attention(q[count:], k, v, table[1:], lengths[1:])
+
+    return [partial(attend, *inputs) for inputs in sets]
+
+
+_BASELINES: dict[str, Callable[[Prompts, _Sets], list[Call]]] = {
+    "cuDNN": partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
+    "flash": partial(_sdpa, SDPBackend.FLASH_ATTENTION),
+    "FlexAttention": _flex,
+    "our two calls": _two_calls,
+}
 
 
 def _on_portable_kernels(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -108,47 +121,46 @@ def _on_portable_kernels(call: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def prefill(x: Prompts, portable: bool = False) -> Workload:
+def prefill(x: Prompts, baselines: Sequence[str] = ("cuDNN",), portable: bool = False) -> Workload:
     sets = cold_sets(partial(_make_inputs, x))
     attend = _on_portable_kernels(partial(_attend, x)) if portable else partial(_attend, x)
 
     def errors() -> dict[str, float]:
         got = attend(*sets[0])
-        q, k, v, *indices = sets[0]
+        wide = (t.double() if t.dtype == torch.bfloat16 else t for t in sets[0])
         with reference_ops():
-            expected = _attend(
-                x, q.double(), *((k, v) if x.fp8 else (k.double(), v.double())), *indices
-            )
+            expected = _attend(x, *wide)
         return dict(zip(("out", "lse"), map(relative_error, got, expected), strict=True))
 
-    baselines: dict[str, list[Call]]
-    if portable:
-        baselines = {"flash": _sdpa(SDPBackend.FLASH_ATTENTION, x)}
-    elif x.window:
-        baselines = {"FlexAttention": _flex(x, x.window)}
-    elif x.queries[0] > 1 == x.queries[-1]:
-        baselines = {"our two calls": [partial(_as_two_calls, x, *inputs) for inputs in sets]}
-    else:
-        baselines = {"cuDNN": _sdpa(SDPBackend.CUDNN_ATTENTION, x)}
-
-    seen = sum(
-        int(torch.arange(L - Q + 1, L + 1).clamp(max=x.window or L).sum())
+    most_seen = x.window_left + 1 or max(x.lengths)
+    pairs = sum(
+        int(torch.arange(L - Q + 1, L + 1).clamp(max=most_seen).sum())
         for Q, L in zip(x.queries, x.lengths, strict=True)
     )
-    operations = (torch.bfloat16, 2 * seen * x.heads[0] * sum(x.sizes))
-    least_bytes = sum(tensor.nbytes for tensor in sets[0])
-    calls = [partial(attend, *inputs) for inputs in sets]
     return Workload(
-        calls, errors, 4e-3, least_bytes, baselines, only_reads=True, operations=operations
+        calls=[partial(attend, *inputs) for inputs in sets],
+        errors=errors,
+        tolerance=4e-3,
+        least_bytes=sum(tensor.nbytes for tensor in sets[0]),
+        baselines={name: _BASELINES[name](x, sets) for name in baselines},
+        only_reads=True,
+        operations=(torch.bfloat16, 2 * pairs * x.heads[0] * sum(x.sizes)),
     )
 
 
 def _case(
-    heads: tuple[int, int], B: int, Q: int, L: int, portable: bool = False, **more: Any
+    heads: tuple[int, int], B: int, Q: int, L: int, baseline: str = "cuDNN", **more: Any
 ) -> Case:
-    return Case(partial(prefill, Prompts(heads, [Q] * B, [L] * B, **more), portable))
+    return Case(partial(prefill, Prompts(heads, [Q] * B, [L] * B, **more), [baseline]))
 
 
+def _portable_case(B: int, Q: int, L: int, D: int = 128) -> Case:
+    """On the Triton kernel that other cards get."""
+    prompts = Prompts((32, 8), [Q] * B, [L] * B, (D, D))
+    return Case(partial(prefill, prompts, ["flash"], portable=True))
+
+
+_MIXED = Prompts((32, 8), [2048] + [1] * 63, [2048] + [4096] * 63)
 _RAGGED = [4096, 1500, 700, 129] * 2
 CASES = {
     "32/8 B1 Q8192 L8192 D128": _case((32, 8), 1, 8192, 8192),
@@ -156,15 +168,18 @@ CASES = {
     "32/8 B1 Q512 L16384 D128": _case((32, 8), 1, 512, 16384),
     "32/8 B1 Q8192 L8192 D64": _case((32, 8), 1, 8192, 8192, sizes=(64, 64)),
     "16/8 B1 Q8192 L8192 D256": _case((16, 8), 1, 8192, 8192, sizes=(256, 256)),
-    "16/16 B1 Q8192 L8192 D128 window": _case((16, 16), 1, 8192, 8192, window=1024),
-    "mixed": Case(partial(prefill, Prompts((32, 8), [2048] + [1] * 63, [2048] + [4096] * 63))),
     "32/32 B1 Q8192 L8192 D192 Dv128": _case((32, 32), 1, 8192, 8192, sizes=(192, 128)),
     "28/4 B1 Q4096 L4096 D128": _case((28, 4), 1, 4096, 4096),
+    "32/8 B32 Q512 L512 D128": _case((32, 8), 32, 512, 512),
     "32/8 B64 Q128 L128 D128": _case((32, 8), 64, 128, 128),
     "32/8 B8 ragged D128": Case(partial(prefill, Prompts((32, 8), _RAGGED, _RAGGED))),
     "32/8 B1 Q8192 L8192 D128 fp8": _case((32, 8), 1, 8192, 8192, fp8=True),
-    # The Triton kernel that other cards get.
-    "32/8 B1 Q8192 L8192 portable": _case((32, 8), 1, 8192, 8192, portable=True),
-    "32/8 B8 Q1024 L1024 portable": _case((32, 8), 8, 1024, 1024, portable=True),
-    "32/8 B1 Q512 L16384 portable": _case((32, 8), 1, 512, 16384, portable=True),
+    "16/16 B1 Q8192 L8192 D128 window": _case(
+        (16, 16), 1, 8192, 8192, "FlexAttention", window_left=1023
+    ),
+    "mixed": Case(partial(prefill, _MIXED, ["our two calls"])),
+    "portable B1 Q8192 L8192 D128": _portable_case(1, 8192, 8192),
+    "portable B8 Q1024 L1024 D128": _portable_case(8, 1024, 1024),
+    "portable B1 Q512 L16384 D128": _portable_case(1, 512, 16384),
+    "portable B1 Q8192 L8192 D64": _portable_case(1, 8192, 8192, D=64),
 }
