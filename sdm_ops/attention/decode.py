@@ -39,7 +39,7 @@ def _partial_results(
 ) -> _PartialResults:
     """Tokens and parts rise together, so [part, token] lies at part * tile_tokens + token."""
     Hq, Dv = heads.kv * heads.group, heads.value_size
-    rows = (batch.tokens + count * batch.tile_tokens) * Hq
+    rows = round_up((batch.tokens + count * batch.tile_tokens) * Hq, 2)  # which aligns the Splits
     scratch = plan.empty((rows * (Dv + softmax_floats) + 2 * batch.tokens,), torch.float32)
     shape, strides = (count, batch.tokens, Hq), (batch.tile_tokens * Hq, Hq, 1)
     return _PartialResults(

@@ -230,3 +230,11 @@ def test_there_is_no_gradient(plain):
     arguments["q"].requires_grad_()
     with pytest.raises(RuntimeError, match="no autograd formula"):
         sdm_ops.paged_attention(**arguments)[0].sum().backward()
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_split_requests_with_an_odd_number_of_rows(gpu_path, batch_invariant):
+    for lengths in ([700], [700, 1]):
+        shape = dict(heads=(1, 1), sizes=(8, 8), device=gpu_path.device)
+        arguments, requests = make_batch(lengths, **shape)
+        check(arguments | dict(batch_invariant=batch_invariant), requests)

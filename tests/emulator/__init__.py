@@ -28,6 +28,8 @@ HOPPER = KNOWN_CARDS["sm_90"]._replace(sms=4)
 FLAGS = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique"]
 FLAGS += ["-Wl,-Bsymbolic", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-fno-exceptions"]
 FLAGS += ["-fno-threadsafe-statics", "-fno-asynchronous-unwind-tables", "-D__device__="]
+# A GPU faults on any misaligned access. Here one ends the process, with "Illegal instruction".
+FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
 LIBRARIES = ["-nodefaultlibs", "-lm", "-lgcc", "-lc"]  # libstdc++ is slow to link
 
 

@@ -92,7 +92,8 @@ def cuda_products(cubin: bytes, name: str) -> list[MatrixProduct]:
         for product, found in sites.items()
         for site in found - {""} or {""}
     ]
-    return sorted(products, key=lambda product: product.site)
+    # By line number, which may have more digits in one site than in another.
+    return sorted(products, key=lambda x: re.sub(r"\d+", lambda digits: digits[0].zfill(6), x.site))
 
 
 _TRITON_OPS = {
