@@ -17,7 +17,7 @@ from sdm_ops.tools import bench, demo
 from sdm_ops.tools.bench import fit_tiles
 from sdm_ops.tools.bench.case import Case, Workload
 
-from .processes import ROOT
+from .processes import ROOT, python
 
 TEXT = "Grüße aus dem Speicher: the quick brown fox jumps over the lazy dog.\n" * 150
 
@@ -29,15 +29,37 @@ def refusal(capsys, *arguments):
 
 
 @pytest.mark.slow
-def test_demo_learns_a_file_and_continues_it(tmp_path, capsys):
+def test_demo_learns_a_file_continues_it_and_is_saved(tmp_path, capsys):
+    from transformers import pipeline
+
+    import sdm_ops.models  # noqa: F401
+
     (path := tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
-    assert main(["demo", str(path), "--steps", "120"]) == 0
+    assert main(["demo", str(path), "--steps", "120", "--out", str(tmp_path / "a model")]) == 0
     out, err = capsys.readouterr()
     assert float(re.search(r"Held-out loss: ([\d.]+)", out)[1]) < 0.2
     # Sampling makes slips, so this counts the short runs of the sample that are the file's.
-    sample = out[-400:]
+    sample = out.partition("\nSaved in")[0][-400:]
     assert sum(sample[i : i + 5] in TEXT for i in range(395)) > 200 and "120/120" in err
     assert ("No GPU found" in out) != torch.cuda.is_available()
+    assert out.endswith(f"vllm serve '{tmp_path}/a model'\n")
+    generate = pipeline("text-generation", str(tmp_path / "a model"))
+    (result,) = generate(TEXT[:40], max_new_tokens=50, do_sample=False)
+    assert len(result["generated_text"]) > 80 and TEXT.startswith(result["generated_text"])
+
+
+def test_demo_refuses_a_folder_before_it_trains(tmp_path, capsys, monkeypatch):
+    (tmp_path / "config.json").write_text("{}")
+    assert "new, or empty" in refusal(capsys, "demo", "--out", tmp_path)
+    assert "File exists" in refusal(capsys, "demo", "--out", tmp_path / "config.json")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "needs transformers" in refusal(capsys, "demo", "--out", tmp_path / "new")
+
+
+@pytest.mark.slow
+def test_demo_needs_no_transformers():
+    code = "import sys; sys.modules['transformers'] = None; from sdm_ops.cli import main"
+    assert "vllm serve FOLDER" in python("-c", code + "; main(['demo', '--steps', '1'])")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

@@ -10,8 +10,10 @@ FAMILIES = ["attention", "blocksparse", "gemm", "memory"]
 MAY_IMPORT = {
     "runtime": [],
     **{family: ["runtime"] for family in FAMILIES},
-    "integrations": ["runtime", *FAMILIES],
-    "tools": ["runtime", *FAMILIES],
+    "hybrid": ["runtime", *FAMILIES],
+    "models": ["runtime", *FAMILIES, "hybrid"],
+    "integrations": ["runtime", *FAMILIES, "hybrid"],
+    "tools": ["runtime", *FAMILIES, "hybrid", "models"],
 }
 
 

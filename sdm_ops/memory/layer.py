@@ -1,6 +1,5 @@
 """The sparse delta memory layer. Its parameter names are those of the published checkpoints."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from ..runtime.checks import error_message
 from .config import MemoryConfig
 from .inputs import PROJECTION_ALIGNMENT, Tokens, first_columns
 from .ops import memory_scan, memory_step, product_key_topk
-from .projections import Projection, fused, init_normal
+from .projections import Projection, fused, init_normal, initial_decays
 from .scores import Activation, batch_norm, widened
 from .state import RequestState
 from .statistics import MemoryStatistics, measure
@@ -91,10 +90,9 @@ class SparseDeltaMemory(RequestState):
 
     @torch.no_grad()
     def _reset_own_parameters(self) -> None:
-        rate = torch.empty_like(self.A_log, dtype=torch.float32).uniform_(*self.config.A_init_range)
-        self.A_log.copy_(rate.clamp(min=1e-4).log())
-        step = torch.empty_like(rate).uniform_(math.log(0.001), math.log(0.1)).exp()
-        self.dt_bias.copy_(step.expm1().log())
+        A_log, dt_bias = initial_decays(self.A_log, self.config.A_init_range)
+        self.A_log.copy_(A_log)
+        self.dt_bias.copy_(dt_bias)
         if self.memory is not None:
             init_normal(self.memory, self.config.dim)
 

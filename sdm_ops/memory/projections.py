@@ -1,5 +1,6 @@
-"""The memory layer's linear layers, and running several of them as one launch."""
+"""The memory layer's initial values, its linear layers, and running several as one launch."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,13 @@ from .ops import _memory_project
 def init_normal(weight: Tensor, dim: int) -> None:
     std = dim**-0.5
     nn.init.trunc_normal_(weight, std=std, a=-3 * std, b=3 * std)
+
+
+def initial_decays(like: Tensor, rates: Sequence[float]) -> tuple[Tensor, Tensor]:
+    """Draws `A_log` and `dt_bias`."""
+    rate = torch.empty_like(like, dtype=torch.float32).uniform_(rates[0], rates[1])
+    step = torch.empty_like(rate).uniform_(math.log(0.001), math.log(0.1)).exp()
+    return rate.clamp(min=1e-4).log(), step.expm1().log()
 
 
 class Projection(nn.Linear):

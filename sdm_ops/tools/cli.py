@@ -1,6 +1,7 @@
 """The `sdm-ops` command."""
 
 import argparse
+import importlib.util
 import os
 import signal
 import sys
@@ -64,12 +65,23 @@ def _inspect(parser: _Parser, args: argparse.Namespace) -> bool:
         parser.error(str(error))
 
 
+def _make_empty_folder(folder: Path) -> None:
+    """Before training, so that neither its work nor an earlier model is lost."""
+    if not importlib.util.find_spec("transformers"):
+        raise ValueError("--out needs transformers: install the extra `transformers`")
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(folder.iterdir()) or not os.access(folder, os.W_OK):
+        raise ValueError(f"--out expects a folder that is new, or empty and writable, got {folder}")
+
+
 def _demo(parser: _Parser, args: argparse.Namespace) -> bool:
     try:
         text = demo.read_text(args.text_file)
+        if args.out:
+            _make_empty_folder(args.out)
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    demo.run(text, args.steps)
+    demo.run(text, args.steps, args.out)
     return True
 
 
@@ -93,11 +105,12 @@ def _parser() -> _Parser:
     command = commands.add_parser("info", help="show versions, the GPU, and anything that is wrong")
     command.set_defaults(run=lambda parser, args: info.run())
 
-    command = commands.add_parser("demo", help="train a small language model, then serve it")
+    command = commands.add_parser("demo", help="train a small language model, and generate")
     command.set_defaults(run=_demo)
     add = command.add_argument
     add("text_file", nargs="?", type=Path, help="UTF-8 text (default: the Python manual)")
     add("--steps", type=_positive, help="training steps")
+    add("--out", type=Path, metavar="FOLDER", help="save the model for transformers and vLLM")
 
     command = commands.add_parser("bench", help="check and time the kernels on this GPU")
     command.set_defaults(run=_bench)

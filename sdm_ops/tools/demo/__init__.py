@@ -1,14 +1,18 @@
-"""`sdm-ops demo`: trains a small byte-level hybrid model, then serves many prompts from it."""
+"""`sdm-ops demo`: trains a small byte-level hybrid model, saves it, and generates from it."""
 
+import dataclasses
+import shlex
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
-from .model import Model
+from ...hybrid.language_model import LanguageModel
+from .model import save
 from .server import Request, Server
-from .train import CPU_RECIPE, GPU_RECIPE, evaluate, train
+from .train import CPU_RECIPE, GPU_RECIPE, evaluate, random_windows, train
 
 __all__: list[str] = []
 
@@ -44,7 +48,7 @@ def _sample(logits: torch.Tensor) -> torch.Tensor:
     return (logits / 0.7).softmax(-1).multinomial(1)[:, 0]
 
 
-def _serve(model: Model, text: bytes, captured: bool) -> None:
+def _generate(model: LanguageModel, text: bytes, captured: bool) -> None:
     """Continues prompts of many lengths from `text`, and shows the longest."""
     requests = []
     for i in range(1, _REQUESTS + 1):
@@ -53,7 +57,8 @@ def _serve(model: Model, text: bytes, captured: bool) -> None:
         requests.append(Request(prompt, len(prompt) + _SAMPLE_BYTES * i // _REQUESTS))
     new_tokens = sum(request.length - len(request.tokens) for request in requests)
     server = Server(model, _ROWS, requests[-1].length, captured)
-    list(server.serve(Request(r.tokens.copy(), len(r.tokens) + 1) for r in requests))  # compiles
+    if captured:  # a first round builds the kernels and the graphs
+        list(server.serve([Request(r.tokens.copy(), r.length) for r in requests]))
     began = time.perf_counter()
     *_, longest = server.serve(requests, _sample)
     rate = new_tokens / (time.perf_counter() - began)
@@ -63,7 +68,7 @@ def _serve(model: Model, text: bytes, captured: bool) -> None:
     print("".join(c if c.isprintable() or c in "\n\t" else "?" for c in shown))
 
 
-def run(text: bytes, steps: int | None = None) -> None:
+def run(text: bytes, steps: int | None = None, out: Path | None = None) -> None:
     gpu = torch.cuda.is_available()
     device, recipe = torch.device("cuda" if gpu else "cpu"), GPU_RECIPE if gpu else CPU_RECIPE
     recipe = recipe._replace(steps=steps or recipe.steps)
@@ -71,7 +76,7 @@ def run(text: bytes, steps: int | None = None) -> None:
     split = len(data) - min(len(data) // 10, _MOST_HELD_OUT)
     torch.manual_seed(0)
     fp8 = gpu and torch.cuda.get_device_capability() >= (8, 9)
-    model = Model(recipe.config, fp8).to(device)
+    model = LanguageModel(dataclasses.replace(recipe.architecture, fp8=fp8)).to(device)
     if gpu:
         print(f"On {torch.cuda.get_device_name()}, with {'FP8 layers and ' * fp8}torch.compile.")
         print("The first step compiles, which can take a minute.")
@@ -81,7 +86,8 @@ def run(text: bytes, steps: int | None = None) -> None:
     print(f"Training {size:,} parameters on {split:,} bytes.", flush=True)
 
     began = time.perf_counter()
-    losses = tqdm(train(model, data[:split], recipe, compiled=gpu), total=recipe.steps, unit="step")
+    draw = partial(random_windows, data[:split], recipe)
+    losses = tqdm(train(model, draw, recipe, compiled=gpu), total=recipe.steps, unit="step")
     for step, loss in enumerate(losses, 1):
         if step % _STEPS_PER_REPORT == 0 or step == recipe.steps:  # reading the loss synchronises
             losses.set_postfix_str(f"loss {float(loss):.3f}", refresh=False)
@@ -90,4 +96,11 @@ def run(text: bytes, steps: int | None = None) -> None:
     rate = max(recipe.steps - 1, 1) * recipe.batch * recipe.length / (time.perf_counter() - began)
     print(f"Trained at {rate:,.0f} tokens per second.")
     print(f"Held-out loss: {evaluate(model, data[split:], recipe):.3f} nats per byte.")
-    _serve(model.freeze(torch.bfloat16 if gpu else torch.float32), text[split:], gpu)
+    if out:
+        save(model, out)
+    _generate(model.freeze(torch.bfloat16 if gpu else torch.float32), text[split:], gpu)
+    if out:
+        print(f"\nSaved in {out}. With the extra `vllm` installed, serve it by:")
+    else:
+        print("\nWith --out FOLDER it is saved, and with the extra `vllm` it can be served by:")
+    print(f"    vllm serve {shlex.quote(str(out or 'FOLDER'))}")

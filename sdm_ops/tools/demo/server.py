@@ -1,22 +1,28 @@
-"""Continuous batching: requests join and leave between the steps that decode all of them."""
+"""Continuous batching for the demo and the bench: a step mixes decodes and chunks of prompts."""
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...runtime.sizes import ceil_div
-from .model import PAGE, Batch, Block, Model
+from ...hybrid.language_model import LanguageModel
+from ...hybrid.layers import HybridLayer
+from ...hybrid.serving import Batch, ServingMixer, new_states
+from ...runtime.sizes import ceil_div, next_power_of_two, round_up
 
-_PADDING = (-1, 0, 0)  # a line of inputs that no request owns
+PAGE = 16  # keys in a page of the cache
+_BUCKET_STEP = 256  # tokens, past those that are powers of two
 
 
 @dataclasses.dataclass
 class Request:
     tokens: list[int]  # the prompt, which the server extends
     length: int  # at which it is finished
+    computed: int = 0  # of its tokens, by the model
 
 
 Sampler = Callable[[Tensor], Tensor]  # from logits [requests, vocabulary] to tokens
@@ -26,91 +32,139 @@ def greedy(logits: Tensor) -> Tensor:
     return logits.argmax(-1)
 
 
+class _Bucket(NamedTuple):
+    """The sizes to which a step is padded, so that few graphs serve for all."""
+
+    requests: int
+    tokens: int
+    max_seqlen: int
+
+    def line(self, rows: list[int], computed: list[int], new: list[list[int]]) -> list[int]:
+        """A step's inputs, side by side: rows, lengths so far, `cu_seqlens` and tokens."""
+        absent = self.requests - len(rows)
+        offsets = [0, *itertools.accumulate(map(len, new))]
+        padding = [0] * (self.tokens - offsets[-1])
+        parts = rows, [-1] * absent, computed, [0] * absent, offsets, offsets[-1:] * absent
+        return list(itertools.chain(*parts, *new, padding))
+
+
 class Server:
     """Serves a frozen model to `rows` requests at once, of up to `max_length` tokens each.
 
-    A prompt is prefilled eagerly, `chunk` tokens at a time. A decode step is padded to a power of
-    two of requests. If `captured`, each such bucket is one graph. `compiled` fuses its small ops.
+    A step takes up to `chunk` tokens of prompts. If `captured`, each bucket's step is one CUDA
+    graph, from its first use on. `compiled` fuses the small ops of each kind of layer.
     """
 
     def __init__(
         self,
-        model: Model,
+        model: LanguageModel,
         rows: int,
         max_length: int,
         captured: bool = False,
         compiled: bool = False,
-        chunk: int = 256,
+        chunk: int = 2048,
     ) -> None:
-        self.model, self.max_length, self.chunk = model, max_length, chunk
-        self.device = model.embed.weight.device
+        self.model, self.max_length, self.chunk, self.captured = model, max_length, chunk, captured
         self.running: dict[int, Request] = {}  # by row
         self.free = list(range(rows))
+        self.sampled: list[Request] = []  # whose logits the sampler is given
 
         # Each row owns a ring of pages, and reuses those that have left its window.
-        ring = ceil_div(min(model.config.window + chunk, max_length), PAGE)
-        pages = torch.arange(ceil_div(max_length, PAGE), device=self.device) % ring
-        self.page_table = torch.arange(rows, device=self.device)[:, None] * ring + pages
-        self.states = model.new_states(rows, rows * ring)
+        weight, window = model.lm_head.weight, model.architecture.sliding_window or max_length
+        ring = ceil_div(min(window + chunk, max_length), PAGE)
+        pages = torch.arange(ceil_div(max_length, PAGE), device=weight.device) % ring
+        self.page_table = torch.arange(rows, device=weight.device)[:, None] * ring + pages
+        layers = model.model.layers
+        self.states = new_states(layers, model.architecture, weight, rows, rows * ring, PAGE)
 
-        self.layer = torch.compile(Block.step, fullgraph=True) if compiled else Block.step
-        self.inputs: dict[int, Tensor] = {}  # by bucket, at the addresses that its graph reads
-        self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        for size in (2**i for i in range((rows - 1).bit_length() + 1)):
-            inputs = self.inputs[size] = torch.tensor([_PADDING] * size, device=self.device)
-            if captured:
-                self._advance(inputs, self.layer)  # builds the kernels; padding changes no state
-                with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-                    self.graphs[size] = graph, self._advance(inputs, self.layer)
+        self.run_layer: Callable[..., Tensor] = HybridLayer.forward
+        if compiled:
+            self.run_layer = torch.compile(HybridLayer.forward, fullgraph=True, dynamic=True)
+        self.graphs: dict[_Bucket, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
 
     @torch.no_grad()
-    def _advance(self, inputs: Tensor, layer: Callable[..., Tensor]) -> Tensor:
-        """The logits after each line of `inputs`: a row, its length so far, and new tokens."""
-        rows, tokens = inputs[:, 0].clone(), inputs[:, 2:]
-        (B, T), live, table = tokens.shape, rows >= 0, self.page_table[rows]
-        positions = inputs[:, 1:2] + torch.arange(T, device=self.device)
-        slots = table.gather(1, positions // PAGE) * PAGE + positions % PAGE
-        batch = Batch(
-            rows=rows,
-            page_table=table,
-            seq_lens=(positions[:, -1] + 1) * live,
-            cu_seqlens=torch.arange(0, (B + 1) * T, T, device=self.device),
-            slots=slots.where(live[:, None], -1).flatten(),
-            positions=positions,
-        )
-        return self.model.step(tokens, self.states, batch, layer)
+    def _forward(self, bucket: _Bucket, inputs: Tensor) -> Tensor:
+        """The logits after each request's last new token."""
+        N, T, max_seqlen = bucket
+        # Copied, since a compiled layer would be specialised to a view's offset.
+        rows, computed, offsets, tokens = torch.split_with_sizes_copy(inputs, [N, N, N + 1, T])
+        indices = torch.arange(T, device=inputs.device)
+        live = indices < offsets[-1]
+        request = (torch.searchsorted(offsets, indices, right=True) - 1) * live
+        positions = (indices + (computed - offsets[:-1])[request]) * live
+        table = self.page_table[rows]
+        slots = (table[request, positions // PAGE] * PAGE + positions % PAGE).where(live, -1)
+        window, decoder = self.model.architecture.sliding_window, self.model.model
+        batch = Batch(rows, table, computed + offsets.diff(), offsets, max_seqlen, slots, window)
+        mixers = [ServingMixer(batch, state) for state in self.states]
+        x = decoder(decoder.embed_tokens(tokens)[None], positions[None], mixers, self.run_layer)
+        return self.model.lm_head(x[0, offsets[1:] - 1]).float()
+
+    def _run(self, bucket: _Bucket, line: list[int]) -> Tensor:
+        device = self.page_table.device
+        if not self.captured:
+            return self._forward(bucket, torch.tensor(line, device=device))
+        if bucket not in self.graphs:
+            inputs = torch.tensor(bucket.line([], [], []), device=device)
+            self._forward(bucket, inputs)  # builds the kernels; padding changes no state
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                logits = self._forward(bucket, inputs)
+            self.graphs[bucket] = graph, inputs, logits
+        graph, inputs, logits = self.graphs[bucket]
+        inputs.copy_(torch.tensor(line))
+        graph.replay()
+        return logits
 
     def join(self, request: Request) -> None:
-        """Gives the request a free row, and prefills all but its last token, which `step` takes."""
+        """Gives the request a free row. The next steps prefill it."""
+        vocabulary = self.model.architecture.vocab_size
         if not 0 < len(request.tokens) < request.length <= self.max_length:
             raise ValueError(
                 f"expected 0 < prompt < length <= {self.max_length}, "
                 f"got a prompt of {len(request.tokens)} and a length of {request.length}"
             )
-        if not 0 <= min(request.tokens) <= max(request.tokens) < self.model.config.vocabulary:
-            raise ValueError(f"expected tokens from 0 to {self.model.config.vocabulary - 1}")
+        if not 0 <= min(request.tokens) <= max(request.tokens) < vocabulary:
+            raise ValueError(f"expected tokens from 0 to {vocabulary - 1}")
         if not self.free:
             raise RuntimeError("expected a free row: step until a request has finished")
-        row, prompt = self.free[-1], request.tokens[:-1]  # it stays free if the prefill raises
-        self.model.reset_row(self.states, row)
-        for start in range(0, len(prompt), self.chunk):
-            line = [row, start, *prompt[start : start + self.chunk]]
-            self._advance(torch.tensor([line], device=self.device), Block.step)
+        for layer, state in zip(self.model.model.layers, self.states, strict=True):
+            if layer.memory is not None:  # a cache needs nothing: old keys are never read
+                layer.memory.reset_rows(state[0], self.free[-1:])
+        request.computed = 0
         self.running[self.free.pop()] = request
 
+    def _schedule(self) -> dict[int, list[int]]:
+        """The new tokens of each row. No decode waits, and the oldest prompts come first."""
+        scheduled, budget = {}, self.chunk
+        for row, request in self.running.items():
+            left = len(request.tokens) - request.computed
+            count = 1 if left == 1 else min(left, budget)
+            budget -= 0 if left == 1 else count
+            if count:
+                scheduled[row] = request.tokens[request.computed : request.computed + count]
+        return scheduled
+
+    def _bucket(self, requests: int, tokens: int) -> _Bucket:
+        padded = min(next_power_of_two(tokens), round_up(tokens, _BUCKET_STEP))
+        if tokens == requests:
+            return _Bucket(padded, padded, 1)
+        return _Bucket(len(self.page_table), padded, padded)
+
     def step(self, sample: Sampler = greedy) -> list[Request]:
-        """Adds a token to each running request. Returns those that are finished, and have left."""
-        lines = [(row, len(r.tokens) - 1, r.tokens[-1]) for row, r in self.running.items()]
-        size = min(size for size in self.inputs if size >= len(lines))
-        self.inputs[size].copy_(torch.tensor(lines + [_PADDING] * (size - len(lines))))
-        if self.graphs:
-            graph, logits = self.graphs[size]
-            graph.replay()
-        else:
-            logits = self._advance(self.inputs[size], self.layer)
-        tokens = sample(logits[: len(lines)]).tolist()
-        for request, token in zip(self.running.values(), tokens, strict=True):
-            request.tokens.append(token)
+        """Adds a token to each request that is past its prompt. Returns those that have left."""
+        scheduled = self._schedule()
+        requests, new = [self.running[row] for row in scheduled], list(scheduled.values())
+        bucket = self._bucket(len(new), sum(map(len, new)))
+        logits = self._run(bucket, bucket.line([*scheduled], [r.computed for r in requests], new))
+        for request, tokens in zip(requests, new, strict=True):
+            request.computed += len(tokens)
+
+        ready = [i for i, r in enumerate(requests) if r.computed == len(r.tokens)]
+        self.sampled = [requests[i] for i in ready]
+        if ready:
+            chosen = sample(logits[: len(ready)] if ready[-1] < len(ready) else logits[ready])
+            for request, token in zip(self.sampled, chosen.tolist(), strict=True):
+                request.tokens.append(token)
         finished = [row for row, r in self.running.items() if len(r.tokens) == r.length]
         self.free += finished
         return [self.running.pop(row) for row in finished]

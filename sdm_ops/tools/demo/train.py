@@ -1,61 +1,67 @@
-"""Training and held-out evaluation for the demo."""
+"""Training and held-out evaluation, for the demo and the recall experiment."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import MemoryConfig, SparseDeltaMemory
-from .model import Config, Model
+from ...hybrid.architecture import Architecture
+from ...hybrid.language_model import LanguageModel
+from ...hybrid.layers import without_weight_decay
+from .model import small_hybrid
+
+Examples = tuple[Tensor, Tensor]  # tokens [B, T], and the targets that follow each, or -100
 
 
 class Recipe(NamedTuple):
-    config: Config
+    architecture: Architecture
     batch: int
     length: int
     steps: int
     learning_rate: float
 
 
-def _config(dim: int, window: int, slots: int, entries: int) -> Config:
-    memory = MemoryConfig(
-        dim, 2, slots, entries, entries, normalize_readings=True, output_gate=True
-    )
-    return Config(memory, layers=4, heads=4, window=window, hidden=2 * dim)
+GPU_RECIPE = Recipe(small_hybrid(256, 64, 1024, 16), 16, length=512, steps=500, learning_rate=3e-3)
+CPU_RECIPE = Recipe(small_hybrid(64, 16, 64, 4), 16, length=48, steps=400, learning_rate=1e-2)
 
 
-GPU_RECIPE = Recipe(_config(256, 64, 1024, 16), batch=16, length=512, steps=500, learning_rate=3e-3)
-CPU_RECIPE = Recipe(_config(64, 16, 64, 4), batch=16, length=48, steps=400, learning_rate=1e-2)
+def logits_of(model: LanguageModel, tokens: Tensor) -> Tensor:
+    with torch.autocast(tokens.device.type, torch.bfloat16, enabled=tokens.is_cuda):
+        return model(tokens)
 
 
-def _loss(model: Model, windows: Tensor) -> Tensor:
-    windows = windows.long()
-    with torch.autocast(windows.device.type, torch.bfloat16, enabled=windows.is_cuda):
-        logits = model(windows[:, :-1])
-    return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+def _loss(model: LanguageModel, tokens: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits_of(model, tokens).flatten(0, 1), targets.flatten())
 
 
-def train(model: Model, data: Tensor, recipe: Recipe, compiled: bool) -> Iterator[Tensor]:
-    """Takes one step on random windows of the bytes in `data` for each loss that it yields."""
-    memories = (m for m in model.modules() if isinstance(m, SparseDeltaMemory))
-    exempt = {m.get_parameter(name) for m in memories for name in m.no_weight_decay()}
+def _shifted(windows: Tensor) -> Examples:
+    return windows[:, :-1].long(), windows[:, 1:].long()
+
+
+def random_windows(data: Tensor, recipe: Recipe) -> Examples:
+    windows = data.unfold(0, recipe.length + 1, 1)
+    return _shifted(windows[torch.randint(len(windows), (recipe.batch,), device=data.device)])
+
+
+def train(
+    model: LanguageModel, draw: Callable[[], Examples], recipe: Recipe, compiled: bool = False
+) -> Iterator[Tensor]:
+    """Takes one step for each loss that it yields."""
+    exempt, named = without_weight_decay(model), dict(model.named_parameters())
     groups = [
-        {"params": [p for p in model.parameters() if (p in exempt) == flag], "weight_decay": decay}
-        for flag, decay in ((False, 0.1), (True, 0.0))
+        {"params": [p for name, p in named.items() if name not in exempt], "weight_decay": 0.1},
+        {"params": [p for name, p in named.items() if name in exempt], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, recipe.learning_rate, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda i: min((i + 1) / 20, 0.55 + 0.45 * math.cos(math.pi * i / recipe.steps))
     )
     loss_of = torch.compile(_loss, fullgraph=True) if compiled else _loss
-    windows = data.unfold(0, recipe.length + 1, 1)
     for _ in range(recipe.steps):
-        loss = loss_of(
-            model, windows[torch.randint(len(windows), (recipe.batch,), device=data.device)]
-        )
+        loss = loss_of(model, *draw())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -65,8 +71,9 @@ def train(model: Model, data: Tensor, recipe: Recipe, compiled: bool) -> Iterato
 
 
 @torch.no_grad()
-def evaluate(model: Model, data: Tensor, recipe: Recipe) -> float:
+def evaluate(model: LanguageModel, data: Tensor, recipe: Recipe) -> float:
     """The mean loss on `data`, in nats for each byte."""
     length = min(recipe.length, len(data) - 1)
     windows = data.unfold(0, length + 1, length)
-    return sum(float(_loss(model, part)) * len(part) for part in windows.split(128)) / len(windows)
+    parts = windows.split(128)
+    return sum(float(_loss(model, *_shifted(part))) * len(part) for part in parts) / len(windows)

@@ -1,0 +1,33 @@
+"""The whole model without transformers. Its state dict is that of `SDMHybridForCausalLM`."""
+
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from .architecture import Architecture
+from .layers import Decoder
+from .training import TrainingMixer
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.model = Decoder(architecture)
+        self.lm_head = nn.Linear(architecture.hidden_size, architecture.vocab_size, bias=False)
+        if architecture.tie_word_embeddings:
+            self.lm_head.weight = self.model.embed_tokens.weight
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """For training: the logits that follow each of `tokens [B, T]`."""
+        x = self.model.embed_tokens(tokens)
+        positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        mixer = TrainingMixer.of_rows(x, self.architecture.sliding_window)
+        return self.lm_head(self.model(x, positions, [mixer] * len(self.model.layers))).float()
+
+    def freeze(self, dtype: torch.dtype) -> Self:
+        """Ends training: FP8 layers keep only FP8 weights, and the rest become `dtype`."""
+        for layer in self.model.layers:
+            layer.mlp.freeze()
+        return self.to(dtype).requires_grad_(False).eval()

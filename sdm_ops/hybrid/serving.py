@@ -1,0 +1,68 @@
+"""The mixer for serving: ragged requests that continue from paged caches and pools of banks."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..attention.ops import append_kv, paged_attention
+from ..memory.layer import SparseDeltaMemory
+from ..memory.ops import memory_step
+from .architecture import Architecture
+from .layers import HybridLayer
+
+State = tuple[Tensor, ...]  # of one layer, for all requests: a pool, or the caches of K and V
+
+
+class Batch(NamedTuple):
+    """Where N requests stand, whose T new tokens lie in one row. All layers share it."""
+
+    rows: Tensor  # [N], in the pools; -1 for padding
+    page_table: Tensor  # [N, pages]
+    seq_lens: Tensor  # [N], the new tokens included
+    cu_seqlens: Tensor  # [N + 1]
+    max_seqlen: int  # the most new tokens of a request
+    slots: Tensor  # [T], in the caches; -1 for padding
+    window: int | None
+
+
+class ServingMixer(NamedTuple):
+    batch: Batch
+    state: State
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        batch, (k_cache, v_cache) = self.batch, self.state
+        dtype = k_cache.dtype
+        append_kv(k_cache, v_cache, k[0].to(dtype), v[0].to(dtype), batch.slots)
+        out, _ = paged_attention(
+            q[0].to(dtype), k_cache, v_cache, batch.page_table, batch.seq_lens,
+            cu_seqlens_q=batch.cu_seqlens, max_seqlen_q=batch.max_seqlen,
+            window_left=(batch.window or 0) - 1,
+        )  # fmt: skip
+        return out[None].to(q.dtype)
+
+    def remember(self, memory: SparseDeltaMemory, x: Tensor) -> Tensor:
+        batch, (pool,) = self.batch, self.state
+        tokens, gate = memory.project_in(x)
+        y = memory_step(pool, batch.rows, *tokens, batch.cu_seqlens, max_seqlen=batch.max_seqlen)
+        return memory.project_out(y, gate)
+
+
+def new_states(
+    layers: Iterable[HybridLayer],
+    architecture: Architecture,
+    like: Tensor,
+    rows: int,
+    pages: int,
+    page_size: int,
+) -> list[State]:
+    """For activations `like` these. A GPU's attention has no float32, so takes bfloat16."""
+    cache_dtype = torch.bfloat16 if like.is_cuda and like.itemsize > 2 else like.dtype
+    shape = pages, page_size, architecture.num_key_value_heads, architecture.head_dim
+    return [
+        (layer.memory.new_pool(rows, architecture.pool_dtype_for(like.dtype)),)
+        if layer.memory is not None
+        else (like.new_empty(shape, dtype=cache_dtype), like.new_empty(shape, dtype=cache_dtype))
+        for layer in layers
+    ]

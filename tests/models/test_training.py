@@ -1,0 +1,209 @@
+"""The model's forward without a cache: against Phi-3's, and against each document alone."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.attention.flex_attention import create_block_mask
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModel, AutoModelForCausalLM, Phi3Config, Phi3ForCausalLM
+
+from sdm_ops.hybrid import training
+from sdm_ops.hybrid.language_model import LanguageModel
+from sdm_ops.models import SDMHybridForCausalLM, SDMHybridModel
+
+from ..compare import relative_error
+from .tiny import FIELDS, MEMORY, tiny, tokens
+
+close = torch.testing.assert_close
+
+
+def gradients(model, loss):
+    return torch.cat([x.flatten() for x in torch.autograd.grad(loss, list(model.parameters()))])
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_without_a_memory_it_is_a_stock_model(window):
+    """Phi-3 is Mistral with fused projections."""
+    model, ids = tiny(torch.float32, memory_layers=[], sliding_window=window), tokens(2, 12)
+    fields = {name: x for name, x in FIELDS.items() if "memory" not in name}
+    stock = Phi3ForCausalLM(Phi3Config(**fields | dict(sliding_window=window, rms_norm_eps=1e-6)))
+    stock.load_state_dict(model.state_dict())
+    got, expected = (m(ids, labels=ids, output_hidden_states=True) for m in (model, stock.eval()))
+    for name in ("loss", "logits", "hidden_states"):
+        close(got[name], expected[name], atol=1e-4, rtol=1e-4)
+
+
+def test_the_plain_pytorch_model_has_the_same_weights_and_logits():
+    model, ids = tiny(torch.float32), tokens(2, 12)
+    plain = LanguageModel(model.config.architecture())
+    plain.load_state_dict(model.state_dict())
+    assert torch.equal(plain(ids), model(ids).logits)
+
+
+# A row is pieces: documents of a positive length, and padding of a negative one.
+ROWS = st.lists(st.sampled_from([1, 2, 7, 12, -1, -4]), min_size=1, max_size=4)
+
+
+@pytest.mark.parametrize("window", [None, 5])
+@settings(max_examples=15)
+@given(st.lists(ROWS, min_size=1, max_size=3))
+def test_padding_and_packing_reach_no_other_token(window, rows):
+    model, T = tiny(sliding_window=window), max(sum(map(abs, row)) for row in rows)
+    ids, weights = tokens(len(rows), T), torch.randn(len(rows), T, 50, dtype=torch.float64)
+    mask, positions = torch.zeros_like(ids), torch.zeros_like(ids)
+    expected = torch.zeros_like(weights) + 0 * sum(x.sum() for x in model.parameters())
+    for b, row in enumerate(rows):
+        for i, length in enumerate(row):
+            if length > 0:
+                at = b, slice(first := sum(map(abs, row[:i])), first + length)
+                mask[at], positions[at] = 1, torch.arange(length)
+                expected[at] += model(ids[at][None]).logits[0]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(training, "_QUERIES_AT_ONCE", 8)
+        got = model(ids, mask, positions).logits * mask[..., None]
+    close(got, expected)
+    close(*(gradients(model, (x * weights).sum()) for x in (got, expected)))
+
+
+@pytest.mark.parametrize("given_positions", [False, True])
+def test_padding_on_either_side_needs_only_the_mask(given_positions):
+    model, ids = tiny(), tokens(2, 12)
+    mask = torch.tensor([[0] * 4 + [1] * 8, [1] * 7 + [0] * 5])
+    got = model(ids, mask, torch.arange(12)[None] if given_positions else None).logits
+    close(got[0, 4:], model(ids[:1, 4:]).logits[0], atol=1e-5, rtol=1e-5)  # float32 angles
+    close(got[1, :7], model(ids[1:, :7]).logits[0])
+
+
+def test_padding_in_the_middle_is_left_out():
+    model, ids = tiny(), tokens(1, 12)
+    mask = torch.tensor([[1] * 4 + [0] * 3 + [1] * 5])
+    close(model(ids, mask).logits[mask == 1], model(ids[mask == 1][None]).logits[0])
+
+
+@pytest.mark.parametrize("window", [None, 200])
+def test_no_tensor_has_the_length_squared(window):
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, op, _, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            self.size = max(self.size, result.numel() if torch.is_tensor(result) else 0)
+            return result
+
+    model, ids = tiny(torch.float32, sliding_window=window, memory_layers=[]), tokens(1, 2048)
+    with Largest() as largest:
+        model(ids, position_ids=torch.arange(2048)[None] % 1500, labels=ids).loss.backward()
+    assert 0 < largest.size <= 2048**2 // 8
+
+
+@settings(max_examples=20)
+@given(st.lists(st.integers(1, 400), min_size=1, max_size=4), st.integers(1, 500))
+def test_the_block_mask_lists_the_blocks_that_pytorch_finds(lengths, window):
+    ends = torch.tensor(lengths).cumsum(0)
+    T = int(ends[-1])
+    starts = (ends - torch.tensor(lengths)).repeat_interleave(torch.tensor(lengths))
+    first = starts.maximum(torch.arange(T) - window + 1)
+    got = training.block_mask(first)
+    expected = create_block_mask(lambda b, h, q, k: (k <= q) & (k >= first[q]), 1, 1, T, T, "cpu")
+    assert torch.equal(got.to_dense(), expected.to_dense())
+    assert torch.equal(got.full_kv_num_blocks, expected.full_kv_num_blocks)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_flex_attention_follows_sdpa(monkeypatch, compiled):
+    # Every slot is selected, or a rounding could select another.
+    memory = MEMORY | dict(num_writes=64, num_reads=64)
+    fields = dict(head_dim=32, sliding_window=150, memory=memory, num_hidden_layers=2)
+    model, ids = tiny(torch.float32, **fields).cuda().train(), tokens(2, 300).cuda()
+    positions = torch.arange(300, device="cuda")[None] % 170
+    mask = torch.arange(300, device="cuda") >= torch.tensor([[0], [40]], device="cuda")
+
+    def run(forward):
+        with torch.autocast("cuda", torch.bfloat16):
+            outputs = forward(ids, mask, positions, labels=ids.where(mask, -100))
+        return outputs.logits[mask], gradients(model, outputs.loss)
+
+    got = run(torch.compile(model, fullgraph=True) if compiled else model)
+    monkeypatch.setattr(training, "_FLEX_HEAD_DIMS", ())
+    for a, b in zip(got, run(model), strict=True):
+        assert relative_error(a, b) < 0.03
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_changes_no_gradient(reentrant):
+    model, ids, found = tiny().train(), tokens(2, 12), []
+    for _ in range(2):
+        model.zero_grad()
+        model(ids, position_ids=torch.arange(12)[None] % 7, labels=ids).loss.backward()
+        found.append([x.grad for x in model.parameters()])
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    close(*found)
+
+
+@pytest.mark.parametrize(("packed", "train"), [(False, False), (True, True)])
+def test_it_compiles_whole(packed, train):
+    model, ids = tiny(torch.float32, fp8=train, num_hidden_layers=2).train(train), tokens(2, 12)
+    if train:
+        model.gradient_checkpointing_enable()
+    inputs = dict(attention_mask=ids > 5, position_ids=torch.arange(12)[None] % 7) if packed else {}
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    got, expected = (m(ids, **inputs, labels=ids).loss for m in (compiled, model))
+    close(got, expected)
+    close(gradients(model, got), gradients(model, expected))
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_saved_model_opens_as_it_was(tmp_path, tied):
+    memory = MEMORY | dict(query_batchnorm=True, normalize_readings=True)
+    model, ids = (
+        tiny(torch.float32, tie_word_embeddings=tied, memory=memory, fp8=True),
+        tokens(2, 9),
+    )
+    model.train()(ids)  # which moves the batch norms' statistics
+    model.eval().save_pretrained(tmp_path)
+    opened = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert type(opened) is SDMHybridForCausalLM and (tmp_path / "model.safetensors").exists()
+    close(opened.state_dict(), model.state_dict(), atol=0, rtol=0)
+    assert (opened.lm_head.weight is opened.model.embed_tokens.weight) == tied
+    assert torch.equal(opened(ids).logits, model(ids).logits)
+    assert type(AutoModel.from_pretrained(tmp_path)) is SDMHybridModel
+
+
+def test_a_missing_weight_is_named_and_initialised_alone(tmp_path):
+    model, name = tiny(torch.float32), "model.layers.1.memory.A_log"
+    kept = {key: x for key, x in model.state_dict().items() if key != name}
+    model.save_pretrained(tmp_path, state_dict=dict(kept))
+    opened, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    found = opened.state_dict()
+    assert list(report["missing_keys"]) == [name] and (found.pop(name).exp() <= 16).all()
+    close(found, kept, atol=0, rtol=0)
+
+
+def test_a_model_from_the_meta_device_initialises_every_weight():
+    with torch.device("meta"):
+        model = SDMHybridForCausalLM(tiny().config)
+    for x in model.to_empty(device="cpu").parameters():
+        x.data.fill_(torch.nan)
+    model.init_weights()
+    assert all(x.isfinite().all() for x in model.parameters())
+
+
+def test_the_decay_parameters_are_named():
+    assert tiny().no_weight_decay() == {f"model.layers.1.memory.{x}" for x in ("A_log", "dt_bias")}
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        dict(attention_mask=torch.ones(1, 1, 4, 4)),
+        dict(position_ids=torch.arange(3)[None]),
+        dict(inputs_embeds=torch.zeros(1, 4, 64)),
+        dict(output_attentions=True),
+    ],
+    ids=lambda inputs: next(iter(inputs)),
+)
+def test_a_bad_input_is_named(inputs):
+    with pytest.raises(ValueError, match=next(iter(inputs))):
+        tiny()(tokens(1, 4), **inputs)
