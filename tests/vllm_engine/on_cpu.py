@@ -1,0 +1,32 @@
+"""Lets vLLM's CUDA wheel run on a CPU, through a plug-in that only these tests install."""
+
+import torch
+
+# It must contact nothing, and listen only on the loopback.
+LOCAL = dict(
+    VLLM_NO_USAGE_STATS=1, DO_NOT_TRACK=1, VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo",
+    NCCL_SOCKET_IFNAME="lo", HF_HUB_OFFLINE=1, VLLM_ENABLE_V1_MULTIPROCESSING=0,
+)  # fmt: skip
+ON_CPU = dict(VLLM_TARGET_DEVICE="cpu", TRITON_INTERPRET=1, CUDA_VISIBLE_DEVICES="")
+_libraries = []
+
+
+def register():
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    # That platform ignores the choice of a back end.
+    backend = "sdm_ops.integrations.vllm.attention.PagedBackend"
+    register_backend(AttentionBackendEnum.CPU_ATTN, backend)
+    if not hasattr(torch.ops._C, "init_cpu_memory_env"):  # which is in the CPU wheel
+        _libraries.append(library := torch.library.Library("_C", "FRAGMENT"))
+        library.define("init_cpu_memory_env(int[] nodes) -> ()")
+        library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
+
+
+def install(folder):
+    """As a distribution in `folder`, so that vLLM's own processes find it too."""
+    (info := folder / "vllm_on_cpu-0.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: vllm-on-cpu\nVersion: 0\n")
+    (info / "entry_points.txt").write_text(
+        f"[vllm.general_plugins]\non_cpu = {__name__}:register\n"
+    )

@@ -1,0 +1,192 @@
+"""vLLM's real engine, on the CPU ops, against transformers."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import sdm_ops.models
+from sdm_ops.tools import demo
+from sdm_ops.transformers import use_fp8_linear
+
+from ..models.tiny import tiny
+from ..processes import ROOT, python
+
+pytestmark = pytest.mark.slow
+SMALL = dict(
+    dtype="float32", enforce_eager=True, block_size=16, max_model_len=128, max_num_seqs=4,
+    max_num_batched_tokens=96, kv_cache_memory_bytes=2**28, gpu_memory_utilization=0.1,
+    prefix_cache_retention_interval=None, compilation_config=dict(custom_ops=["none"]),
+)  # fmt: skip
+TOY = dict(
+    vocab_size=256, hidden_size=128, intermediate_size=256, num_hidden_layers=2, head_dim=64,
+    num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=128,
+)  # fmt: skip
+
+
+@pytest.fixture
+def smollm():
+    try:
+        return snapshot_download(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"]
+        )
+    except OSError as error:
+        pytest.skip(f"cannot download the model: {error}")
+
+
+def standard_rounds(text, crowded_tokens=8):
+    """`text` is tokens. Blocks are of 16, and a step takes 96 tokens."""
+    long, shared, other = text[:110], text[200:232], text[300:332]
+    return {
+        "batch": dict(prompts=[long, text[120:121], text[130:160]], new_tokens=6),
+        "hit": dict(prompts=[long[:70] + text[170:175]], new_tokens=4),
+        "hit that leaves one token": dict(prompts=[long[:49]], new_tokens=4),
+        "hit in the same step": dict(prompts=[shared + [7] * 3, shared + [9] * 5], new_tokens=4),
+        "hit before a graph": dict(prompts=[other, [*other, 9]], new_tokens=4, as_if_captured=True),
+        "pre-emption": dict(
+            prompts=[text[i : i + 45] for i in range(400, 600, 50)], new_tokens=crowded_tokens
+        ),
+    }
+
+
+def run_engine(tmp_path, variables, rounds, **options):
+    job, result = tmp_path / "job.json", tmp_path / "result.json"
+    job.write_text(json.dumps(dict(rounds=rounds, options=SMALL | options), default=str))
+    log = python("-m", "tests.vllm_engine.rounds", job, result, **variables)
+    return json.loads(result.read_text()), log
+
+
+@torch.no_grad()
+def assert_follows(model, rounds, results, tolerance=2e-3):
+    """Each token must be the model's own first choice after those before, to within `tolerance`."""
+    for name, given in rounds.items():
+        found = zip(
+            given["prompts"], results[name]["tokens"], results[name]["logprobs"], strict=True
+        )
+        for prompt, tokens, logprobs in found:
+            logits = model(torch.tensor([prompt + tokens[:-1]])).logits[0, -given["new_tokens"] :]
+            expected = logits.float().log_softmax(-1)
+            chosen = expected[range(len(tokens)), tokens]
+            assert (chosen >= expected.amax(-1) - tolerance).all(), name
+            assert (chosen - torch.tensor(logprobs)).abs().max() <= tolerance, name
+
+
+def assert_took_every_path(results):
+    assert results["hit"]["cached"] == [64] and results["hit that leaves one token"]["cached"] == [
+        48
+    ]
+    assert (
+        results["hit in the same step"]["cached"]
+        == results["hit before a graph"]["cached"]
+        == [0, 32]
+    )
+    assert results["pre-emption"]["preemptions"] > 0
+
+
+def test_a_hybrid_gives_the_tokens_of_transformers(tmp_path, variables, hybrid):
+    rounds = standard_rounds(list(demo.read_text(None)), crowded_tokens=24)
+    results, log = run_engine(tmp_path, variables, rounds, model=hybrid, num_gpu_blocks_override=36)
+    assert_follows(AutoModelForCausalLM.from_pretrained(hybrid), rounds, results)
+    assert_took_every_path(results)
+    assert "sdm_ops: max_num_seqs is 4." in log
+
+
+def test_a_compiled_hybrid_with_every_option(tmp_path, variables):
+    memory = dict(num_heads=2, slots_per_head=64, num_writes=4, num_reads=8, query_batchnorm=True)
+    fields = dict(
+        vocab_size=256, sliding_window=None, memory_layers=[0, 2], tie_word_embeddings=True
+    )
+    model = tiny(torch.float32, **fields, memory=memory | dict(key_weighted_decay=True), fp8=True)
+    model.save_pretrained(tmp_path)
+    rounds = standard_rounds(list(demo.read_text(None)))
+    options = dict(model=tmp_path, skip_tokenizer_init=True, enforce_eager=False)
+    results, _ = run_engine(tmp_path, variables | dict(VLLM_CPU_CI_ENV=1), rounds, **options)
+    assert_follows(model, rounds, results, 0.05)  # a rounding may move a value to the next e4m3
+
+
+def test_real_weights_give_the_tokens_of_transformers(tmp_path, variables, smollm):
+    text = AutoTokenizer.from_pretrained(smollm)(demo.read_text(None)[:9000].decode()).input_ids
+    rounds = standard_rounds(text)
+    results, _ = run_engine(tmp_path, variables, rounds, model=smollm, num_gpu_blocks_override=13)
+    assert_follows(
+        AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32), rounds, results
+    )
+    assert_took_every_path(results)
+
+
+def test_windows_and_softcaps(tmp_path, variables):
+    options = dict(sliding_window=20, attn_logit_softcapping=1.0, query_pre_attn_scalar=4)
+    config = transformers.Gemma2Config(**TOY, **options, initializer_range=0.1)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model.save_pretrained(tmp_path)
+    rounds = standard_rounds(list(demo.read_text(None)))
+    results, _ = run_engine(tmp_path, variables, rounds, model=tmp_path, skip_tokenizer_init=True)
+    assert_follows(model, rounds, results)
+
+
+def test_a_block_scaled_checkpoint_with_an_fp8_cache(tmp_path, variables):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(transformers.LlamaConfig(**TOY), dtype=torch.bfloat16)
+    assert len(use_fp8_linear(model)) == 14
+    model.eval().save_pretrained(tmp_path)
+    rounds = standard_rounds(list(demo.read_text(None)))
+    options = dict(quantization="sdm_fp8", kv_cache_dtype="fp8", dtype="bfloat16")
+    results, _ = run_engine(
+        tmp_path, variables, rounds, model=tmp_path, skip_tokenizer_init=True, **options
+    )
+    assert_follows(model, rounds, results, 0.05)  # its cache is not rounded
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def complete(server, port, prompt):
+    body = json.dumps(dict(prompt=prompt, max_tokens=8, temperature=0)).encode()
+    url, headers = f"http://127.0.0.1:{port}/v1/completions", {"Content-Type": "application/json"}
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    for _ in range(300):
+        try:
+            with direct.open(urllib.request.Request(url, body, headers), timeout=120) as response:
+                return json.load(response)["choices"][0]["text"]
+        except urllib.error.HTTPError:
+            raise
+        except OSError:
+            assert server.poll() is None, "the server has ended"
+            time.sleep(1)
+    raise TimeoutError("the server did not start")
+
+
+@pytest.mark.parametrize("name", ["hybrid", "smollm"], ids=["hybrid", "real_weights"])
+def test_vllm_serve_answers_over_http(request, variables, name):
+    folder, port, prompt = (
+        request.getfixturevalue(name),
+        free_port(),
+        "The value of a name is bound",
+    )
+    flags = f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --max-model-len 128"
+    flags += f" --kv-cache-memory-bytes {2**28} --gpu-memory-utilization 0.1 --max-num-seqs 4"
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder, *flags.split()]
+    server = subprocess.Popen(command, cwd=ROOT, env=os.environ | variables, start_new_session=True)
+    try:
+        got = complete(server, port, prompt)
+    finally:
+        os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    ids = tokenizer(prompt, return_tensors="pt").input_ids
+    expected = model.generate(ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :]
+    assert got == tokenizer.decode(expected, skip_special_tokens=True) != ""
+    assert isinstance(model, sdm_ops.models.SDMHybridForCausalLM) == (name == "hybrid")
