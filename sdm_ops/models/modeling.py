@@ -37,7 +37,7 @@ def _checked_prompt(
         raise _error("attention_mask", f"of shape {[B, past + T]}", list(attention_mask.shape))
     else:
         live = attention_mask[:, past:] != 0
-    if position_ids is not None and position_ids.shape not in ((B, T), (1, T)):
+    if position_ids is not None and position_ids.shape != (B, T) and position_ids.shape != (1, T):
         raise _error("position_ids", f"of shape {[B, T]}", list(position_ids.shape))
     return Prompt(x, live, None if position_ids is None else position_ids.expand(B, T))
 

@@ -27,6 +27,7 @@ SMALL = dict(
     dtype="float32", enforce_eager=True, block_size=16, max_model_len=128, max_num_seqs=4,
     max_num_batched_tokens=96, kv_cache_memory_bytes=2**28, gpu_memory_utilization=0.1,
     prefix_cache_retention_interval=None, compilation_config=dict(custom_ops=["none"]),
+    kernel_config=dict(enable_jit_warmup=False),
 )  # fmt: skip
 TOY = dict(
     vocab_size=256, hidden_size=128, intermediate_size=256, num_hidden_layers=2, head_dim=64,
@@ -48,9 +49,10 @@ def standard_rounds(text, crowded_tokens=8):
     """`text` is tokens. Blocks are of 16, and a step takes 96 tokens."""
     long, shared, other = text[:110], text[200:232], text[300:332]
     return {
-        "batch": dict(prompts=[long, text[120:121], text[130:160]], new_tokens=6),
-        "hit": dict(prompts=[long[:70] + text[170:175]], new_tokens=4),
-        "hit that leaves one token": dict(prompts=[long[:49]], new_tokens=4),
+        "chunks": dict(prompts=[long], new_tokens=2),
+        "hit": dict(prompts=[long[:100] + text[170:175]], new_tokens=4),
+        "hit that leaves one token": dict(prompts=[long[:97]], new_tokens=4),
+        "batch": dict(prompts=[text[110:180], text[120:121], text[130:160]], new_tokens=6),
         "hit in the same step": dict(prompts=[shared + [7] * 3, shared + [9] * 5], new_tokens=4),
         "hit before a graph": dict(prompts=[other, [*other, 9]], new_tokens=4, as_if_captured=True),
         "pre-emption": dict(
@@ -82,14 +84,8 @@ def assert_follows(model, rounds, results, tolerance=2e-3):
 
 
 def assert_took_every_path(results):
-    assert results["hit"]["cached"] == [64] and results["hit that leaves one token"]["cached"] == [
-        48
-    ]
-    assert (
-        results["hit in the same step"]["cached"]
-        == results["hit before a graph"]["cached"]
-        == [0, 32]
-    )
+    cached = [found["cached"] for name, found in results.items() if name.startswith("hit")]
+    assert cached == [[96], [96], [0, 32], [0, 32]]
     assert results["pre-emption"]["preemptions"] > 0
 
 
