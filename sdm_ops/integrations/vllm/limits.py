@@ -43,7 +43,8 @@ def _cap_requests(config: Any) -> None:
         return
     with torch.device("meta"):
         weights = sum(x.numel() for x in LanguageModel(architecture).parameters()) * dtype.itemsize
-    usable = current_platform.get_device_total_memory() * config.cache_config.gpu_memory_utilization
+    share = config.cache_config.resolved_gpu_memory_utilization
+    usable = current_platform.get_device_total_memory() * share
     room = max(usable - weights, 0) * _BANK_SHARE
     if room < each:
         raise ValueError(
@@ -61,7 +62,7 @@ def _cap_requests(config: Any) -> None:
 
 
 def _split_graphs_at_the_memory(compilation: Any) -> None:
-    """As at attention, so that piecewise graphs leave it to Python. An empty list splits nothing."""
+    """As at attention, so that piecewise graphs leave it to Python. An empty list splits none."""
     if compilation.splitting_ops is None:
         compilation.splitting_ops = [*compilation._attention_ops, "vllm::unified_kv_cache_update"]
     if compilation.splitting_ops and f"vllm::{MEMORY_OP}" not in compilation.splitting_ops:

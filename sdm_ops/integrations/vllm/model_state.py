@@ -1,4 +1,4 @@
-"""Follows vLLM's requests, and tells the memory layers whose banks are where, and which to restore."""
+"""Follows vLLM's requests, and tells the memory layers their rows, and which to restore."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from .memory import Restore
 
 
 class HybridState(DefaultModelState):
-    """A request's row of the pools is its place in vLLM's own table, which it keeps while it runs."""
+    """A request's row of the pools is its place in vLLM's own table, the same while it runs."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
