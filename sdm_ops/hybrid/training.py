@@ -110,7 +110,9 @@ class TrainingMixer:
         if self.first_keys is None:
             out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         elif self.flex_mask is not None and q.itemsize == 2 and q.shape[3] in _FLEX_HEAD_DIMS:
-            flex = flex_attention if torch.compiler.is_compiling() else _compiled_flex_attention()
+            flex: Any = (
+                flex_attention if torch.compiler.is_compiling() else _compiled_flex_attention()
+            )
             out = flex(q, k, v, block_mask=self.flex_mask, enable_gqa=True)
         else:
             out = _sdpa_in_strips(q, k, v, self.first_keys, self.reach)

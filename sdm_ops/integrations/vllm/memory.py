@@ -54,6 +54,7 @@ class _JournalBackend(PagedBackend):
 
 
 class MemoryMixer(nn.Module, AttentionLayerBase):
+    memory: SparseDeltaMemory
     kv_cache: Tensor  # [pages, 1, page_size, width], which vLLM binds
 
     def __init__(self, config: Any, memory: SparseDeltaMemory, step: Step, name: str) -> None:
@@ -116,7 +117,7 @@ def _memory(
         return
     batch = context.attn_metadata[name]
     live = slice(None), slice(batch.num_actual_tokens)
-    tokens = Tokens._make(x[live] for x in (k_idx, k, v, beta, g, q_idx, q))
+    tokens: Tokens[Tensor] = Tokens._make(x[live] for x in (k_idx, k, v, beta, g, q_idx, q))
     y[live] = context.no_compile_layers[name].advance(tokens, batch)
 
 

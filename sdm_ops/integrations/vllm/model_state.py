@@ -19,7 +19,7 @@ class HybridState(DefaultModelState):
         super().__init__(*arguments, **options)
         self.step = self.model.step
         self.joined: dict[int, int] = {}  # by row, the tokens that are computed already
-        self.real_batch = None  # vLLM also runs batches of no request
+        self.real_batch: Any = None  # vLLM also runs batches of no request
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         super().add_request(req_index, new_req_data)
@@ -32,11 +32,12 @@ class HybridState(DefaultModelState):
         """With no token computed, a restore is a reset."""
         joined = [(i, self.joined.pop(row)) for i, row in enumerate(rows) if row in self.joined]
         at_once = max(MAX_RESTORED_TOKENS // self.max_model_len, 1)
-        groups = (torch.tensor(joined[i : i + at_once]).T for i in range(0, len(joined), at_once))
-        return [
-            Restore(*group.contiguous().to(self.device, non_blocking=True), int(group[1].sum()))
-            for group in groups
-        ]
+        restores = []
+        for first in range(0, len(joined), at_once):
+            group = joined[first : first + at_once]
+            requests, lengths = torch.tensor(group).to(self.device, non_blocking=True).T
+            restores.append(Restore(requests, lengths, sum(length for _, length in group)))
+        return restores
 
     def _rehearse(self, batch: Any, metadata: Any, slots: dict[str, torch.Tensor]) -> None:
         """A full graph runs no Python, so cannot restore. Nor can that be done before the forward,

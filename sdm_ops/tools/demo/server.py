@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -87,7 +87,8 @@ class Server:
         """The logits after each request's last new token."""
         N, T, max_seqlen = bucket
         # Copied, since a compiled layer would be specialised to a view's offset.
-        rows, computed, offsets, tokens = torch.split_with_sizes_copy(inputs, [N, N, N + 1, T])
+        parts: Any = torch.ops.aten.split_with_sizes_copy(inputs, [N, N, N + 1, T])
+        rows, computed, offsets, tokens = parts
         indices = torch.arange(T, device=inputs.device)
         live = indices < offsets[-1]
         request = (torch.searchsorted(offsets, indices, right=True) - 1) * live
