@@ -15,8 +15,9 @@ from sdm_ops.tools.bench.chart import CHARTS
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-@pytest.mark.parametrize("page", ["attention", "blocksparse", "demo", "gemm", "memory"])
-def test_example(page):
+@pytest.mark.parametrize("page", ["attention", "blocksparse", "gemm", "memory", "model"])
+def test_example(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (code,) = re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL)
     assert "assert" in code
     torch.manual_seed(0)
@@ -25,7 +26,8 @@ def test_example(page):
 
 @pytest.mark.parametrize("name", CHARTS)
 def test_the_charts_are_those_of_the_record(name):
-    assert (DOCS / name).read_text() == CHARTS[name](json.loads((DOCS / "h100.json").read_text()))
+    record, draw = CHARTS[name]
+    assert (DOCS / name).read_text() == draw(json.loads((DOCS / record).read_text()))
 
 
 def test_the_chart_shows_every_recorded_case_that_has_a_peer():

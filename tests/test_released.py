@@ -86,6 +86,18 @@ def test_an_exported_program_runs(pickled):
         assert_close(got, pickled[name](y))
 
 
+def test_a_saved_hybrid_gives_its_logits():
+    from transformers import AutoModelForCausalLM
+
+    import sdm_ops.models  # noqa: F401
+
+    folder = RELEASED / "hybrid_0.2.0"
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    tokens, logits = torch.load(folder / "results.pt")
+    assert not any(report.values())
+    torch.testing.assert_close(model(tokens).logits, logits, atol=1e-4, rtol=1e-4)
+
+
 def test_released_modules_still_import():
     for name in ("cli", "distributed", "transformers", "demo.model", "demo.server"):
         importlib.import_module(f"sdm_ops.{name}")

@@ -48,6 +48,8 @@ def paged_attention(
 ) -> tuple[Tensor, Tensor]:
     """Softmax attention over a paged KV cache, with GQA or MLA. It has no gradient.
 
+    It serves prefill, decoding and batches that mix them.
+
     Args:
         q: `[tokens, Hq, D]`, bfloat16 or float16. `Hq` is a multiple of `Hkv`.
         k_cache: `[pages, page_size, Hkv, D]`, in `q`'s dtype or e4m3. `D` is a multiple of 8, up
@@ -65,7 +67,8 @@ def paged_attention(
         sinks: `[Hq]`: one more logit, with no value, in each denominator.
         k_scale: float32 that broadcasts to `[B, Hkv]`, and multiplies `k_cache`.
         v_scale: The same for `v_cache`.
-        batch_invariant: Makes a token's bits depend on its own request alone.
+        batch_invariant: Makes a token's bits depend on its own request alone. It slows a long
+            prompt several times over.
 
     Returns:
         `out [tokens, Hq, Dv]`, and the float32 log-sum-exp `lse [tokens, Hq]`. A row that sees no

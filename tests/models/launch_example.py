@@ -21,6 +21,8 @@ def allow_fsdp_on_cpus():
         original(state, *arguments, fsdp_plugin=fsdp_plugin, **options)
         if fsdp_plugin is not None:
             state.fsdp_plugin = fsdp_plugin
+            if options["mixed_precision"] != "no":
+                fsdp_plugin.set_mixed_precision(options["mixed_precision"])
             state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
 
     AcceleratorState.__init__ = start

@@ -50,6 +50,7 @@ def test_two_ranks_under_fsdp2_train_as_one_does_and_resume(tmp_path):
     sharded, model = train(tmp_path, "sharded", 2, *fsdp)
     checkpoint = "--resume_from_checkpoint", tmp_path / "sharded" / "checkpoint-3"
     resumed, resumed_model = train(tmp_path, "resumed", 2, *fsdp, *checkpoint)
+    mixed, _ = train(tmp_path, "mixed", 2, "--fsdp", "--bf16")
 
     assert sharded["sharded"] and not alone["sharded"]
     for facts in (alone, sharded):
@@ -57,6 +58,7 @@ def test_two_ranks_under_fsdp2_train_as_one_does_and_resume(tmp_path):
         assert not any(name.endswith(("A_log", "dt_bias")) for name in facts["decayed"])
     assert alone["losses"]["6"] < alone["losses"]["1"] - 0.5
     assert sharded["losses"] == pytest.approx(alone["losses"], abs=2e-3)
+    assert sharded["losses"] != mixed["losses"] == pytest.approx(alone["losses"], abs=0.1)
     assert resumed["losses"] == sharded["losses"]
     torch.testing.assert_close(resumed_model.state_dict(), model.state_dict())
     prompt = AutoTokenizer.from_pretrained(tmp_path / "resumed")("The", return_tensors="pt")

@@ -10,12 +10,13 @@ from vllm.model_executor.layers.attention import Attention
 
 from ...hybrid.language_model import LanguageModel
 from ...hybrid.layers import Decoder
+from .attention import PagedBackend
 from .memory import MemoryMixer, Step
 from .model_state import HybridState
 
 
 class _AttentionMixer(nn.Module):
-    """By whichever back end vLLM has chosen."""
+    """By our back end, unless the user has chosen another."""
 
     def __init__(self, config: Any, name: str) -> None:
         super().__init__()
@@ -28,6 +29,7 @@ class _AttentionMixer(nn.Module):
             cache_config=config.cache_config,
             per_layer_sliding_window=shape.sliding_window,
             prefix=name,
+            attn_backend=None if config.attention_config.backend else PagedBackend,
         )
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

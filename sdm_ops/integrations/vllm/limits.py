@@ -54,7 +54,7 @@ def _cap_requests(config: Any) -> None:
     asked = config.scheduler_config.max_num_seqs
     allowed = config.scheduler_config.max_num_seqs = min(asked, int(room // each))
     logger.info(
-        "sdm_ops: max_num_seqs is %d%s. Each running request's banks take %.1f MiB.",
+        "sdm_ops: max_num_seqs is %d%s. Each running request's banks take %.4g MiB.",
         allowed,
         f", not {asked}, since no more banks fit" if allowed < asked else "",
         each / 2**20,

@@ -1,5 +1,6 @@
-"""Draws the docs' charts beside a bench's record: `python -m sdm_ops.tools.bench.chart JSON`."""
+"""Draws the charts from the records beside them: `python -m sdm_ops.tools.bench.chart docs`."""
 
+import collections
 import html
 import itertools
 import json
@@ -13,9 +14,8 @@ _LINE, _LINES, _TOP = 14, 37, 58  # pixels for a line, lines in a column, pixels
 _COLUMN, _LEVEL, _DOUBLING = 330, 196, 26  # pixels: a column, where 1x lies in it, twice as fast
 _FASTER, _SLOWER = "#2166ac", "#d6401f"
 
-_PLOT_LEFT, _PLOT_BOTTOM, _PLOT_HEIGHT = 50, 290, 240  # pixels, of which a query token gets one
-_SWEPT = {"sdm_ops": _FASTER, "cuDNN": _SLOWER, "flash": "#777777"}
-_GRID_US, _GRID_QUERIES = 100, 64
+_PLOT_LEFT, _PLOT_BOTTOM, _PLOT_WIDTH, _PLOT_HEIGHT = 50, 290, 512, 240  # pixels
+_CURVES = _FASTER, _SLOWER, "#777777"
 
 
 def _text(x: float, y: float, words: str, style: str = "") -> str:
@@ -64,36 +64,72 @@ def draw_speed(report: dict[str, Any]) -> str:
     return _svg((column + 1) * _COLUMN, _TOP + (_LINES - 2) * _LINE, parts)
 
 
+def _plot(
+    title: str,
+    curves: dict[str, dict[float, float]],
+    across: dict[float, str],
+    up: dict[float, str],
+) -> str:
+    """Curves from x to y. `across` and `up` label the axes, and their extremes bound them."""
+
+    def x_of(x: float) -> float:
+        return _PLOT_LEFT + (x - min(across)) / (max(across) - min(across)) * _PLOT_WIDTH
+
+    def y_of(y: float) -> float:
+        return _PLOT_BOTTOM - y / max(up) * _PLOT_HEIGHT
+
+    parts = [_text(12, 20, title, 'font-size="14" font-weight="bold"')]
+    for y, label in up.items():
+        parts.append(f'<path d="M{_PLOT_LEFT} {y_of(y):.0f}h{_PLOT_WIDTH}" stroke="#dddddd"/>')
+        parts.append(_text(_PLOT_LEFT - 6, y_of(y) + 4, label, 'text-anchor="end"'))
+    for x, label in across.items():
+        parts.append(_text(x_of(x), _PLOT_BOTTOM + 16, label, 'text-anchor="middle"'))
+    for i, (name, curve) in enumerate(curves.items()):
+        points = " ".join(f"{x_of(x):.1f},{y_of(y):.1f}" for x, y in curve.items())
+        parts.append(f'<polyline points="{points}" fill="none" stroke="{_CURVES[i]}"/>')
+        parts.append(_text(_PLOT_LEFT + 80 * i, 40, name, f'fill="{_CURVES[i]}"'))
+    return _svg(_PLOT_LEFT + _PLOT_WIDTH + 60, _PLOT_BOTTOM + 26, parts)
+
+
 def draw_sweep(report: dict[str, Any]) -> str:
     """Attention's time against the number of query tokens, beside each baseline's."""
-    times = {
-        int(row["case"].removeprefix("Q")): {"sdm_ops": row["us"], **row["baselines_us"]}
-        for row in report["cases"]
-        if row["family"] == "sweep"
+    curves: dict[str, dict[float, float]] = collections.defaultdict(dict)
+    for row in report["cases"]:
+        if row["family"] == "sweep":
+            for name, us in {"sdm_ops": row["us"], **row["baselines_us"]}.items():
+                curves[name][int(row["case"].removeprefix("Q"))] = us
+    slowest = math.ceil(max(max(curve.values()) for curve in curves.values()))
+    return _plot(
+        f"Microseconds by query tokens, over 16,384 keys, on an {report['card']}",
+        curves,
+        across={Q: str(Q) for Q in range(0, 513, 64)},
+        up={us: str(us) for us in range(0, slowest + 100, 100)},
+    )
+
+
+def draw_recall(record: dict[str, Any]) -> str:
+    """The share of right answers against their distance, on a logarithmic scale."""
+    curves = {
+        name: {math.log2(int(end)): share for end, share in record[name]["recall"].items()}
+        for name in ("hybrid", "no memory")
     }
-    lines = math.ceil(max(us for row in times.values() for us in row.values()) / _GRID_US)
-    most, right = max(times), _PLOT_LEFT + max(times)
-
-    def height_of(us: float) -> float:
-        return _PLOT_BOTTOM - us / (lines * _GRID_US) * _PLOT_HEIGHT
-
-    title = f"Microseconds by query tokens, over 16,384 keys, on an {report['card']}"
-    parts = [_text(12, 20, title, 'font-size="14" font-weight="bold"')]
-    for us in range(0, lines * _GRID_US + 1, _GRID_US):
-        parts.append(f'<path d="M{_PLOT_LEFT} {height_of(us):.0f}H{right}" stroke="#dddddd"/>')
-        parts.append(_text(_PLOT_LEFT - 6, height_of(us) + 4, str(us), 'text-anchor="end"'))
-    for Q in range(0, most + 1, _GRID_QUERIES):
-        parts.append(_text(_PLOT_LEFT + Q, _PLOT_BOTTOM + 16, str(Q), 'text-anchor="middle"'))
-    for i, (name, colour) in enumerate(_SWEPT.items()):
-        points = " ".join(f"{_PLOT_LEFT + Q},{height_of(us[name]):.1f}" for Q, us in times.items())
-        parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}"/>')
-        parts.append(_text(_PLOT_LEFT + 70 * i, 40, name, f'fill="{colour}"'))
-    return _svg(right + 40, _PLOT_BOTTOM + 26, parts)
+    return _plot(
+        "Recall, by the power of two of tokens that the answer lies within",
+        curves,
+        across={x: f"{2**x:,.0f}" for x in curves["hybrid"]},
+        up={i / 4: f"{i / 4:.0%}" for i in range(5)},
+    )
 
 
-CHARTS = {"speed.svg": draw_speed, "sweep.svg": draw_sweep}
+# Each chart, and the record that it is drawn from.
+CHARTS = {
+    "speed.svg": ("h100.json", draw_speed),
+    "sweep.svg": ("h100.json", draw_sweep),
+    "recall.svg": ("recall.json", draw_recall),
+}
 
 if __name__ == "__main__":
-    record = Path(sys.argv[1])
-    for file_name, draw in CHARTS.items():
-        record.with_name(file_name).write_text(draw(json.loads(record.read_bytes())))
+    for chart, (record, draw) in CHARTS.items():
+        Path(sys.argv[1], chart).write_text(
+            draw(json.loads(Path(sys.argv[1], record).read_bytes()))
+        )

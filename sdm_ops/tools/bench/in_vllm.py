@@ -38,7 +38,7 @@ def start_hybrid(folder: str, **options: Any) -> LLM:
     model.to(torch.bfloat16).save_pretrained(folder)
     del model
     torch.cuda.empty_cache()
-    return LLM(folder, **_OPTIONS | dict(attention_backend="CUSTOM") | options)
+    return LLM(folder, **_OPTIONS | options)
 
 
 def start_llama(backend: str, folder: str, **options: Any) -> LLM:

@@ -30,11 +30,15 @@ KEYS = VALUES = FILLERS = 64  # tokens of each kind, in that order
 IGNORED = -100
 MOST_PAIRS = 32
 TRAINED_LENGTHS, TESTED_LENGTHS = (32, 64, 256, 1024), (256, 1024, 8192)
+_SMALL = small_hybrid(width=64, window=8, slots=1024, entries=32)
 ARCHITECTURE = dataclasses.replace(
-    small_hybrid(width=64, window=8, slots=1024, entries=32), num_hidden_layers=2, memory_layers=[1]
+    _SMALL,
+    num_hidden_layers=2,
+    memory_layers=[1],
+    memory={**_SMALL.memory, "query_batchnorm": True},
 )
 # Shorter sequences come in larger batches, of as many tokens.
-RECIPE = Recipe(ARCHITECTURE, batch=16, length=1024, steps=3000, learning_rate=3e-3)
+RECIPE = Recipe(ARCHITECTURE, batch=8, length=1024, steps=2500, learning_rate=3e-3)
 DECODED_ROWS, DECODED_LENGTH = 8, 2048
 
 

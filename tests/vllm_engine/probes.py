@@ -1,0 +1,91 @@
+"""Tries parts of the plug-in without an engine: `python -m tests.vllm_engine.probes FOLDER`."""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from safetensors.torch import load_file
+from vllm.config import set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
+
+from sdm_ops.integrations import vllm_plugin
+
+FOLDER = Path(sys.argv[1])
+
+
+def config_of(name, **options):
+    common = dict(skip_tokenizer_init=True, dtype="float32", enforce_eager=True, max_model_len=64)
+    arguments = EngineArgs(str(FOLDER / name), **common, gpu_memory_utilization=0.5, **options)
+    with mock.patch.object(type(current_platform), "get_device_total_memory", return_value=2**34):
+        return arguments.create_engine_config()
+
+
+def load(name):
+    from sdm_ops.integrations.vllm.hybrid import HybridForVllm
+
+    with set_current_vllm_config(config := config_of("small", max_num_seqs=2)):
+        HybridForVllm(vllm_config=config).load_weights(load_file(FOLDER / name).items())
+
+
+def sinks_and_scales():
+    """The largest error, on values that e4m3 holds exactly once they are scaled."""
+    from sdm_ops.integrations.vllm.attention import PagedImpl
+
+    q, sinks = torch.randn(5, 2, 8), torch.tensor([1.0, -1.0])
+    k, v = (torch.randn(5, 1, 8).to(torch.float8_e4m3fn).float() * scale for scale in (0.5, 4096))
+    layer = SimpleNamespace(_k_scale=torch.tensor(0.5), _v_scale=torch.tensor(4096.0))
+    impl = PagedImpl(2, 8, 0.3, 1, kv_cache_dtype="fp8", sinks=sinks)
+    cache = torch.zeros(2, 1, 16, 16, dtype=torch.uint8)
+    impl.do_kv_cache_update(layer, k, v, cache, torch.arange(16, 21))
+    batch = SimpleNamespace(
+        num_actual_tokens=5, num_reqs=1, max_query_len=5, causal=True, seq_lens=torch.tensor([5]),
+        block_table_tensor=torch.tensor([[1]]), query_start_loc=torch.tensor([0, 5]),
+    )  # fmt: skip
+    got = impl.forward(layer, q, k, v, cache, batch, torch.empty_like(q))
+    scores = 0.3 * q.transpose(0, 1) @ k[:, 0].T + torch.ones(5, 5).tril().log()
+    weights = torch.cat([scores, sinks.view(2, 1, 1).expand(2, 5, 1)], -1).softmax(-1)
+    return float((got - (weights[..., :5] @ v[:, 0]).transpose(0, 1)).abs().max() / 4096)
+
+
+def on_another_release():
+    with mock.patch("importlib.metadata.version", return_value="0.99.0"):
+        with mock.patch.object(vllm_plugin, "_register_hybrid", side_effect=ImportError):
+            vllm_plugin.register()  # which must not stop vLLM from starting
+        importlib.reload(sys.modules["sdm_ops.integrations.vllm"])
+
+
+def part(name):
+    return importlib.import_module(f"sdm_ops.integrations.vllm.{name}")
+
+
+DRAFTS = dict(method="ngram", num_speculative_tokens=2, prompt_lookup_max=3)
+OTHER_BLOCKS = dict(quant_method="fp8", weight_block_size=[64, 64])
+PROBES = {
+    "tensor parallel": lambda: config_of("small", tensor_parallel_size=2),
+    "pipeline parallel": lambda: config_of("small", pipeline_parallel_size=2),
+    "drafts": lambda: config_of("small", speculative_config=DRAFTS),
+    "no bank fits": lambda: config_of("huge"),
+    "capped": lambda: config_of("large", max_num_seqs=256).scheduler_config.max_num_seqs,
+    **{name: lambda name=name: load(name) for name in ("missing", "misshapen", "extra")},
+    "other blocks": lambda: part("fp8").BlockScaledConfig.from_config(OTHER_BLOCKS),
+    "alibi": lambda: part("attention").PagedImpl(2, 8, 1.0, alibi_slopes=[1.0, 2.0]),
+    "sinks and scales": sinks_and_scales,
+    "other release": on_another_release,
+}
+
+if __name__ == "__main__":
+    load_general_plugins()
+    heavy = ("sdm_ops.integrations.vllm.", "sdm_ops.models", "sdm_ops.tools", "cuda.core")
+    outcomes = {"imported": [name for name in sys.modules if name.startswith(heavy)]}
+    for name, probe in PROBES.items():
+        try:
+            outcomes[name] = probe()
+        except Exception as error:
+            outcomes[name] = str(error)
+    (FOLDER / "outcomes.json").write_text(json.dumps(outcomes, default=lambda _: "no refusal"))

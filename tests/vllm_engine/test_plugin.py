@@ -1,0 +1,64 @@
+"""What the plug-in refuses, what it leaves alone, and what no small model reaches in the engine."""
+
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from ..models.tiny import MEMORY, tiny
+from ..processes import python
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory, variables):
+    """Of `probes.py`, which runs them all in one process since vLLM is slow to import."""
+    folder = tmp_path_factory.mktemp("probes")
+    tiny(torch.float32).save_pretrained(folder / "small")
+    config = tiny().config
+    config.architectures = ["SDMHybridForCausalLM"]
+    for name, slots in (("large", 2**20), ("huge", 2**30)):
+        config.memory = MEMORY | dict(slots_per_head=slots)
+        config.save_pretrained(folder / name)
+    weights, name = load_file(folder / "small" / "model.safetensors"), "model.layers.1.memory.A_log"
+    save_file({key: x for key, x in weights.items() if key != name}, folder / "missing")
+    save_file(weights | {name: torch.zeros(3)}, folder / "misshapen")
+    save_file(weights | {"other": torch.zeros(3)}, folder / "extra")
+    log = python("-m", "tests.vllm_engine.probes", folder, **variables)
+    return json.loads((folder / "outcomes.json").read_text()) | {"log": log}
+
+
+def test_registering_imports_nothing_that_is_not_chosen(outcomes):
+    assert outcomes["imported"] == []
+
+
+@pytest.mark.parametrize(
+    ("probe", "message"),
+    [
+        ("tensor parallel", "does not support --tensor-parallel-size"),
+        ("pipeline parallel", "[Pp]ipeline.parallel"),
+        ("drafts", "does not support --speculative-config"),
+        ("no bank fits", r"one request's banks take 256\.00 GiB"),
+        ("missing", "checkpoint with model.layers.1.memory.A_log, got one without"),
+        ("misshapen", r"A_log of shape \[2\], got \[3\]"),
+        ("extra", "only the weights that its config implies, got other"),
+        ("other blocks", r"weight_block_size \[128, 128\], got \[64, 64\]"),
+        ("alibi", "without ALiBi"),
+        ("other release", "expected vLLM 0.35.* got 0.99.0"),
+    ],
+)
+def test_a_refusal_names_its_cause(outcomes, probe, message):
+    assert re.search(message, outcomes[probe])
+
+
+def test_the_running_requests_are_capped_to_the_banks_that_fit(outcomes):
+    """Of 16 GiB, half is usable. The weights take 256 MiB and a little, and so does a bank."""
+    assert outcomes["capped"] == 15
+    assert "max_num_seqs is 15, not 256, since no more banks fit" in outcomes["log"]
+
+
+def test_sinks_and_the_scales_of_an_fp8_cache_reach_the_op(outcomes):
+    assert outcomes["sinks and scales"] < 1e-5
