@@ -39,6 +39,7 @@ class Backend(NamedTuple):
 
 
 def pytest_runtest_setup(item):
+    torch.manual_seed(0)  # so that a failure repeats, whichever tests ran before
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
 
