@@ -43,7 +43,7 @@ class SDMHybridConfig(PreTrainedConfig):
     num_attention_heads: int = 16
     num_key_value_heads: int | None = None
     sliding_window: int | None = 1024
-    memory_layers: list[int] | None = None
+    memory_layers: list[int] | tuple[int, ...] | range | None = None
     memory: dict | None = None
     fp8: bool = False
     pool_dtype: str | None = None
@@ -68,7 +68,8 @@ class SDMHybridConfig(PreTrainedConfig):
         if self.num_key_value_heads is None:
             self.num_key_value_heads = self.num_attention_heads
         if self.memory_layers is None:
-            self.memory_layers = list(range(3, self.num_hidden_layers, 4))
+            self.memory_layers = range(3, self.num_hidden_layers, 4)
+        self.memory_layers = list(self.memory_layers)
         self.memory = dict(self.memory or {})
         super().__post_init__(**kwargs)
         self.architecture()

@@ -45,6 +45,12 @@ def test_a_field_of_the_wrong_type_is_named():
         SDMHybridConfig(**FIELDS | dict(hidden_size="64"))
 
 
+@pytest.mark.parametrize("layers", [(0, 2), range(0, 3, 2)], ids=str)
+def test_the_memory_layers_may_be_any_sequence(layers):
+    config = SDMHybridConfig(**FIELDS | dict(memory_layers=layers))
+    assert json.loads(config.to_json_string())["memory_layers"] == [0, 2]
+
+
 def test_a_field_that_is_changed_later_is_checked_by_the_model():
     config = SDMHybridConfig(**FIELDS)
     config.memory_layers = [7]

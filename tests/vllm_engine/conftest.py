@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from ..processes import ROOT
+from ..processes import ROOT, python
 from . import on_cpu
 
 collect_ignore_glob = [] if importlib.util.find_spec("vllm") else ["test_*"]
@@ -21,7 +21,9 @@ def variables(tmp_path_factory):
 @pytest.fixture(scope="session")
 def hybrid(tmp_path_factory):
     """The folder of the demo's model, briefly trained."""
-    from sdm_ops.tools import demo
-
-    demo.run(demo.read_text(None), 60, folder := tmp_path_factory.mktemp("hybrid"))
+    folder, on_one_core = (
+        tmp_path_factory.mktemp("hybrid"),
+        dict(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS=1),
+    )
+    python("-m", "sdm_ops", "demo", "--steps", 60, "--out", folder, **on_one_core)
     return folder

@@ -91,7 +91,9 @@ class HybridForVllm(LanguageModel):
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         if not self.stored:
             raise ValueError("sdm_ops: a hybrid model does not support loading its weights again")
-        missing = set(self.stored) - {"lm_head.weight" * self.architecture.tie_word_embeddings}
+        missing = set(self.stored)
+        if self.architecture.tie_word_embeddings:
+            missing.remove("lm_head.weight")
         for name, weight in weights:
             if name not in self.stored:
                 raise _checkpoint_error("only the weights that its config implies", name)
