@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
+from ..attention.inputs import MAX_VALUE_SIZE
 from ..gemm.inputs import ROW_MULTIPLE
+from ..memory import inputs as memory_inputs
 from ..memory.config import MemoryConfig
+from ..runtime.checks import error_message
 
 POOL_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-MAX_HEAD_DIM = 512
 _SIZES = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
     "num_key_value_heads", "head_dim",
@@ -18,7 +20,7 @@ _SIZES = (
 
 
 def bad_field(name: str, expected: str, got: object) -> ValueError:
-    return ValueError(f"SDMHybridConfig: expected {name} {expected}, got {got!r}")
+    return ValueError(error_message("SDMHybridConfig", name, expected, repr(got)))
 
 
 def _is_count(value: object) -> bool:
@@ -53,8 +55,8 @@ class Architecture:
         heads, window, layers = self.num_attention_heads, self.sliding_window, self.memory_layers
         divides = heads % self.num_key_value_heads == 0
         self._require("num_key_value_heads", divides, f"to divide num_attention_heads={heads}")
-        fits = self.head_dim % 8 == 0 and self.head_dim <= MAX_HEAD_DIM
-        self._require("head_dim", fits, f"to be a multiple of 8, up to {MAX_HEAD_DIM}")
+        fits = self.head_dim % 8 == 0 and self.head_dim <= MAX_VALUE_SIZE
+        self._require("head_dim", fits, f"to be a multiple of 8, up to {MAX_VALUE_SIZE}")
         self._require("sliding_window", window is None or _is_count(window), "positive or None")
         exist = all(type(i) is int and 0 <= i < self.num_hidden_layers for i in layers)
         expected = f"to be distinct indices from 0 to {self.num_hidden_layers - 1}"
@@ -94,6 +96,4 @@ class Architecture:
     def pool_dtype_for(self, activations: torch.dtype) -> torch.dtype:
         """`pool_dtype`, unless it would be narrower than the activations."""
         wanted = POOL_DTYPES[self.pool_dtype] if self.pool_dtype else activations
-        if (activations, wanted) == (torch.bfloat16, torch.float16):
-            return wanted
-        return wanted if wanted.itemsize > activations.itemsize else activations
+        return wanted if wanted in memory_inputs.POOL_DTYPES[activations] else activations

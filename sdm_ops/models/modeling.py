@@ -16,6 +16,7 @@ from ..hybrid.packing import Packing
 from ..hybrid.training import TrainingMixer
 from ..memory.layer import SparseDeltaMemory
 from ..memory.projections import Projection, init_normal, initial_decays
+from ..runtime.checks import error_message
 from .cache import Prompt, SDMHybridCache
 
 # Newer releases of transformers call `past_key_values` this. A forward takes either name.
@@ -24,7 +25,7 @@ _CACHE = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
 
 
 def _error(name: str, expected: str, got: object) -> ValueError:
-    return ValueError(f"SDMHybridModel: expected {name} {expected}, got {got}")
+    return ValueError(error_message("SDMHybridModel", name, expected, got))
 
 
 def _checked_prompt(

@@ -14,10 +14,9 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 
+from ...attention.inputs import MAX_VALUE_SIZE
 from ...attention.ops import append_kv, paged_attention_out
 from ...runtime.dtypes import E4M3
-
-_MAX_HEAD_SIZE = 512
 
 
 class PassThroughBuilder(AttentionMetadataBuilder):
@@ -126,7 +125,7 @@ class PagedBackend(AttentionBackend):
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size % 8 == 0 and head_size <= _MAX_HEAD_SIZE
+        return head_size % 8 == 0 and head_size <= MAX_VALUE_SIZE
 
     @classmethod
     def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
