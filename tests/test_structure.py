@@ -9,7 +9,8 @@ FILES = sorted((ROOT / "sdm_ops").rglob("*.py"))
 FAMILIES = ["attention", "blocksparse", "gemm", "memory"]
 MAY_IMPORT = {
     "runtime": [],
-    **{family: ["runtime"] for family in FAMILIES},
+    "common": ["runtime"],
+    **{family: ["runtime", "common"] for family in FAMILIES},
     "hybrid": ["runtime", *FAMILIES],
     "models": ["runtime", *FAMILIES, "hybrid"],
     "integrations": ["runtime", *FAMILIES, "hybrid"],
@@ -28,7 +29,7 @@ def imported_modules(path):
 
 def rank(module):
     """Within a family: layers, then ops, then planners and references."""
-    if module in ("layer", "state", "projections", "functions", "matmul"):
+    if module in ("layer", "state", "projections", "functions", "matmul", "fusion", "layout"):
         return 2
     return 1 if module.endswith("ops") else 0
 

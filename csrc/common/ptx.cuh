@@ -37,6 +37,11 @@ inline float fast_log2(float x) {
   return x;
 }
 
+inline float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 inline float max_keeping_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -44,6 +49,13 @@ inline float max_keeping_nan(float a, float b) {
 
 inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// A multiple of 16 bytes. Before Hopper nothing runs early enough to gain by it.
+inline void prefetch_range_to_l2(const void* address, unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
 }
 
 // Predicated loads of BYTES into `words`. Written in C++, a batch of conditional loads is split up

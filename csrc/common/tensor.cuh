@@ -22,6 +22,12 @@ struct Strided {
   }
 };
 
+// The addresses of N tensors, any of which may be absent.
+template <class T, int N>
+struct Several {
+  T* data[N];
+};
+
 // N neighbouring elements, moved by one access and unpacked only when used. Zeros unless loaded.
 template <class T, int N>
 struct Vec {

@@ -29,6 +29,22 @@ T shfl_xor(T x, int mask) {
   return __shfl_xor_sync(ALL_LANES, x, mask);
 }
 
+// Word j of lane c becomes word c of lane j, among the four lanes that share a row.
+inline void transpose_in_quad(unsigned (&words)[4]) {
+  UNROLL
+  for (int step = 1; step < 4; step *= 2) {
+    const bool upper = lane_id() & step;
+    UNROLL
+    for (int j = 0; j < 4; j++) {
+      if (!(j & step)) {
+        const unsigned received = shfl_xor(upper ? words[j] : words[j + step], step);
+        words[j] = upper ? received : words[j];
+        words[j + step] = upper ? words[j + step] : received;
+      }
+    }
+  }
+}
+
 // Sums each of N values over the lanes that are equal modulo STRIDE, and scatters the sums among
 // those lanes. Every shuffle halves what a lane keeps, so it takes fewer than N whole reductions.
 template <int N, int STRIDE>

@@ -6,6 +6,7 @@
 | `float`                  | A float                                          |
 | `T*`                     | A `TensorSpec` of T, or None                     |
 | `Strided<T, N>`          | The same, with N or more dimensions              |
+| `Several<T, N>`          | A sequence of N of them, where N is a macro      |
 | `TENSOR_MAP`             | A `TensorMapSpec`, or None                       |
 | A struct of `int`        | A NamedTuple with the same fields, in that order |
 
@@ -30,6 +31,7 @@ C_TYPES: dict[Any, str] = {
     torch.float16: "f16",
     torch.bfloat16: "bf16",
     torch.float8_e4m3fn: "e4m3",
+    torch.bool: "bool",
     torch.int32: "int",
     torch.int64: "i64",
 }
@@ -96,6 +98,17 @@ class _Tensor:
             self.strides.pack_into(packing.data, self.offset + _WORD, *value.strides[: self.rank])
 
 
+class _Several:
+    def __init__(self, offset: int, dtype: torch.dtype, count: int) -> None:
+        self.offset = offset
+        self.size = count * _WORD
+        self.addresses = [_Tensor(offset + i * _WORD, (dtype,), 0) for i in range(count)]
+
+    def pack(self, values: Any, packing: Packing) -> None:
+        for address, value in zip(self.addresses, values, strict=True):
+            address.pack(value, packing)
+
+
 class _TensorMap:
     size = TENSOR_MAP_BYTES
 
@@ -109,7 +122,7 @@ class _TensorMap:
             raise TypeError("it is a tensor map")
 
 
-_Parameter = _Scalar | _Tensor | _TensorMap
+_Parameter = _Scalar | _Tensor | _Several | _TensorMap
 
 
 @functools.cache
@@ -140,6 +153,8 @@ def _parameter(path: str, c_type: str, offset: int, macros: Mapping[str, Any]) -
         return _Scalar(offset, _SCALAR_FORMATS[c_type])
     if c_type == "TENSOR_MAP":
         return _TensorMap(offset)
+    if several := re.fullmatch(r"Several<(\w+),(\w+)>", c_type):
+        return _Several(offset, macros[several[1]], macros[several[2]])
     if tensor := re.fullmatch(r"Strided<(\w+),(\d)>|(.*)\*", c_type):
         element = tensor[1] or tensor[3]
         dtype = macros.get(element) or _DTYPES.get(element)

@@ -8,7 +8,7 @@
 
 // Declared here because their C++ headers take longer to compile than a kernel does.
 extern "C" float expf(float), fabsf(float), fmaxf(float, float), fminf(float, float), fmaf(float, float, float);
-extern "C" float exp2f(float), logf(float), log2f(float), tanhf(float), rintf(float);
+extern "C" float exp2f(float), logf(float), log2f(float), tanhf(float), rintf(float), sqrtf(float);
 extern "C" void *malloc(size_t), abort();
 
 #define __global__
@@ -156,6 +156,7 @@ template <class T> T atomicAdd(T* to, T x) { const T old = *to; return *to += x,
 inline unsigned atomicInc(unsigned* to, unsigned most) { const unsigned old = *to; return *to = old >= most ? 0 : old + 1, old; }
 template <class T> T atomicOr(T* to, T x) { const T old = *to; return *to |= x, old; }
 template <class T> void atomicMax(T* to, T x) { *to = max(*to, x); }
+template <class T> void atomicMin(T* to, T x) { *to = min(*to, x); }
 template <class T> T __ldg(const T* from) { return *from; }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
@@ -185,6 +186,9 @@ inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_log2(float x) { return log2f(x); }
 inline float max_keeping_nan(float a, float b) { return a != a || a > b ? a : b; }
 inline void prefetch_to_l2(const void*) {}
+inline void prefetch_range_to_l2(const void*, unsigned) {}
+inline float fast_reciprocal(float x) { return 1.f / x; }
+inline float rsqrtf(float x) { return 1.f / sqrtf(x); }
 template <int BYTES> void load_through_l1(unsigned* w, const void* from, int wanted) {
   if (wanted) emulator::move(w, from, from, BYTES);
 }

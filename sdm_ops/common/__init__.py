@@ -1,0 +1,1 @@
+"""What the planners of more than one family use."""
