@@ -237,7 +237,7 @@ product_key_topk(Strided<const Score, 3> scores, i64 rows, unsigned inner_rows, 
   __shared__ Ranked ranks_of_warp[WARPS_PER_BLOCK][2][PADDED_K];
   __shared__ unsigned short chosen_of_warp[WARPS_PER_BLOCK][PADDED_K];
   const i64 row = global_warp_id();
-  pdl_wait_then_launch();
+  pdl_launch_dependents();
   if (row >= rows) {
     return;
   }

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import triton.language as tl
 
+from ..common.few_rows import has_few_rows, plan_few_rows
 from ..runtime.builder import PlanBuilder
 from ..runtime.dtypes import HALVES
 from ..runtime.sizes import ceil_div
@@ -62,12 +63,15 @@ def plan_project(
     biases: Sequence[TensorSpec],
 ) -> None:
     tokens, K = x.shape
+    widths = tuple(weight.shape[0] for weight in weights)
+    if has_few_rows(x):
+        plan_few_rows(plan, out, x, weights, biases, first_columns(widths)[:-1])
+        return
     if x.dtype not in HALVES or tokens > _MAX_TOKENS:
         plan.call(reference.project, out, x, weights, biases)
         return
     x = plan.aligned_rows(x)
-    widths = tuple(weight.shape[0] for weight in weights)
-    block_m, block_n, block_k = (16, 16, 256) if tokens <= 16 else (64, 32, 128)
+    block_m, block_n, block_k = 64, 32, 128
     launch = fused_projection(
         out.shape[1] // block_n * ceil_div(tokens, block_m),
         warps=4,

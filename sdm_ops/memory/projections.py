@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..runtime.torch_internals import has_forward_hooks
+from ..runtime.torch_internals import is_plain
 from .ops import _memory_project
 
 
@@ -31,7 +31,7 @@ class Projection(nn.Linear):
         nn.init.zeros_(self.bias)
 
 
-def _is_plain(parameter: Tensor, x: Tensor) -> bool:
+def _suits(parameter: Tensor, x: Tensor) -> bool:
     same_kind = parameter.dtype == x.dtype and parameter.device == x.device
     return type(parameter) is nn.Parameter and same_kind
 
@@ -41,13 +41,13 @@ def fused(x: Tensor, layers: Sequence[Any]) -> Tensor | None:
 
     It is None if something has wrapped, hooked or cast a layer, which must then be called itself.
     """
-    if x.is_meta or any(type(it) is not Projection or has_forward_hooks(it) for it in layers):
+    if x.is_meta or not all(is_plain(layer, Projection) for layer in layers):
         return None
     device_type = x.device.type
     if torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) != x.dtype:
         return None
     weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
-    if not all(_is_plain(parameter, x) for parameter in (*weights, *biases)):
+    if not all(_suits(parameter, x) for parameter in (*weights, *biases)):
         return None
     joined = _memory_project(x.flatten(0, 1), weights, biases)
     return joined.view(*x.shape[:2], joined.shape[-1])

@@ -26,7 +26,7 @@ def _topk_kernel(dtype: torch.dtype, factors: tuple[int, ...], k: int) -> CudaKe
     return cuda_kernel(
         "memory/topk.cu",
         "product_key_topk",
-        pdl=True,
+        # No PDL: started early, a few blocks crowd onto the SMs that the last kernel leaves free.
         Score=dtype,
         K=k,
         FACTORS=_listed(factors),

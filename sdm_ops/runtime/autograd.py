@@ -18,6 +18,8 @@ class Formula(NamedTuple):
 
     setup_context: Callable[[Any, tuple[Any, ...], Any], None]  # (ctx, inputs, output)
     backward: Callable[..., Sequence[Tensor | None]]  # may leave off trailing Nones
+    # Takes the op's arguments. It may make the call by a helper op, which returns more to save.
+    through_helper: Callable[..., Tensor | None] | None = None
 
 
 def refuse_gradient(name: str) -> NoReturn:
@@ -109,6 +111,10 @@ def differentiate(op: "Op", keyset: Any, arguments: tuple[Any, ...]) -> Any:
             raise NotImplementedError(f"{op.title} has no forward-mode derivative")
         if not (torch.is_grad_enabled() and internals.any_requires_grad(*arguments)):
             return op.below_autograd(keyset, arguments)
+
+    through_helper = op.gradients and op.gradients.through_helper
+    if through_helper and (result := through_helper(*arguments)) is not None:
+        return result
 
     written = [i for i in op.mutated if not arguments[i].is_inference()]
     for i in written:

@@ -154,6 +154,7 @@ class Op:
         return executor.run(plan, tensors, addresses)
 
     def fake_kernel(self, *arguments: Any) -> Any:
+        internals.hand_rewrites_to_inductor()
         result = self._run_body(Call, arguments)
         warn_of_shared_allocation(self.title, {self.names[i]: arguments[i] for i in self.mutated})
         return result

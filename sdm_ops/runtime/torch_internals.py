@@ -4,6 +4,7 @@ A test keeps such names out of the rest of the package.
 """
 
 import contextlib
+import dataclasses
 import functools
 import os
 import sys
@@ -80,6 +81,13 @@ def example_value(size: Any) -> int:
     return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
 
 
+def distinct_sizes() -> Any:
+    """Within it, sizes that happen to be equal when they are traced need not stay so."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+
+
 def reroute_in_aot_inductor(overload: Any, replacement: Callable[..., Any], library: Any) -> None:
     """Only AOTInductor's graphs get `replacement`, which takes the op's positional arguments."""
 
@@ -91,6 +99,44 @@ def reroute_in_aot_inductor(overload: Any, replacement: Callable[..., Any], libr
             return replacement(*arguments)
 
     torch.library.register_torch_dispatch(overload, FunctionalTensorMode, rule, lib=library)
+
+
+# Inductor.
+
+_waiting_rewrites: list[tuple[Any, Callable[[Any, Any], None]]] = []
+
+
+def rewrite_in_inductor(overload: Any, rewrite: Callable[[Any, Any], None]) -> None:
+    """Inductor will call `rewrite(match, node)` for each call of the op, after autograd."""
+    _waiting_rewrites.append((overload, rewrite))
+
+
+def hand_rewrites_to_inductor() -> None:
+    """Inductor takes seconds to import, so this waits until it has been. Each fake calls it."""
+    passes: Any = sys.modules.get("torch._inductor.fx_passes.post_grad")
+    while _waiting_rewrites and hasattr(passes, "pass_patterns"):
+        matcher = sys.modules["torch._inductor.pattern_matcher"]
+        overload, rewrite = _waiting_rewrites.pop()
+        register = matcher.register_graph_pattern(
+            matcher.CallFunctionVarArgs(overload), pass_dict=passes.pass_patterns[1]
+        )
+        register(lambda match, *_, rewrite=rewrite, **__: rewrite(match, match.output_node()))
+
+
+def replace_traced(match: Any, function: Callable[..., Any], operands: list[Any]) -> None:
+    """Puts the ops that `function` calls in place of a match. An operand is a node or None."""
+
+    def with_absent(*tensors: Tensor) -> Any:
+        given = iter(tensors)
+        return function(*(None if x is None else next(given) for x in operands))
+
+    match.replace_by_example(with_absent, [x for x in operands if x is not None])
+
+
+def keep_traced_strides(node: Any) -> None:
+    """For a node with new arguments: Inductor lays each out as it was in eager code."""
+    values = torch.fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
+    node.meta["eager_input_vals"] = values
 
 
 # Autograd.
@@ -144,8 +190,15 @@ class LazyTensor(Tensor):
         return op(*args, **kwargs or {})
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def version_of(tensor: Tensor) -> int:
+    """It rises with each write in place, but for a tensor that was made in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_plain(module: nn.Module, kind: type) -> bool:
+    """Whether nothing has wrapped, hooked or sharded this layer, so that it need not be called."""
+    is_whole = type(module) is kind and type(module.weight) is nn.Parameter
+    return is_whole and not (module._forward_hooks or module._forward_pre_hooks)
 
 
 register_pytree_node = _pytree.register_pytree_node
@@ -170,6 +223,27 @@ raw_environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defi
 scaled_mm = torch._scaled_mm
 grouped_mm = torch._grouped_mm
 spin_gpu = torch.cuda._sleep
+
+
+def flex_backward_tiles(block: int) -> Any:
+    """FlexAttention drops its tiles if they do not divide a block, before it reads a user's own.
+
+    What is compiled within this has some that do, for `kernel_options` to replace.
+    """
+    from unittest import mock
+
+    from torch._inductor.choices import InductorChoices
+
+    usual = InductorChoices.get_flex_attention_bwd_configs
+    sides = "block_m1", "block_n1", "block_m2", "block_n2"
+
+    def capped(*arguments: Any) -> list[Any]:
+        return [
+            dataclasses.replace(x, **{side: min(getattr(x, side), block) for side in sides})
+            for x in usual(*arguments)
+        ]
+
+    return mock.patch.object(InductorChoices, "get_flex_attention_bwd_configs", capped)
 
 
 @functools.cache

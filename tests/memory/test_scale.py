@@ -44,7 +44,8 @@ def test_precision_on_one_repeated_token_with_slow_decay(norm):
     x = bench.make_tokens(sizes)
     k = torch.nn.functional.normalize(x.k[:, :1].float(), norm, -1).bfloat16().expand_as(x.k)
     x = x._replace(k=k, q=k, beta=torch.full_like(x.beta, 0.9), g=torch.full_like(x.g, -1e-4))
-    assert errors_in_bfloat16(sizes, x)["y"] <= 1e-2
+    errors = errors_in_bfloat16(sizes, x)
+    assert errors["y"] <= 1e-2 and errors["d_bank"] <= 2e-2
 
 
 def test_flagship_training_memory():

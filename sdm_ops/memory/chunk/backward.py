@@ -18,6 +18,7 @@ from ...runtime.spec import TensorSpec
 from ..inputs import Gradients, Requests, Residuals, Tokens
 from ..sequences import find_sequences
 from ..tiles import vector_width
+from .head import plan_refine_head
 from .matmul import Triangle, plan_matmul
 from .prepare import prepare
 from .records import Prepared, Sweep
@@ -205,6 +206,10 @@ def _reverse_sweep(plan: PlanBuilder, state: _State, slab: _Slab) -> None:
         plan_matmul(plan, dv_dy[0, :, n], matrices.X[:, n].mT, rhs_operand, Triangle.UPPER_A)
         for launch in bank_gradient:
             plan.launch(relaunch(launch, n=n, dv_dy=dv_dy[:, :, n]))
+    # Packed documents' gradients are summed by now, so no one document's can be refined.
+    if prepared.head and not slab.d_initial:
+        scaled = dv_dy[:, :, 0], slab.dv_scales, state.dy_scales
+        plan_refine_head(plan, slab.d_banks, chunking, prepared.head, *scaled)
 
 
 def _sum_over_batch(out: Tensor, d_banks: Tensor) -> None:

@@ -9,6 +9,7 @@ from ...runtime.sizes import ceil_div, round_up
 from ...runtime.spec import TensorSpec
 from .. import tiles
 from ..inputs import Tokens
+from .head import prepare_head
 from .matmul import Triangle, plan_matmul
 from .records import (
     RECORD_WORDS,
@@ -240,8 +241,10 @@ def prepare(
     chunking = Chunking(shape, B, *tiles.padded_entries(x), tiles.operand_dtype(x.v.dtype))
 
     packed = _pack_entries(plan, chunking, x, sequences, window.start)
+    is_refined = sweep is Sweep.BACKWARD and chunking.operand == torch.float16
+    head = prepare_head(plan, chunking, packed) if is_refined else None
     sorted = _sort_entries(plan, chunking, packed.slots)
     runs = _scan_runs(plan, chunking, packed, sorted, sweep)
     matrices = _pair_matrices(plan, chunking, packed, sorted, runs)
     hot_weights = runs.hot_runs and _collapse_hot_runs(plan, chunking, packed.tokens, sorted, runs)
-    return Prepared(sweep, chunking, packed.tokens, sorted, runs, matrices, hot_weights)
+    return Prepared(sweep, chunking, packed.tokens, sorted, runs, matrices, hot_weights, head)

@@ -144,6 +144,13 @@ class PairMatrices(NamedTuple):
     terms: TensorSpec  # [C * E] GatherTerm, or for the backward those of the writes alone
 
 
+class Head(NamedTuple):
+    """A stream's first tokens, as in backward/refine_head.cu. These start with `[streams]`."""
+
+    writes: TensorSpec  # [HEAD, writes] HeadWrite
+    pairs: TensorSpec  # [HEAD, HEAD] HeadPair
+
+
 class Prepared(NamedTuple):
     """All of the chunked form that depends on neither the bank nor the values."""
 
@@ -154,3 +161,4 @@ class Prepared(NamedTuple):
     runs: Runs
     matrices: PairMatrices
     hot_weights: TensorSpec | None  # [hot_rows, C] operand, if there are `runs.hot_runs`
+    head: Head | None  # for a backward with float16 operands
