@@ -1,52 +1,108 @@
-// Stores new keys and values in their slots of the paged cache.
+// Stores new keys and values in their slots of the paged cache. With ROTARY it first applies rotary
+// position embedding (RoPE) to the keys, and to the queries, which go to `rotated_q`.
 // Each thread moves eight elements of one head. Bound by GPU memory.
 //
-// Macros: Value (the type given), Cache, Slot.
+// Macros: Value (the type given), Cache, Slot; ROTARY.
 #include "common/e4m3.cuh"
 #include "common/tensor.cuh"
 
 constexpr int THREADS = 256;
 constexpr int VEC = 8;
 
-inline const float* scale_at(const Strided<const float, 2>& scales, i64 token, int head) {
-  return scales.data ? scales.at(token, head) : nullptr;
+// RoPE pairs column i with i + `rotary_half`, and leaves those past twice that as they are.
+struct AppendShape {
+  int heads, key_size, value_size, query_heads, rotary_half, page_size;
+};
+
+// What one thread moves. A token has its KV heads, each a key and a value, and then its queries.
+struct Piece {
+  i64 token;
+  int head;
+  int column;
+  bool is_query;
+  bool is_value;
+
+  explicit Piece(const AppendShape& shape) {
+    const int of_kv_head = shape.key_size + shape.value_size;
+    const int of_kv = shape.heads * of_kv_head;
+    const int of_token = of_kv + shape.query_heads * shape.key_size;
+    const i64 element = (i64(blockIdx.x) * THREADS + threadIdx.x) * VEC;
+    token = element / of_token;
+    const int within = element - token * of_token;
+    is_query = ROTARY && within >= of_kv;
+    head = is_query ? (within - of_kv) / shape.key_size : within / of_kv_head;
+    column = is_query ? (within - of_kv) % shape.key_size : within % of_kv_head;
+    is_value = column >= shape.key_size;
+    column -= is_value ? shape.key_size : 0;
+  }
+};
+
+// `x` is the piece of `row` from `column` on. It ends rounded, as a pass of its own would store it.
+inline void rotate(float (&x)[VEC], const Value* row, int column, int half, const float* cos,
+                   const float* sin) {
+  const bool is_second = column >= half;
+  const int angle = is_second ? column - half : column;
+  Vec<Value, VEC> other;
+  other.load_streaming(row + (is_second ? angle : angle + half));
+  UNROLL
+  for (int first = 0; first < VEC; first += 4) {
+    Vec<float, 4> cosines, sines;
+    cosines.load(cos + angle + first);
+    sines.load(sin + angle + first);
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+      const float turned = other[first + i] * (is_second ? sines[i] : -sines[i]);
+      x[first + i] = to_float(from_float<Value>(x[first + i] * cosines[i] + turned));
+    }
+  }
 }
 
 // With a `value_size` of 0, V is a view of K and has nothing of its own to store.
 KERNEL(THREADS)
 append_kv(Strided<Cache, 3> k_cache, Strided<Cache, 3> v_cache, Strided<const Value, 2> k,
           Strided<const Value, 2> v, Strided<const Slot, 1> slots, Strided<const float, 2> k_scale,
-          Strided<const float, 2> v_scale, i64 tokens, int heads, int key_size, int value_size,
-          int page_size, i64 capacity) {
-  const int vectors = (key_size + value_size) / VEC;  // of one head
-  const i64 index = i64(blockIdx.x) * THREADS + threadIdx.x;
-  const i64 token = index / (heads * vectors);
-  const int within_token = index - token * heads * vectors;
-  const int head = within_token / vectors;
-  const bool is_key = within_token % vectors * VEC < key_size;
-  const int column = within_token % vectors * VEC - (is_key ? 0 : key_size);
+          Strided<const float, 2> v_scale, Strided<const Value, 2> q, Strided<Value, 2> rotated_q,
+          Strided<const float, 1> cos, Strided<const float, 1> sin, AppendShape shape, i64 tokens,
+          i64 capacity) {
+  const auto [token, head, column, is_query, is_value] = Piece(shape);
   pdl_launch_dependents();
   pdl_wait();
   if (token >= tokens) {
     return;
   }
 
+  const Value* row = is_query   ? q.at(token, head)
+                     : is_value ? v.at(token, head)
+                                : k.at(token, head);
   Vec<Value, VEC> given;
-  given.load_streaming((is_key ? k.at(token, head) : v.at(token, head)) + column);
-  const float* scale = is_key ? scale_at(k_scale, token, head) : scale_at(v_scale, token, head);
+  given.load_streaming(row + column);
   const i64 slot = slots(token);
-  const i64 page = slot / page_size;
-  const i64 offset = slot - page * page_size;
   float x[VEC];
   UNROLL
   for (int i = 0; i < VEC; i++) {
-    x[i] = scale ? given[i] / *scale : given[i];
+    x[i] = given[i];
+  }
+  if (ROTARY && !is_value && column < 2 * shape.rotary_half) {
+    rotate(x, row, column, shape.rotary_half, cos.at(token), sin.at(token));
+  }
+  if (is_query) {
+    Vec<Value, VEC>::store(rotated_q.at(token, head) + column, x);
+    return;
   }
   if (slot < 0 || slot >= capacity) {
     return;
   }
 
-  Cache* to = (is_key ? k_cache.at(page, offset, head) : v_cache.at(page, offset, head)) + column;
+  if (is_value ? v_scale.data : k_scale.data) {
+    const float scale = is_value ? v_scale(token, head) : k_scale(token, head);
+    UNROLL
+    for (int i = 0; i < VEC; i++) {
+      x[i] /= scale;
+    }
+  }
+  const i64 page = slot / shape.page_size;
+  const i64 offset = slot - page * shape.page_size;
+  Cache* to = (is_value ? v_cache.at(page, offset, head) : k_cache.at(page, offset, head)) + column;
   if constexpr (is_same<Cache, e4m3>) {
     store_e4m3<VEC>((e4m3*)to, x);
   } else {

@@ -1,19 +1,39 @@
 """Plans the writing of new keys and values into the paged cache."""
 
+from typing import NamedTuple
+
 from ..runtime.builder import PlanBuilder
 from ..runtime.cuda_kernel import cuda_kernel
 from ..runtime.spec import TensorSpec
-from .inputs import Append, is_latent
+from .inputs import Append, Rotary, is_latent
 
 _ELEMENTS_PER_THREAD = 8
 
 
+class AppendShape(NamedTuple):
+    """As in csrc/attention/append.cu."""
+
+    heads: int
+    key_size: int
+    value_size: int
+    query_heads: int
+    rotary_half: int
+    page_size: int
+
+
 def plan_append(
-    plan: PlanBuilder, k_cache: TensorSpec, v_cache: TensorSpec, x: Append[TensorSpec]
+    plan: PlanBuilder,
+    k_cache: TensorSpec,
+    v_cache: TensorSpec,
+    x: Append[TensorSpec],
+    rotary: Rotary[TensorSpec] | None = None,
+    rotated_q: TensorSpec | None = None,
 ) -> None:
     tokens, heads, D = x.k.shape
     pages, page_size, _, Dv = v_cache.shape
     value_size = 0 if is_latent(k_cache, v_cache) else Dv
+    query_heads, half = (rotary.q.shape[1], rotary.cos.shape[1]) if rotary else (0, 0)
+    q, cos, sin = map(plan.aligned_rows, rotary) if rotary else (None, None, None)
     append = cuda_kernel(
         "attention/append.cu",
         "append_kv",
@@ -22,9 +42,10 @@ def plan_append(
         Value=x.k.dtype,
         Cache=k_cache.dtype,
         Slot=x.slots.dtype,
+        ROTARY=rotary is not None,
     )
     launch = append.over_threads(
-        tokens * heads * (D + value_size) // _ELEMENTS_PER_THREAD,
+        tokens * (heads * (D + value_size) + query_heads * D) // _ELEMENTS_PER_THREAD,
         k_cache=k_cache,
         v_cache=v_cache,
         k=plan.aligned_rows(x.k),
@@ -32,11 +53,12 @@ def plan_append(
         slots=x.slots,
         k_scale=x.k_scale and x.k_scale.expand(tokens, heads),
         v_scale=x.v_scale and x.v_scale.expand(tokens, heads),
+        q=q,
+        rotated_q=rotated_q,
+        cos=cos,
+        sin=sin,
+        shape=AppendShape(heads, D, value_size, query_heads, half, page_size),
         tokens=tokens,
-        heads=heads,
-        key_size=D,
-        value_size=value_size,
-        page_size=page_size,
         capacity=pages * page_size,
     )
     plan.launch(launch)

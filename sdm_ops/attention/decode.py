@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..common import accumulation
 from ..runtime.builder import PlanBuilder
 from ..runtime.cuda_kernel import cuda_kernel
 from ..runtime.sizes import ceil_div, next_power_of_two, round_up
@@ -73,7 +74,7 @@ def _merge_stretches(
         "merge_stretches",
         pdl=True,
         INVARIANT=True,
-        MAX_STRETCH_BITS=tiles.MAX_STRETCH_BITS,
+        MAX_STRETCH_BITS=accumulation.MAX_STRETCH_BITS,
         Query=out.dtype,
         Sink=dtype_or(sinks, torch.float32),
     )
@@ -121,7 +122,7 @@ def plan_decode(
             partial = _partial_results(plan, batch, heads, count, _STRETCH_SOFTMAX_FLOATS)
     elif workers > 1:
         partial = _partial_results(plan, batch, heads, workers, 1)
-    if x.batch_invariant or batch.most_keys() > 2**tiles.MAX_STRETCH_BITS:
+    if x.batch_invariant or batch.most_keys() > 2**accumulation.MAX_STRETCH_BITS:
         columns = 64 * round_up(config.V_BLOCKS, config.CONSUMERS)
         totals = plan.empty((blocks, block_rows * columns), torch.float32)
 
@@ -133,7 +134,7 @@ def plan_decode(
         **config._asdict(),
         SPLIT_KV=partial is not None,
         INVARIANT=x.batch_invariant,
-        MAX_STRETCH_BITS=tiles.MAX_STRETCH_BITS,
+        MAX_STRETCH_BITS=accumulation.MAX_STRETCH_BITS,
         COPY_BYTES=min(x.k_cache.alignment(), x.v_cache.alignment()),
         **records.operand_types(x),
         **records.request_types(x),

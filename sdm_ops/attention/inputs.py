@@ -53,6 +53,14 @@ class Append(NamedTuple, Generic[TensorLike]):
     v_scale: TensorLike | None
 
 
+class Rotary(NamedTuple, Generic[TensorLike]):
+    """What `append_kv_rotary` has besides."""
+
+    q: TensorLike
+    cos: TensorLike
+    sin: TensorLike
+
+
 def query_offsets(x: Attention[Tensor]) -> Tensor:
     if x.cu_seqlens_q is None:
         return torch.arange(len(x.q) + 1, device=x.q.device)
@@ -218,6 +226,16 @@ def check_append_joined(check: Checker, kv_cache: Tensor, x: Append[Tensor]) -> 
     _check_head_size(check, "kv_cache", kv_cache, MAX_VALUE_SIZE)
     _check_new_tokens(check, x, "D")
     check.writable("kv_cache", kv_cache)
+
+
+def check_rotary(check: Checker, k: Tensor, x: Rotary[Tensor]) -> None:
+    check.tensor("q", x.q, ("tokens", "Hq", "D"), (k.dtype,))
+    check.within("Hq", check.sizes["Hq"], 0, MAX_KV_HEADS)
+    check.tensor("cos", x.cos, ("tokens", "angles"), (torch.float32,))
+    check.tensor("sin", x.sin, ("tokens", "angles"), (torch.float32,))
+    angles = check.sizes["angles"]
+    if is_known((angles % 8 != 0) | (2 * angles > check.sizes["D"])):
+        raise check.error("cos", "with a multiple of 8 angles, up to D / 2", angles)
 
 
 def check_slots(op: str, cache: Tensor, slots: Tensor) -> None:

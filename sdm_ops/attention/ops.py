@@ -187,6 +187,49 @@ def append_kv(
     call.fill(reference.append, plan_append, k_cache, v_cache, x)
 
 
+@op(mutates=_CACHES, may_alias=_CACHES)
+def append_kv_rotary(
+    call: Call,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slots: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+) -> Tensor:
+    """`append_kv` after rotary position embedding (RoPE) of `q` and `k`, in one kernel.
+
+    As in Llama, column `i` of a head turns with column `i + angles`. Those from `2 * angles` on
+    stay as they are. The other arguments, and the errors, are those of `append_kv`.
+
+    Args:
+        q: `[tokens, Hq, D]`, in `k`'s dtype.
+        cos: `[tokens, angles]`, float32. `angles` is a multiple of 8, up to `D / 2`.
+        sin: The same.
+
+    Returns:
+        The rotated `q`.
+
+    Example:
+        >>> k_cache, v_cache = torch.zeros(1, 4, 1, 16), torch.zeros(1, 4, 1, 16)
+        >>> x, quarter_turn = torch.ones(1, 1, 16), (torch.zeros(1, 8), torch.ones(1, 8))
+        >>> q = append_kv_rotary(k_cache, v_cache, x, x, x, torch.tensor([2]), *quarter_turn)
+        >>> q[0, 0, 7:9].tolist(), k_cache[0, 2, 0, 7:9].tolist()
+        ([-1.0, 1.0], [-1.0, 1.0])
+    """
+    x, rotary = Append(k, v, slots, k_scale, v_scale), inputs.Rotary(q, cos, sin)
+    inputs.check_append(call.check, k_cache, v_cache, x)
+    inputs.check_rotary(call.check, k, rotary)
+    call.check_values(inputs.check_slots, k_cache, slots)
+    rotated_q = call.empty(q.shape, q.dtype)
+    call.run(reference.append_rotary, plan_append, k_cache, v_cache, x, rotary, rotated_q)
+    return rotated_q
+
+
 @op(mutates=["kv_cache"])
 def append_kv_joined(
     call: Call,

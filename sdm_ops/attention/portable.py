@@ -6,10 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
+from ..common import accumulation
 from ..runtime.plan import Launch
 from ..runtime.spec import TensorSpec
 from ..runtime.triton_kernel import triton_kernel
-from . import records, tiles
+from . import records
 from .inputs import Attention
 from .records import Batch, Heads
 from .schedule import WORK_WORDS, Schedule
@@ -290,7 +291,7 @@ def portable_launch(
         scale=float(x.score_scale()),
         GROUP=heads.group,
         PER_BLOCK=heads.per_block,
-        STRETCH=2**tiles.MAX_STRETCH_BITS,
+        STRETCH=2**accumulation.MAX_STRETCH_BITS,
         # Only a power of two is compiled in: a contiguous cache is a page of any length.
         PAGE_SIZE=batch.page_size if batch.page_size.bit_count() == 1 else 0,
         D=heads.key_size,

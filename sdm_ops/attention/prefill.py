@@ -2,6 +2,7 @@
 
 import torch
 
+from ..common import accumulation
 from ..runtime.builder import PlanBuilder
 from ..runtime.cuda_kernel import cuda_kernel
 from ..runtime.dtypes import E4M3
@@ -51,7 +52,7 @@ def _hopper_launch(
         **config._asdict(),
         **records.operand_types(x),
         SOFTCAP=x.softcap > 0,
-        MAX_STRETCH_BITS=tiles.MAX_STRETCH_BITS,
+        MAX_STRETCH_BITS=accumulation.MAX_STRETCH_BITS,
         SHARED_BUDGET=plan.card.shared_bytes,
     )
     return kernel(
@@ -105,7 +106,7 @@ def plan_prefill(
     batch = records.batch_of(x, config.rows() // heads.per_block, workers)
     schedule = plan_schedule(plan, x, batch, heads, config.TILE_KEYS)
     stretch_sums = None
-    if batch.most_keys() > 2**tiles.MAX_STRETCH_BITS // 2:
+    if batch.most_keys() > 2**accumulation.MAX_STRETCH_BITS // 2:
         stretch_sums = plan.empty((batch.workers, config.stretch_floats()), torch.float32)
     work = batch, heads, schedule, stretch_sums
     if isinstance(config, tiles.PrefillConfig):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.dtypes import E4M3
-from .inputs import Append, Attention, first_keys, flat_table, is_latent, query_offsets
+from .inputs import Append, Attention, Rotary, first_keys, flat_table, is_latent, query_offsets
 
 _SCORES_AT_ONCE = 2**24
 
@@ -79,6 +79,19 @@ def append(k_cache: Tensor, v_cache: Tensor, x: Append[Tensor]) -> None:
 
 def append_joined(kv_cache: Tensor, x: Append[Tensor]) -> None:
     append(kv_cache[:, :, 0], kv_cache[:, :, 1], x)
+
+
+def _rotated(x: Tensor, rotary: Rotary[Tensor]) -> Tensor:
+    cos, sin, half = rotary.cos[:, None], rotary.sin[:, None], rotary.cos.shape[1]
+    first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
+
+
+def append_rotary(
+    k_cache: Tensor, v_cache: Tensor, x: Append[Tensor], rotary: Rotary[Tensor], rotated_q: Tensor
+) -> None:
+    rotated_q.copy_(_rotated(rotary.q, rotary))
+    append(k_cache, v_cache, x._replace(k=_rotated(x.k, rotary)))
 
 
 def merge(out: Tensor, lse: Tensor, outs: Tensor, lses: Tensor) -> None:

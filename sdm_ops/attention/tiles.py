@@ -3,10 +3,9 @@
 import functools
 from typing import NamedTuple
 
+from ..common import accumulation
 from ..runtime.device import Card
 from ..runtime.sizes import ceil_div, next_power_of_two, round_up
-
-MAX_STRETCH_BITS = 16  # see csrc/attention/accumulation.cuh
 
 # Decoding.
 
@@ -94,7 +93,8 @@ def choose_workers(most: int, requests: int) -> int:
 def invariant_stretches(keys: int) -> int:
     """How many this many keys have with `batch_invariant`, as in decode/stretches.cuh."""
     last = max(keys - 1, 0)
-    bits = min(max(last.bit_length() - 1 - _DOUBLING_BITS, _MIN_STRETCH_BITS), MAX_STRETCH_BITS)
+    bits = max(last.bit_length() - 1 - _DOUBLING_BITS, _MIN_STRETCH_BITS)
+    bits = min(bits, accumulation.MAX_STRETCH_BITS)
     return ((bits - _MIN_STRETCH_BITS) << _DOUBLING_BITS) + (last >> bits) + 1
 
 

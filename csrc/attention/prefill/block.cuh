@@ -3,11 +3,14 @@
 // A consumer warpgroup has 64 rows of the query tile, and all of their columns. With MLA, whose 512
 // columns are too many for one, two consumers have the same rows and half the columns each.
 //
+// Where the keys come from is left open. Before this file, paged_block.cuh or block-sparse
+// attention declares a Work item, the ProducerStorage, the PRODUCER_ARRIVALS that fill a stage, and
+// the WORK_READING_PRODUCER_WARPS.
+//
 // Macros: Query, Cache (types); CONSUMERS; TILE_KEYS; K_BLOCKS, V_BLOCKS (the head sizes, in 64s);
 // WHOLE_BLOCKS (no head size needed rounding up); MLA (V is the first columns of K); SHARED_BUDGET
 // (bytes).
 #pragma once
-#include "attention/prefill/work.cuh"
 #include "common/e4m3.cuh"
 #include "common/online_softmax.cuh"
 #include "common/pipeline.cuh"
@@ -72,12 +75,6 @@ struct Handover {
   }
 };
 
-// A work item. One without tokens tells the consumers that none is left.
-struct Work : TileWork {
-  int kv_head;
-  int first_head;  // within the GQA group
-};
-
 using KeyTile = SwizzledTile<TILE_KEYS>;
 
 template <int STAGE_COUNT>
@@ -85,7 +82,7 @@ struct Storage {
   SwizzledTile<64> q[ROW_GROUPS][K_BLOCKS];
   KeyTile k[STAGE_COUNT][K_BLOCKS];
   Conditional<MLA, Handover, KeyTile[STAGE_COUNT][V_BLOCKS]> values_or_handover;
-  alignas(16) const void* row_sources[4][TILE_KEYS / 4];  // for each of the producer's warps
+  ProducerStorage producer;
   Work work[WORK_STAGES];
   Pipeline<WORK_STAGES> work_pipeline;
   Pipeline<1> q_pipeline;
@@ -115,12 +112,11 @@ struct Pipes {
 };
 
 inline void init_barriers(SharedStorage& shared) {
-  constexpr int PRODUCER_THREADS = 128;
   constexpr int WARPS = 4;  // of a warpgroup
-  shared.work_pipeline.init(1, WARPS * (CONSUMERS + 1));
-  shared.q_pipeline.init(PRODUCER_THREADS, WARPS * ROW_GROUPS);
-  shared.k_pipeline.init(PRODUCER_THREADS, WARPS * CONSUMERS);
-  shared.v_pipeline.init(PRODUCER_THREADS, MLA ? WARPS : WARPS * CONSUMERS);
+  shared.work_pipeline.init(1, WARPS * CONSUMERS + WORK_READING_PRODUCER_WARPS);
+  shared.q_pipeline.init(PRODUCER_ARRIVALS, WARPS * ROW_GROUPS);
+  shared.k_pipeline.init(PRODUCER_ARRIVALS, WARPS * CONSUMERS);
+  shared.v_pipeline.init(PRODUCER_ARRIVALS, MLA ? WARPS : WARPS * CONSUMERS);
 }
 
 // With MLA and an odd number of blocks, the two consumers both find the middle one.

@@ -4,12 +4,8 @@
 // Macros: those of block.cuh.
 #pragma once
 #include "attention/heads.cuh"
-#include "attention/prefill/block.cuh"
-
-// Counted from the start of a tile. They may lie outside it.
-struct VisibleKeys {
-  int begin, end;
-};
+#include "attention/prefill/paged_block.cuh"
+#include "attention/prefill/softmax.cuh"
 
 struct KeyRangeTiles {
   const Work& work;
@@ -30,9 +26,13 @@ struct KeyRangeTiles {
 
   bool needs_mask(int tile) const { return tile < unmasked_begin || tile >= unmasked_end; }
 
-  VisibleKeys visible_keys(int tile, unsigned row) const {
+  unsigned visible_keys(int tile, unsigned row) const {
     const int position = work.position + row / heads.per_block;
     const int first_key = work.key_begin + tile * TILE_KEYS;
-    return {max(position - window, 0) - first_key, min(position + 1, work.key_end) - first_key};
+    return keys_before(min(position + 1, work.key_end) - first_key) &
+           ~keys_before(max(position - window, 0) - first_key);
   }
+
+  // Keys past the end are loaded as zeros.
+  static constexpr unsigned live_halves(int) { return 0b11; }
 };

@@ -4,7 +4,8 @@
 // FlashAttention-3.
 //
 // It does not know which keys a tile holds. The producer fills the pipelines, and a scheduler's
-// `Tiles`, such as key_tiles.cuh, gives `count`, `needs_mask(tile)` and `visible_keys(tile, row)`.
+// `Tiles`, such as key_tiles.cuh, gives `count`, `needs_mask(tile)`, `visible_keys(tile, row)` with
+// a bit for each of a lane's keys, and `live_halves(tile)` with one for each half of V to multiply.
 //
 // Macros: those of softmax.cuh.
 #pragma once
@@ -81,17 +82,23 @@ struct Mainloop {
     }
   }
 
-  void start_pv(Accumulators& acc, const Probabilities& p) {
+  void start_pv(Accumulators& acc, const Probabilities& p, unsigned live_halves) {
     const KeyTile* tiles =
         MLA ? shared.k[pipes.k.stage] + first_value_block(consumer) : shared.values(pipes.v.stage);
     // V has a row for each key, and spans several tiles. Bits 16 and up give their distance.
     const unsigned values = wgmma_descriptor(tiles) + (KeyTile::DESCRIPTOR_STRIDE << 16);
     fence_operand(acc.out);
     wgmma_fence();
+    constexpr int STEPS = TILE_KEYS / 16;
     UNROLL
-    for (int k = 0; k < TILE_KEYS / 16; k++) {
-      // A is the probabilities, as the softmax left them, and B the values.
-      wgmma_from_registers<Value, true>(acc.out, p[k].words, values + k * DOWN_ROWS);
+    for (int half = 0; half < 2; half++) {
+      if (live_halves >> half & 1) {
+        UNROLL
+        for (int k = half * STEPS / 2; k < (half + 1) * STEPS / 2; k++) {
+          // A is the probabilities, as the softmax left them, and B the values.
+          wgmma_from_registers<Value, true>(acc.out, p[k].words, values + k * DOWN_ROWS);
+        }
+      }
     }
     wgmma_commit();
   }
@@ -137,8 +144,9 @@ struct Mainloop {
       pipes.k.consumer_wait();
       pipes.v.consumer_wait();
       fence_landed_tiles();
+      const unsigned live_halves = tiles.live_halves(tile - 1);
       start_qk(scores);
-      start_pv(acc, p);
+      start_pv(acc, p, live_halves);
       finish_qk<1>(scores, tile + 1 == tiles.count);
       softmax_step(scores, acc, factors, tiles, tile, scale);
       finish_pv(acc);
@@ -149,7 +157,7 @@ struct Mainloop {
 
     pipes.v.consumer_wait();
     fence_landed_tiles();
-    start_pv(acc, p);
+    start_pv(acc, p, tiles.live_halves(tiles.count - 1));
     finish_pv(acc);
   }
 
@@ -190,7 +198,7 @@ struct Mainloop {
         pipes.v.consumer_wait();
         fence_landed_tiles();
       }
-      start_pv(acc, p);
+      start_pv(acc, p, tiles.live_halves(tile));
       finish_pv(acc);
     }
   }

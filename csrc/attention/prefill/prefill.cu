@@ -7,6 +7,7 @@
 //
 // Macros: those of producer.cuh, mainloop.cuh and epilogue.cuh.
 #include "attention/prefill/epilogue.cuh"
+#include "attention/prefill/key_tiles.cuh"
 #include "attention/prefill/mainloop.cuh"
 #include "attention/prefill/producer.cuh"
 

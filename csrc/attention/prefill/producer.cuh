@@ -94,7 +94,7 @@ struct Producer {
   void copy_rows(SwizzledTile<HEIGHT>* tiles, const T* own, int size) {
     constexpr int STEPS = HEIGHT / 16;
     constexpr int BATCH = STEPS % 4 ? STEPS : 4;
-    const void** sources = shared.row_sources[producer_warp()];
+    const void** sources = shared.producer.row_sources[producer_warp()];
     __syncwarp();
     sources[own_source<HEIGHT>()] = own;
     __syncwarp();

@@ -3,7 +3,7 @@
 // Macros: those of block.cuh; SOFTCAP (whether there is one).
 #pragma once
 #include "attention/accumulation.cuh"
-#include "attention/prefill/key_tiles.cuh"
+#include "attention/prefill/block.cuh"
 
 // A lane has a quarter of each of its two rows.
 constexpr int LANE_KEYS = TILE_KEYS / 4;
@@ -42,8 +42,7 @@ inline unsigned keys_before(int key) {
   return (1ull << count) - 1;
 }
 
-inline void mask_row(Scores& scores, int half, VisibleKeys visible) {
-  const unsigned seen = keys_before(visible.end) & ~keys_before(visible.begin);
+inline void mask_row(Scores& scores, int half, unsigned seen) {
   UNROLL
   for (int j = 0; j < LANE_KEYS; j++) {
     if (!(seen >> j & 1)) {

@@ -3,7 +3,7 @@
 //
 // Macros: those of block.cuh.
 #pragma once
-#include "attention/prefill/block.cuh"
+#include "attention/prefill/paged_block.cuh"
 
 inline int producer_warp() { return int(threadIdx.x % 128) / 32; }
 

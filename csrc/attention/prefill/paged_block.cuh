@@ -1,0 +1,19 @@
+// A block (block.cuh) whose keys come from a paged cache.
+//
+// Macros: those of block.cuh.
+#pragma once
+#include "attention/prefill/work.cuh"
+
+// A work item. One without tokens tells the consumers that none is left.
+struct Work : TileWork {
+  int kv_head;
+  int first_head;  // within the GQA group
+};
+
+struct ProducerStorage {
+  alignas(16) const void* row_sources[4][TILE_KEYS / 4];  // for each of its warps
+};
+constexpr int WORK_READING_PRODUCER_WARPS = 4;
+constexpr int PRODUCER_ARRIVALS = 128;
+
+#include "attention/prefill/block.cuh"
