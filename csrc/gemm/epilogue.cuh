@@ -1,11 +1,11 @@
 // The two ways in which a tile's accumulators reach the output, both through shared memory.
 // In both, `phase` counts the tiles stored before, modulo 2.
 //
-// Macros: those of accumulators.cuh; Out (its type); ACCUMULATE (add to it).
+// Macros: those of accumulators.cuh; Out (the output's type).
 #pragma once
 #include "common/pipeline.cuh"
 #include "common/ptx_tma.cuh"
-#include "gemm/accumulators.cuh"
+#include "gemm/swiglu_epilogue.cuh"
 
 // For tiles of many tokens. A consumer lays out its rows and goes on to its next tile, while a
 // store warp hands them to TMA.
@@ -212,4 +212,5 @@ struct ReducingEpilogue {
   void run_store_warp(int, const Strided<Out, 2>&, int) {}
 };
 
-using Epilogue = Conditional<SWAP_AB || (SPLIT_K > 1), ReducingEpilogue, TmaEpilogue>;
+using PlainEpilogue = Conditional<SWAP_AB || (SPLIT_K > 1), ReducingEpilogue, TmaEpilogue>;
+using Epilogue = Conditional<GATED, SwigluEpilogue, PlainEpilogue>;

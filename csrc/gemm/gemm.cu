@@ -4,7 +4,7 @@
 // tile. After them come two producer warps, and a store warp for each consumer.
 // Bound by the bandwidth of shared memory for many tokens, and by reading the weights for few.
 //
-// Macros: those of shared_storage.cuh; HAS_BIAS, Bias (its type).
+// Macros: those of shared_storage.cuh; HAS_BIAS, Bias (its type); HAS_RESIDUAL.
 #include "gemm/mainloop.cuh"
 #include "gemm/producer.cuh"
 
@@ -19,15 +19,36 @@ constexpr bool MOVE_REGISTERS = CONSUMERS == 2 && COLUMNS + WGMMA_N > 192;
 constexpr int PRODUCER_REGISTERS = 56;
 constexpr int CONSUMER_REGISTERS = (3 * 168 - PRODUCER_REGISTERS) / 2;
 
-// With split-K, the first block of the cluster adds the bias.
-inline void initialise(Accumulators& acc, const Tile& tile, const Strided<const Bias, 1>& bias,
-                       int N) {
+// Where the results go, and what is added to them. GATED has `hidden` in place of `out`.
+struct Output {
+  const Strided<Out, 2>& out;
+  const Strided<const Bias, 1>& bias;
+  const Strided<const Out, 1>& residual;
+  const Strided<e4m3, 1>& hidden;
+  const Strided<float, 2>& hidden_scale;
+
+  template <class Stored>
+  void store(Stored& epilogue, const Accumulators& acc, const Tile& tile, int N, int phase) const {
+    if constexpr (is_same<Stored, SwigluEpilogue>) {
+      epilogue.store(acc, tile, hidden, hidden_scale);
+    } else {
+      epilogue.store(acc, tile, out, N, phase);
+    }
+  }
+};
+
+// With split-K, the first block of the cluster adds the bias and the residual.
+inline void initialise(Accumulators& acc, const Tile& tile, const Output& output, int N) {
   for_each_accumulator(acc,
                        [&](float& sum, int, int) { sum = MODE == DENSE ? 0.f : tile.initial; });
-  if (HAS_BIAS && blockIdx.x % SPLIT_K == 0) {
+  if ((HAS_BIAS || HAS_RESIDUAL) && blockIdx.x % SPLIT_K == 0) {
     for_each_accumulator(acc, [&](float& sum, int half, int column) {
-      const int weight = tile.weight + (SWAP_AB ? lane_row(half) : column);
-      sum = to_float(bias(min(weight, N - 1)));
+      const int weight = min(tile.weight + (SWAP_AB ? lane_row(half) : column), N - 1);
+      const int token = min(tile.token + (SWAP_AB ? column : lane_row(half)), tile.token_end - 1);
+      sum = HAS_BIAS ? to_float(output.bias(weight)) : 0.f;
+      if constexpr (HAS_RESIDUAL) {
+        sum += to_float(output.residual.at(token)[weight]);
+      }
     });
   }
 }
@@ -47,8 +68,7 @@ inline void mask_other_groups(Accumulators& acc, const Tile& tile,
   }
 }
 
-inline void consume(Mainloop mainloop, const Strided<Out, 2>& out,
-                    const Strided<const Bias, 1>& bias,
+inline void consume(Mainloop mainloop, const Output& output,
                     const Strided<const GroupIndex, 1>& grouping, const Problem& problem) {
   SharedStorage& shared = mainloop.shared;
   pdl_wait();
@@ -57,30 +77,34 @@ inline void consume(Mainloop mainloop, const Strided<Out, 2>& out,
        k_blocks = mainloop.wait_for_tile(), phase ^= 1) {
     const Tile tile = shared.tiles[mainloop.pipe.stage];
     Accumulators acc;
-    initialise(acc, tile, bias, problem.N);
+    initialise(acc, tile, output, problem.N);
     mainloop.run(acc, k_blocks);
     if constexpr (MODE == ROW_GROUPS) {
       mask_other_groups(acc, tile, grouping, problem);
     }
-    shared.epilogue.store(acc, tile, out, problem.N, phase);
+    output.store(shared.epilogue, acc, tile, problem.N, phase);
   }
   shared.epilogue.finish(shared.tiles[mainloop.pipe.stage], phase);
   mainloop.release_stage();
 }
 
 // Each block prefetches its first `prefetched_k_blocks` of the weights while the last kernel ends.
+// With `leaves_sms_free`, the next kernel does not start early on the SMs that this one leaves.
 KERNEL(THREADS, 1)
 fp8_gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_scale,
          Strided<const float, 3> b_scale, Strided<const Bias, 1> bias,
+         Strided<const Out, 1> residual, Strided<e4m3, 1> hidden, Strided<float, 2> hidden_scale,
          Strided<const GroupIndex, 1> grouping, Problem problem, int prefetched_k_blocks,
-         int evict_weights_first) {
+         int evict_weights_first, int leaves_sms_free) {
   SharedStorage& shared = *(SharedStorage*)aligned_shared;
   const int warp = shfl(threadIdx.x / 32, 0);
-  pdl_launch_dependents();
   if (threadIdx.x == 0) {
     // A stage is full after the lane that issues TMA, and every lane that copies scales.
     shared.pipeline.init(1 + 32, CONSUMER_WARPS * MULTICAST);
     shared.epilogue.init();
+  }
+  if (!GATED && !leaves_sms_free) {
+    pdl_launch_dependents();
   }
   if (threadIdx.x == 32 && problem.K) {
     prefetch_tensor_map(a);
@@ -91,6 +115,11 @@ fp8_gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3
     cluster_sync();
   }
   PipelineState<STAGES> pipe = {shared.pipeline};
+  if (GATED && !leaves_sms_free) {
+    // The second product prefetches by the experts' offsets, so it starts once they are final.
+    pdl_wait();
+    pdl_launch_dependents();
+  }
 
   if (warp >= CONSUMER_WARPS) {
     if constexpr (MOVE_REGISTERS) {
@@ -104,7 +133,7 @@ fp8_gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3
     const Scheduler scheduler = {problem, grouping};
     Producer producer = {
         shared, pipe, a, b, a_scale, b_scale, problem.N, bool(evict_weights_first), loads_scales};
-    if (MODE == DENSE && prefetched_k_blocks && !loads_scales) {
+    if ((MODE == DENSE || MODE == EXPERTS) && prefetched_k_blocks && !loads_scales) {
       producer.prefetch_weights(scheduler, prefetched_k_blocks);
     }
     pdl_wait();
@@ -116,6 +145,7 @@ fp8_gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3
     const unsigned rows =
         wgmma_descriptor(shared.rows) + warp / 4 * SwizzledTile<64>::DESCRIPTOR_STRIDE;
     const unsigned columns = wgmma_descriptor(shared.columns);
-    consume({shared, pipe, rows, columns}, out, bias, grouping, problem);
+    consume({shared, pipe, rows, columns}, {out, bias, residual, hidden, hidden_scale}, grouping,
+            problem);
   }
 }

@@ -14,11 +14,19 @@ struct Operand {
   int end_line;
   int log2_lines_per_scale;
   bool evict_first;
+  int gap;  // with GATED, the lines between the two halves of a tile
+
+  int line_at(int line) const {
+    return first_line + line + (GATED && line >= COLUMNS / 2 ? gap : 0);
+  }
 
   TmaCoordinates at(int k_block, int line = 0) const {
-    return {k_block * BLOCK_K, first_line + line, batch};
+    return {k_block * BLOCK_K, line_at(line), batch};
   }
 };
+
+// The weights that one TMA load takes.
+constexpr int LOADED_COLUMNS = GATED ? COLUMNS / 2 : COLUMNS / MULTICAST;
 
 // A warp's copies of the scales of COUNT lines, `spacing` apart, one k-block after another.
 template <int COUNT>
@@ -33,7 +41,7 @@ struct ScaleLoader {
         permuted ? lane / 16 * 16 + lane / 2 % 2 * 8 + lane / 4 % 4 * 2 + lane % 2 : lane;
     UNROLL
     for (int i = 0; i < COUNT; i += 32) {
-      const int line = min(operand.first_line + (i + source) * spacing, operand.end_line - 1);
+      const int line = min(operand.line_at((i + source) * spacing), operand.end_line - 1);
       from[i / 32] =
           operand.scales.at(operand.batch, line >> operand.log2_lines_per_scale, k_block);
     }
@@ -68,7 +76,7 @@ struct Producer {
       const int weight = tile.weight + int(blockIdx.x % MULTICAST) * BLOCK_N / 2;
       for (int i = 0; i < tile.k_blocks && k_blocks; i++, k_blocks--) {
         if (elect_one()) {
-          tma_prefetch(b, {(tile.first_k_block + i) * BLOCK_K, weight, 0});
+          tma_prefetch(b, {(tile.first_k_block + i) * BLOCK_K, weight, tile.b_batch()});
         }
       }
       return k_blocks;
@@ -99,7 +107,7 @@ struct Producer {
                      columns.evict_first);
     } else {
       UNROLL
-      for (int line = 0; line < COLUMNS; line += COLUMNS / MULTICAST) {
+      for (int line = 0; line < COLUMNS; line += LOADED_COLUMNS) {
         tma_load(to.at(line, 0), columns.map, columns.at(k_block, line), pipe.full(),
                  columns.evict_first);
       }
@@ -129,8 +137,14 @@ struct Producer {
   // A tile with no k-blocks still takes a stage, which carries its description.
   void load(const Tile& tile) {
     const Operand tokens = {a, a_scale, tile.a_batch(), tile.token, tile.token_end, 0, false};
-    const Operand weights = {
-        b, b_scale, tile.b_batch(), tile.weight, N, MODE == WGRAD ? 0 : 7, evict_weights_first};
+    const Operand weights = {b,
+                             b_scale,
+                             tile.b_batch(),
+                             tile.weight,
+                             GATED ? 2 * N : N,
+                             MODE == WGRAD ? 0 : 7,
+                             evict_weights_first,
+                             N - COLUMNS / 2};
     const Operand& rows = SWAP_AB ? weights : tokens;
     const Operand& columns = SWAP_AB ? tokens : weights;
     if (loads_scales) {

@@ -3,12 +3,10 @@
 // contiguous. Bound by GPU memory.
 //
 // Macros: Value (the type given); BLOCK_ROWS (1 or 128); COLUMN_MAJOR (how the input lies).
-#include "common/e4m3.cuh"
-#include "common/tensor.cuh"
-#include "common/warp.cuh"
+#include "gemm/scaling.cuh"
 
 constexpr int THREADS = 256;
-constexpr int TILE = 128;
+constexpr int TILE = SCALE_BLOCK;
 constexpr bool SCALE_PER_ROW = BLOCK_ROWS == 1;
 
 // The rows of `data` are padded with zeros to `padded_columns`.
@@ -16,20 +14,6 @@ struct Quantized {
   Strided<e4m3, 2> data;
   Strided<float, 3> scales;
   int rows, columns, padded_columns;
-};
-
-// How a scale follows from the largest magnitude, amax.
-struct ScaleRule {
-  float min_amax;
-  bool pow2;
-
-  float scale_for(float amax) const {
-    const float scale = is_finite(amax) ? fmaxf(amax, min_amax) / E4M3_MAX : not_a_number();
-    if (pow2 && scale == scale) {
-      return __uint_as_float((__float_as_uint(scale) + FLOAT_MANTISSA_BITS) & FLOAT_EXPONENT_BITS);
-    }
-    return scale;
-  }
 };
 
 // A thread's 8 x 8 values. A line is a row, or with BY_COLUMNS a column.
@@ -75,10 +59,7 @@ float row_amax(const Values& patch) {
   }
   UNROLL
   for (int r = 0; r < 8; r++) {
-    UNROLL
-    for (int step = 1; step < 16; step *= 2) {
-      amax[r] = max_keeping_nan(amax[r], shfl_xor(amax[r], step));
-    }
+    amax[r] = amax_across<16>(amax[r]);
   }
   float own = amax[0];
   UNROLL
@@ -99,10 +80,7 @@ float tile_amax(const Values& patch) {
       amax = max_keeping_nan(amax, fabsf(patch(r, c)));
     }
   }
-  UNROLL
-  for (int step = 1; step < 32; step *= 2) {
-    amax = max_keeping_nan(amax, shfl_xor(amax, step));
-  }
+  amax = amax_across<32>(amax);
   if (lane_id() == 0) {
     of_warp[threadIdx.x / 32] = amax;
   }
@@ -112,12 +90,6 @@ float tile_amax(const Values& patch) {
     amax = max_keeping_nan(amax, of_warp[warp]);
   }
   return amax;
-}
-
-// One correction makes a product with the reciprocal round as the division would.
-inline float divide(float x, float divisor, float reciprocal) {
-  const float estimate = x * reciprocal;
-  return fmaf(-reciprocal, fmaf(estimate, divisor, -x), estimate);
 }
 
 template <bool BY_COLUMNS>
@@ -170,24 +142,4 @@ quantize(Strided<const Value, 3> x, Strided<e4m3, 2> data, Strided<float, 3> sca
   pdl_wait();
   quantize_tile<COLUMN_MAJOR>(x, {data, scales, rows, columns, padded_columns}, batch, tile_row,
                               tile_column, {min_amax, bool(pow2)});
-}
-
-// A row-major matrix and its transpose, by neighbouring blocks, so that it leaves GPU memory once.
-KERNEL(THREADS)
-quantize_with_transpose(Strided<const Value, 3> x, Strided<e4m3, 2> data, Strided<float, 3> scales,
-                        Strided<e4m3, 2> transposed_data, Strided<float, 3> transposed_scales,
-                        int rows, int columns, int padded_rows, float min_amax) {
-  const unsigned across = ceil_div(columns, TILE);
-  const unsigned tile_row = blockIdx.x / 2 / across;
-  const unsigned tile_column = blockIdx.x / 2 % across;
-  const ScaleRule rule = {min_amax, false};
-  pdl_launch_dependents();
-  pdl_wait();
-  if (blockIdx.x % 2) {
-    const Strided<const Value, 3> transposed = {x.data, {0, 1, x.strides[1]}};
-    const Quantized out = {transposed_data, transposed_scales, columns, rows, padded_rows};
-    quantize_tile<true>(transposed, out, 0, tile_column, tile_row, rule);
-  } else {
-    quantize_tile<false>(x, {data, scales, rows, columns, columns}, 0, tile_row, tile_column, rule);
-  }
 }

@@ -5,7 +5,10 @@
 // weights, and a k-block is 128 values of K. A cluster is either MULTICAST blocks with neighbouring
 // tiles of tokens, which share their loads of the weights, or SPLIT_K blocks with parts of K.
 //
-// Macros: MODE; GroupIndex (the type of `grouping`); BLOCK_M, BLOCK_N; MULTICAST, SPLIT_K.
+// With GATED, `b` has 2 * N rows, a gate's and then up's, and a tile takes as many of each.
+//
+// Macros: MODE; GroupIndex (the type of `grouping`); BLOCK_M, BLOCK_N; MULTICAST, SPLIT_K; GATED;
+// ACCUMULATE (add to the output).
 #pragma once
 #include "common/tensor.cuh"
 #include "common/warp.cuh"
@@ -17,9 +20,11 @@ enum Mode {
   ROW_GROUPS,  // each row's group
   MASKED,      // each group's count of live rows
   WGRAD,       // nothing, or each group's end in K
+  EXPERTS,     // as OFFSETS, from our own sort: they are valid, and no later row is wanted
 };
 
 constexpr int BLOCK_K = 128;
+constexpr int RESULT_COLUMNS = GATED ? BLOCK_N / 2 : BLOCK_N;  // of a tile
 constexpr int CLUSTER = MULTICAST * SPLIT_K;
 
 // Tiles are rasterised in bands of this many tokens, so that those in flight form a square whose
@@ -52,7 +57,7 @@ struct Scheduler : Problem {
 
   // After the last group of OFFSETS comes one for the padding rows.
   int group_count() const {
-    return MODE == OFFSETS ? G + 1 : MODE == MASKED || MODE == WGRAD ? G : 1;
+    return MODE == OFFSETS ? G + 1 : MODE == DENSE || MODE == ROW_GROUPS ? 1 : G;
   }
 
   bool has_bad_offsets() const {
@@ -71,7 +76,7 @@ struct Scheduler : Problem {
   Tile whole_group(int g, bool bad_offsets) const {
     const Tile all_nan = {0, M, 0, g, 0, 0, not_a_number()};
     Tile whole = {0, M, 0, g, 0, ceil_div(K, BLOCK_K)};
-    if (MODE == OFFSETS) {
+    if (MODE == OFFSETS || MODE == EXPERTS) {
       if (bad_offsets) {
         return g ? Tile{} : all_nan;
       }
@@ -93,7 +98,7 @@ struct Scheduler : Problem {
           (end % BLOCK_K && end < K)) {
         return all_nan;
       }
-      if (begin == end) {
+      if (ACCUMULATE && begin == end) {
         return {};
       }
       whole.first_k_block = begin / BLOCK_K;
@@ -119,7 +124,7 @@ struct Scheduler : Problem {
     const unsigned band_height = min(unsigned(BAND_HEIGHT), height - band_top);
     const unsigned in_band = i - band_top * width;
     tile.token += ((band_top + in_band % band_height) * MULTICAST + rank % MULTICAST) * BLOCK_M;
-    tile.weight = in_band / band_height * BLOCK_N;
+    tile.weight = in_band / band_height * RESULT_COLUMNS;
     tile.same_weights = true;
     if (MODE == ROW_GROUPS) {
       const int own = group_of_row(tile.token);
@@ -143,8 +148,12 @@ struct Scheduler : Problem {
   void for_each_tile(Visit visit) const {
     const int groups = group_count();
     const int lane = lane_id();
-    const int width = ceil_div(N, BLOCK_N);
+    const int width = ceil_div(N, RESULT_COLUMNS);
     const bool bad_offsets = has_bad_offsets();
+    if (MODE == EXPERTS) {
+      // The loop below would wait for L2 once for each 32 of them.
+      Vec<GroupIndex, 1>().load(grouping.at(lane * 32), lane * 32 < G);
+    }
     int next = blockIdx.x / CLUSTER;
     int counted = 0;
     NO_UNROLL

@@ -40,12 +40,23 @@ def _operand(plan: PlanBuilder, x: TensorSpec) -> TensorSpec:
 
 def _workload(x: Product[TensorSpec], problem: Problem) -> tiles.Workload:
     M, N, K, G = problem
-    groups, rows = G, min(M, x.expected_rows or M)
-    if x.mode in (Mode.OFFSETS, Mode.ROW_GROUPS):
+    mode, groups, rows = x.mode.tiled_as(), G, min(M, x.expected_rows or M)
+    if mode in (Mode.OFFSETS, Mode.ROW_GROUPS):
         groups = max(1, min(G, M))
         rows = ceil_div(M, groups)
-    k_blocks = ceil_div(K, BLOCK * G if x.mode is Mode.WGRAD else BLOCK)
-    return tiles.Workload(x.mode, groups, rows, N, k_blocks)
+    k_blocks = ceil_div(K, BLOCK * G if mode is Mode.WGRAD else BLOCK)
+    return tiles.Workload(mode, groups, rows, 2 * N if x.gated_scale else N, k_blocks)
+
+
+def _clusters(
+    card: Card, out: TensorSpec, x: Product[TensorSpec], problem: Problem, tile: tiles.Tile
+) -> int:
+    tiles_across = ceil_div(problem.N, tile.block_n // (2 if x.gated_scale else 1))
+    tiles_down = ceil_div(problem.M, tile.block_m * tile.multicast) * out.shape[0]
+    if x.mode.tiled_as() is Mode.OFFSETS:
+        tiles_down = min(tiles_down + problem.G, problem.M)  # each group may end in part of a tile
+    allowed = (x.max_sms or card.sms) // tile.cluster
+    return max(1, min(tiles_down * tiles_across, tiles.resident_clusters(card, tile), allowed))
 
 
 def _plan_hopper(
@@ -56,18 +67,17 @@ def _plan_hopper(
     tile: tiles.Tile,
     rows: int,
 ) -> None:
-    tiles_across = ceil_div(problem.N, tile.block_n)
-    tiles_down = ceil_div(problem.M, tile.block_m * tile.multicast) * out.shape[0]
-    if x.mode is Mode.OFFSETS:
-        tiles_down += problem.G  # each group may end in a part of a tile
-    blocks = min(tiles_down * tiles_across, tiles.resident_clusters(plan.card, tile)) * tile.cluster
-    weights_per_load = tile.block_n // tile.multicast
+    is_gated = x.gated_scale is not None
+    blocks = _clusters(plan.card, out, x, problem, tile) * tile.cluster
+    weights_per_load = tile.block_n // (2 if is_gated else tile.multicast)
+    prefetched_bytes = _PREFETCHED_BYTES if x.mode is Mode.DENSE or x.follows_gated else 0
+    dtype = torch.bfloat16 if is_gated else out.dtype
 
     gemm = cuda_kernel(
         "gemm/gemm.cu",
         "fp8_gemm",
         threads=160 * tile.consumers + 64,  # each consumer has a store warp, besides two producers
-        pdl=True,
+        pdl=not x.max_sms,
         cluster=tile.cluster,
         BLOCK_M=tile.block_m,
         BLOCK_N=tile.block_n,
@@ -77,23 +87,29 @@ def _plan_hopper(
         SHARED_BUDGET=plan.card.shared_bytes,
         MODE=x.mode,
         HAS_BIAS=x.bias is not None,
+        HAS_RESIDUAL=x.residual is not None,
+        GATED=is_gated,
         ACCUMULATE=x.accumulate,
-        Out=out.dtype,
-        Bias=dtype_or(x.bias, out.dtype),
+        Out=dtype,
+        Bias=dtype_or(x.bias, dtype),
         GroupIndex=dtype_or(x.grouping, torch.int32),
     )
     launch = gemm(
         blocks,
-        out=out,
+        out=None if is_gated else out,
         a=tensor_map(x.a, tile.block_m),
         b=tensor_map(x.b, weights_per_load),
         a_scale=x.a_scale,
         b_scale=x.b_scale,
         bias=x.bias,
+        residual=x.residual,
+        hidden=out[0] if is_gated else None,
+        hidden_scale=x.gated_scale,
         grouping=x.grouping,
         problem=problem,
-        prefetched_k_blocks=_PREFETCHED_BYTES // (blocks * weights_per_load * BLOCK),
+        prefetched_k_blocks=prefetched_bytes // (blocks * weights_per_load * BLOCK),
         evict_weights_first=rows <= tile.block_m and tile.multicast == 1,
+        leaves_sms_free=x.max_sms > 0,
     )
     plan.launch(launch)
 
@@ -111,7 +127,11 @@ def plan_product(
     problem = Problem(a.shape[1], out.shape[2], a.shape[2], groups)
     work = _workload(x, problem)
     if plan.card.is_hopper:
+        if x.gated_scale:
+            tile = tile or tiles.gated_tile(work)
         tile = tile or tiles.choose_tile(plan.card, work, out.itemsize)
+        if 0 < x.max_sms < tile.cluster:  # otherwise a cap changes no bit
+            tile = tiles.Tile(tile.block_m, tile.block_n)
         _plan_hopper(plan, out, x, problem, tile, work.rows)
     else:
         portable.plan_product(plan, out, x, groups, work.rows)

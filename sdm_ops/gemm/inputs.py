@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..runtime.checks import Checker, is_known
 from ..runtime.dtypes import E4M3, FLOATS, INDICES
-from ..runtime.sizes import ceil_div
-from ..runtime.spec import TensorLike
+from ..runtime.sizes import ceil_div, round_up
+from ..runtime.spec import MAX_ALIGNMENT, TensorLike
 from ..runtime.value_checks import check_entries
 
 BLOCK = 128  # values that share a scale, along each side
@@ -30,6 +30,21 @@ class Mode(enum.IntEnum):
     ROW_GROUPS = 2
     MASKED = 3
     WGRAD = 4  # both operands have a scale for each row
+    EXPERTS = 5  # as OFFSETS, from our own sort: they are valid, and no later row is wanted
+
+    def tiled_as(self) -> "Mode":
+        """The mode whose tiles this one has."""
+        return Mode.OFFSETS if self is Mode.EXPERTS else self
+
+
+class Activation(enum.IntEnum):
+    """What a quantiser computes as it reads. csrc/gemm/activation.cuh names the operands."""
+
+    IDENTITY = 0
+    RMS_NORM = 1
+    SCALED = 2
+    SWIGLU = 3
+    SWIGLU_BACKWARD = 4
 
 
 class Quantized(NamedTuple, Generic[TensorLike]):
@@ -49,6 +64,37 @@ class Product(NamedTuple, Generic[TensorLike]):
     bias: TensorLike | None = None
     accumulate: bool = False
     expected_rows: int = 0
+    residual: TensorLike | None = None
+    max_sms: int = 0
+    # With this, the result is SwiGLU of the product, in e4m3, and this gets its scales.
+    gated_scale: TensorLike | None = None
+    follows_gated: bool = False  # such a product of the same groups, so `grouping` is final
+
+
+class Source(NamedTuple, Generic[TensorLike]):
+    """A linear layer's input or its result's gradient, as a function of what is stored."""
+
+    x: TensorLike
+    activation: Activation = Activation.IDENTITY
+    second: TensorLike | None = None
+    third: TensorLike | None = None
+    eps: float = 0.0
+
+
+class Linear(NamedTuple, Generic[TensorLike]):
+    """A linear layer, or with `offsets` one for each group of rows."""
+
+    weight: TensorLike
+    scale: TensorLike | None = None  # if the weight is quantised already
+    bias: TensorLike | None = None
+    offsets: TensorLike | None = None
+    max_sms: int = 0
+
+    def transposed_length(self, rows: int) -> int:
+        """That of the rows of an input's transpose, where each group starts on a new block."""
+        if self.offsets is None:
+            return round_up(rows, ROW_MULTIPLE)
+        return (rows // BLOCK + self.offsets.shape[0]) * BLOCK
 
 
 class ScaleRule(NamedTuple):
@@ -86,10 +132,22 @@ def _grouping_name(mode: Mode) -> str:
     return {Mode.ROW_GROUPS: "row_groups", Mode.MASKED: "counts"}.get(mode, "offsets")
 
 
-def _check_side(check: Checker, name: str, dim: str, size: int) -> None:
+def check_side(check: Checker, name: str, dim: str, size: int) -> None:
     if is_known((size % ROW_MULTIPLE != 0) | (size > MAX_SIZE)):
         expected = f"with {dim} a multiple of {ROW_MULTIPLE}, up to {MAX_SIZE}"
         raise check.error(name, expected, f"{dim}={size}")
+
+
+def check_max_sms(check: Checker, max_sms: int) -> None:
+    check.within("max_sms", max_sms, 0, MAX_SIZE)
+
+
+def choose_grouping(
+    check: Checker, offsets: Tensor | None, row_groups: Tensor | None
+) -> tuple[Mode, Tensor | None]:
+    if (offsets is None) == (row_groups is None):
+        raise check.error("offsets", "or row_groups", "neither" if offsets is None else "both")
+    return (Mode.ROW_GROUPS, row_groups) if offsets is None else (Mode.OFFSETS, offsets)
 
 
 def name_block_counts(check: Checker) -> None:
@@ -103,8 +161,8 @@ def check_product(check: Checker, x: Product[Tensor]) -> None:
     check.tensor("a", x.a, (*a_groups, "M", "K"), (E4M3,))
     check.tensor("b", x.b, (*b_groups, "N", "K"), (E4M3,))
     check.within("M", check.sizes["M"], 0, MAX_SIZE)
-    _check_side(check, "a", "K", check.sizes["K"])
-    _check_side(check, "b", "N", check.sizes["N"])
+    check_side(check, "a", "K", check.sizes["K"])
+    check_side(check, "b", "N", check.sizes["N"])
 
     name_block_counts(check)
     b_rows = "N" if x.mode is Mode.WGRAD else "ceil(N/128)"
@@ -117,6 +175,13 @@ def check_product(check: Checker, x: Product[Tensor]) -> None:
     if x.bias is not None:
         check.tensor("bias", x.bias, "N", FLOATS)
     check.within("expected_rows", x.expected_rows, 0, MAX_SIZE)
+    check_max_sms(check, x.max_sms)
+
+
+def check_out(check: Checker, out: Tensor, x: Product[Tensor]) -> None:
+    check.tensor("out", out, "GMN" if x.mode is Mode.MASKED else "MN", FLOATS)
+    check.writable("out", out)
+    check.aligned("out", out, MAX_ALIGNMENT // out.itemsize)
 
 
 def check_wgrad(check: Checker, out: Tensor, x: Product[Tensor]) -> None:
@@ -126,20 +191,25 @@ def check_wgrad(check: Checker, out: Tensor, x: Product[Tensor]) -> None:
     check.aligned("out", out, 4)
 
 
+def check_group_ends(op: str, offsets: Tensor, rows: Tensor) -> None:
+    bad = (offsets.diff(prepend=offsets.new_zeros(1)) < 0) | (offsets > len(rows))
+    check_entries(op, "offsets", offsets, bad, f"to rise from 0 to at most M={len(rows)}")
+
+
 def check_grouping(op: str, x: Product[Tensor]) -> None:
     """Raises for a bad index value."""
     if x.grouping is None:
         return
     index = x.grouping.long()
     M, K = x.a.shape[-2:]
-    falls = index.diff(prepend=index.new_zeros(1)) < 0
     if x.mode is Mode.OFFSETS:
-        bad = falls | (index > M)
-        expected = f"to rise from 0 to at most M={M}"
-    elif x.mode is Mode.MASKED:
+        check_group_ends(op, index, x.a)
+        return
+    if x.mode is Mode.MASKED:
         bad = (index < 0) | (index > M)
         expected = f"from 0 to M={M}"
     elif x.mode is Mode.WGRAD:
+        falls = index.diff(prepend=index.new_zeros(1)) < 0
         bad = falls | (index > K) | ((index % BLOCK != 0) & (index != K))
         expected = f"to rise by multiples of 128, or to K={K}"
     else:
@@ -153,7 +223,7 @@ def _check_activations(check: Checker, x: Tensor, least_rank: int) -> None:
     check.tensor("x", x, None, FLOATS)
     if x.dim() < least_rank:
         raise check.error("x", f"with {least_rank} or more dimensions", list(x.shape))
-    _check_side(check, "x", "K", x.shape[-1])
+    check_side(check, "x", "K", x.shape[-1])
     check.within("the rows of x", math.prod(x.shape[:-1]), 0, MAX_SIZE)
     check.sizes["K"] = x.shape[-1]
 
@@ -172,9 +242,48 @@ def check_linear(
     """With a `scale`, the weight is quantised already."""
     _check_activations(check, x, 1)
     check.tensor("weight", weight, "NK", FLOATS if scale is None else (E4M3,))
-    _check_side(check, "weight", "N", weight.shape[0])
+    check_side(check, "weight", "N", weight.shape[0])
     if scale is not None:
         name_block_counts(check)
         check.tensor("weight_scale_inv", scale, ("ceil(N/128)", "ceil(K/128)"), (torch.float32,))
     if bias is not None:
         check.tensor("bias", bias, "N", FLOATS)
+
+
+def check_grouped_linear(check: Checker, x: Tensor, layer: Linear[Tensor]) -> None:
+    assert layer.offsets is not None
+    check.tensor("x", x, "MK", FLOATS)
+    check.tensor("weight", layer.weight, "GNK", FLOATS)
+    check.tensor("offsets", layer.offsets, "G", INDICES)
+    check_side(check, "x", "K", check.sizes["K"])
+    check_side(check, "weight", "N", check.sizes["N"])
+    check.within("M", check.sizes["M"], 0, MAX_SIZE)
+    check.within("G", check.sizes["G"], 1, MAX_GROUPS)
+    check_max_sms(check, layer.max_sms)
+
+
+def check_fused_linear(
+    check: Checker, source: Source[Tensor], layer: Linear[Tensor], residual: Tensor | None
+) -> None:
+    x, (weight, scale, bias, _, _) = source.x, layer
+    if scale is None:
+        check.tensor("x", x, None, FLOATS)
+        if not x.dim():
+            raise check.error("x", "with 1 or more dimensions", [])
+        check.sizes["K"] = x.shape[-1]
+        check.tensor("weight", weight, "NK", (x.dtype,))
+        if bias is not None:
+            check.tensor("bias", bias, "N", (x.dtype,))
+    else:
+        check_linear(check, x, weight, bias, scale)
+
+    leading = [f"x.shape[{dim}]" for dim in range(x.dim() - 1)]
+    check.sizes |= dict(zip(leading, x.shape, strict=False))
+    if residual is not None:
+        check.tensor("residual", residual, (*leading, "N"), (x.dtype,))
+    if source.second is not None and source.activation is Activation.SWIGLU:
+        check.tensor("up", source.second, (*leading, "K"), (x.dtype,))
+    elif source.second is not None:
+        check.tensor("norm_weight", source.second, "K", FLOATS)
+    if not 0 <= source.eps <= _FLOAT32_MAX:
+        raise check.error("eps", "to be a finite float32, at least 0", source.eps)

@@ -75,6 +75,7 @@ def fp8_gemm(
     b_scale: Tensor,
     bias: Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
+    max_sms: int = 0,
 ) -> Tensor:
     """The block-scaled product `a @ b.T + bias`. It has no gradient: `fp8_linear` does.
 
@@ -85,6 +86,7 @@ def fp8_gemm(
         b_scale: `[ceil(N / 128), ceil(K / 128)]`, float32.
         bias: `[N]`, of any float dtype.
         out_dtype: bfloat16, float16 or float32.
+        max_sms: If positive, it keeps to this many SMs, so that communication can overlap it.
 
     Returns:
         `[M, N]`.
@@ -98,7 +100,8 @@ def fp8_gemm(
         >>> fp8_gemm(*fp8_quantize(x), *fp8_quantize(weight, 128)).unique().tolist()
         [128.0]
     """
-    return _multiply(call, Product(Mode.DENSE, a, a_scale, b, b_scale, bias=bias), out_dtype)
+    x = Product(Mode.DENSE, a, a_scale, b, b_scale, bias=bias, max_sms=max_sms)
+    return _multiply(call, x, out_dtype)
 
 
 @op()
@@ -110,6 +113,7 @@ def fp8_gemm_grouped(
     b_scale: Tensor,
     offsets: Tensor | None = None,
     row_groups: Tensor | None = None,
+    max_sms: int = 0,
 ) -> Tensor:
     """The grouped product of an MoE layer: each row of `a` by its group's weights. No gradient.
 
@@ -123,6 +127,7 @@ def fp8_gemm_grouped(
         offsets: `[G]`: each group's end row, with no alignment. Later rows are padding.
         row_groups: `[M]`: each row's group, or a negative number for padding. Each run of one
             group starts on a multiple of 128.
+        max_sms: If positive, it keeps to this many SMs, so that communication can overlap it.
 
     Returns:
         `[M, N]` in bfloat16, with zeros for padding.
@@ -138,12 +143,8 @@ def fp8_gemm_grouped(
         >>> fp8_gemm_grouped(*a, *b, offsets=torch.tensor([1, 2]))[:, 0].tolist()
         [16.0, 32.0, 0.0]
     """
-    if (offsets is None) == (row_groups is None):
-        got = "neither" if offsets is None else "both"
-        raise call.check.error("offsets", "or row_groups", got)
-    if offsets is None:
-        return _multiply(call, Product(Mode.ROW_GROUPS, a, a_scale, b, b_scale, row_groups))
-    return _multiply(call, Product(Mode.OFFSETS, a, a_scale, b, b_scale, offsets))
+    mode, grouping = inputs.choose_grouping(call.check, offsets, row_groups)
+    return _multiply(call, Product(mode, a, a_scale, b, b_scale, grouping, max_sms=max_sms))
 
 
 @op()
@@ -155,6 +156,7 @@ def fp8_gemm_masked(
     b_scale: Tensor,
     counts: Tensor,
     expected_rows: int = 0,
+    max_sms: int = 0,
 ) -> Tensor:
     """The masked grouped product of MoE decoding: `a[g, :counts[g]] @ b[g].T`. No gradient.
 
@@ -165,6 +167,7 @@ def fp8_gemm_masked(
         b_scale: `[G, ceil(N / 128), ceil(K / 128)]`, float32.
         counts: `[G]`: each group's live rows, on the device.
         expected_rows: A typical count. It only steers the choice of tiles.
+        max_sms: If positive, it keeps to this many SMs, so that communication can overlap it.
 
     Returns:
         `[G, M, N]` in bfloat16. Rows that are not live are unspecified.
@@ -179,7 +182,9 @@ def fp8_gemm_masked(
         >>> fp8_gemm_masked(*a, *b, torch.tensor([4, 1]))[1, 0, 0].item()
         16.0
     """
-    x = Product(Mode.MASKED, a, a_scale, b, b_scale, counts, expected_rows=expected_rows)
+    x = Product(
+        Mode.MASKED, a, a_scale, b, b_scale, counts, expected_rows=expected_rows, max_sms=max_sms
+    )
     return _multiply(call, x)
 
 
@@ -192,6 +197,7 @@ def fp8_wgrad(
     b: Tensor,
     b_scale: Tensor,
     offsets: Tensor | None = None,
+    max_sms: int = 0,
 ) -> None:
     """Accumulates a weight gradient in place: `out += a @ b.T`, where `K` runs over the tokens.
 
@@ -203,6 +209,7 @@ def fp8_wgrad(
         b: `[N, K]`, e4m3. `N` is a multiple of 16.
         b_scale: `[N, ceil(K / 128)]`, float32: one for each row, like `a_scale`.
         offsets: `[G]`: each group's end in `K`, a multiple of 128 or `K` itself.
+        max_sms: If positive, it keeps to this many SMs, so that communication can overlap it.
 
     Raises:
         ValueError: For a wrong shape, stride or device, and on the CPU for a bad offset. On a GPU
@@ -215,7 +222,7 @@ def fp8_wgrad(
         >>> out[0, 0].item() == 1 + 32 * 448**2
         True
     """
-    x = Product(Mode.WGRAD, a, a_scale, b, b_scale, offsets, accumulate=True)
+    x = Product(Mode.WGRAD, a, a_scale, b, b_scale, offsets, accumulate=True, max_sms=max_sms)
     inputs.check_wgrad(call.check, out, x)
     call.check_values(inputs.check_grouping, x)
     call.fill(reference.product, plan_product, out, x)
@@ -230,15 +237,17 @@ def _fp8_gemm_in_package(
     b_scale: Tensor,
     bias: Tensor | None,
     out_dtype: str,
+    max_sms: int = 0,
 ) -> Tensor:
     """`fp8_gemm` in an AOTInductor package, which cannot load a dtype, or reads it as another."""
-    x = Product(Mode.DENSE, a, a_scale, b, b_scale, bias=bias)
+    x = Product(Mode.DENSE, a, a_scale, b, b_scale, bias=bias, max_sms=max_sms)
     return _multiply(call, x, getattr(torch, out_dtype))
 
 
-def _with_named_dtype(*arguments: Any) -> Tensor:
-    *tensors, dtype = OPS["fp8_gemm"].with_defaults(arguments)
-    return torch.ops.sdm._fp8_gemm_in_package(*tensors, str(dtype).removeprefix("torch."))
+def gemm_with_named_dtype(*arguments: Any) -> Tensor:
+    """Takes `fp8_gemm`'s arguments, and calls the form of it that AOTInductor can load too."""
+    *tensors, dtype, max_sms = OPS["fp8_gemm"].with_defaults(arguments)
+    return torch.ops.sdm._fp8_gemm_in_package(*tensors, str(dtype).removeprefix("torch."), max_sms)
 
 
-reroute_in_aot_inductor(OPS["fp8_gemm"].overload, _with_named_dtype, LIBRARY)
+reroute_in_aot_inductor(OPS["fp8_gemm"].overload, gemm_with_named_dtype, LIBRARY)

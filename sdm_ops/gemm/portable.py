@@ -65,18 +65,16 @@ def _find_k_range(offsets, stride, group, K):  # type: ignore[no-untyped-def]
     return begin, end, bad
 
 
-# The scales' strides change with M.
-@triton_kernel(varying=["M", "G", "tiles_down", "a_scale_strides", "b_scale_strides"])
-def fp8_gemm_portable(  # type: ignore[no-untyped-def]
-    out, a, b, a_scale, b_scale, bias, grouping,
+@triton.jit
+def _multiply_tile(  # type: ignore[no-untyped-def]
+    out, a, b, a_scale, b_scale, bias, residual, grouping,
     out_strides, a_strides, b_strides, a_scale_strides, b_scale_strides, vector_stride,
-    M, N, K, G, tiles_down,
+    residual_stride, M, N, K, G, tiles_down, number,
     MODE: tl.constexpr, ACCUMULATE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    """A program owns one tile. `vector_stride` is that of `bias` or `grouping`: none has both."""
     tiles_across = tl.cdiv(N, BLOCK_N)
-    batch = tl.program_id(0) // (tiles_down * tiles_across)
-    tile = tl.program_id(0) % (tiles_down * tiles_across)
+    batch = number // (tiles_down * tiles_across)
+    tile = number % (tiles_down * tiles_across)
     tile_row, tile_column = _rasterise(tile, tiles_down, tiles_across)
 
     # Schedule: the tile's group, its rows and its part of K.
@@ -131,6 +129,8 @@ def fp8_gemm_portable(  # type: ignore[no-untyped-def]
     # Epilogue.
     if bias is not None:
         acc += tl.load(bias + j * vector_stride).to(tl.float32)[None, :]
+    if residual is not None:
+        acc += tl.load(residual + i[:, None] * residual_stride + j[None, :]).to(tl.float32)
     if MODE == _ROW_GROUPS:
         acc = tl.where((row_groups != group) | (row_groups >= G), float("nan"), acc)
         acc = tl.where(row_groups < 0, 0.0, acc)
@@ -141,6 +141,26 @@ def fp8_gemm_portable(  # type: ignore[no-untyped-def]
     tl.store(out, tl.where(bad, float("nan"), acc).to(out.dtype.element_ty), inside)
 
 
+# The scales' strides change with M.
+@triton_kernel(varying=["M", "G", "tiles_down", "tiles", "a_scale_strides", "b_scale_strides"])
+def fp8_gemm_portable(  # type: ignore[no-untyped-def]
+    out, a, b, a_scale, b_scale, bias, residual, grouping,
+    out_strides, a_strides, b_strides, a_scale_strides, b_scale_strides, vector_stride,
+    residual_stride, M, N, K, G, tiles_down, tiles,
+    MODE: tl.constexpr, ACCUMULATE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
+    """A program owns one tile, or under a cap on the SMs several.
+
+    `vector_stride` is that of `bias` or `grouping`: none has both.
+    """
+    for number in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        _multiply_tile(
+            out, a, b, a_scale, b_scale, bias, residual, grouping,
+            out_strides, a_strides, b_strides, a_scale_strides, b_scale_strides, vector_stride,
+            residual_stride, M, N, K, G, tiles_down, number, MODE, ACCUMULATE, BLOCK_M, BLOCK_N,
+        )  # fmt: skip
+
+
 def plan_product(
     plan: PlanBuilder, out: TensorSpec, x: Product[TensorSpec], G: int, rows: int
 ) -> None:
@@ -148,10 +168,12 @@ def plan_product(
     batches, M, N = out.shape
     block_m = min(128, max(16, next_power_of_two(rows)))
     block_n = max(32, block_m)
-    tiles_down = ceil_div(M, block_m) + (G if x.mode is Mode.OFFSETS else 0)
+    mode = x.mode.tiled_as()
+    tiles_down = ceil_div(M, block_m) + (G if mode is Mode.OFFSETS else 0)
+    tiles = batches * tiles_down * ceil_div(N, block_n)
     vector = x.bias or x.grouping
     launch = fp8_gemm_portable(
-        batches * tiles_down * ceil_div(N, block_n),
+        min(tiles, x.max_sms or tiles),
         warps=8 if block_m == 128 else 4,
         stages=3 if block_m == 128 else 4,
         out=out,
@@ -160,6 +182,7 @@ def plan_product(
         a_scale=x.a_scale,
         b_scale=x.b_scale,
         bias=x.bias,
+        residual=x.residual,
         grouping=x.grouping,
         out_strides=out.strides[:2],
         a_strides=x.a.strides[:2],
@@ -167,12 +190,14 @@ def plan_product(
         a_scale_strides=x.a_scale.strides,
         b_scale_strides=x.b_scale.strides,
         vector_stride=vector.strides[0] if vector else 0,
+        residual_stride=x.residual.strides[0] if x.residual else 0,
         M=M,
         N=N,
         K=x.a.shape[-1],
         G=G,
         tiles_down=tiles_down,
-        MODE=int(x.mode),
+        tiles=tiles,
+        MODE=int(mode),
         ACCUMULATE=x.accumulate,
         BLOCK_M=block_m,
         BLOCK_N=block_n,

@@ -8,18 +8,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..runtime.dtypes import E4M3
-from ..runtime.sizes import round_up
+from ..runtime.sizes import ceil_div, round_up
 from .inputs import (
     ACTIVATIONS,
     BLOCK,
     ROW_MULTIPLE,
     WEIGHTS,
+    Activation,
+    Linear,
     Mode,
     Product,
     Quantized,
     ScaleRule,
+    Source,
     batched,
 )
+from .moe_inputs import Moe
 
 _E4M3_MAX = 448
 _FLOAT_EXPONENT_BITS = 0x7F800000
@@ -33,19 +37,22 @@ def dequantize(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return data.to(dtype) * scale.repeat_interleave(BLOCK, -1)[..., :columns]
 
 
+def block_scales(amax: Tensor, rule: ScaleRule) -> Tensor:
+    # A GPU divides by a plain number through its reciprocal, which rounds differently.
+    scales = amax.clamp(min=rule.floor()) / amax.new_full((), _E4M3_MAX)
+    if rule.pow2:
+        bits = (scales.view(torch.int32) + _FLOAT_MANTISSA_BITS) & _FLOAT_EXPONENT_BITS
+        scales = bits.view(torch.float32)
+    return scales.where(amax.isfinite(), torch.nan)
+
+
 def quantize(data: Tensor, scale: Tensor, x: Tensor, rule: ScaleRule) -> None:
     """The rows of `data` may be longer than those of `x`, and then end in zeros."""
     x = torch.atleast_2d(x)
     rows, columns = x.shape[-2:]
     blocks = F.pad(x.float(), (0, -columns % BLOCK, 0, -rows % rule.block_rows))
     blocks = blocks.unflatten(-1, (-1, BLOCK)).unflatten(-3, (-1, rule.block_rows))
-    amax = blocks.abs().amax((-3, -1), keepdim=True)
-    # A GPU divides by a plain number through its reciprocal, which rounds differently.
-    scales = amax.clamp(min=rule.floor()) / amax.new_full((), _E4M3_MAX)
-    if rule.pow2:
-        bits = (scales.view(torch.int32) + _FLOAT_MANTISSA_BITS) & _FLOAT_EXPONENT_BITS
-        scales = bits.view(torch.float32)
-    scales = scales.where(amax.isfinite(), torch.nan)
+    scales = block_scales(blocks.abs().amax((-3, -1), keepdim=True), rule)
     scale.copy_(scales.reshape(scale.shape))
     scaled = (blocks / scales).flatten(-2).flatten(-3, -2)
     data.copy_(scaled[..., :rows, : data.shape[-1]].reshape(data.shape))
@@ -62,7 +69,7 @@ def product(out: Tensor, x: Product[Tensor]) -> None:
         out.zero_()
     grouping = [] if x.grouping is None else x.grouping.tolist()
     if x.mode is Mode.DENSE:
-        out[0] = a[0] @ weights(0) + (0 if x.bias is None else x.bias)
+        out[0] = a[0] @ weights(0) + sum(t.to(wide) for t in (x.bias, x.residual) if t is not None)
     elif x.mode is Mode.WGRAD:
         b, ends = weights(0), [a.shape[-1]] if x.grouping is None else grouping
         for group, (begin, end) in enumerate(itertools.pairwise([0, *ends])):
@@ -79,33 +86,128 @@ def product(out: Tensor, x: Product[Tensor]) -> None:
             out[0, rows] = (a[0, rows] @ weights(group)).to(out.dtype)
 
 
+def product_in_place(out: Tensor, x: Product[Tensor]) -> None:
+    """Leaves the rows that a masked product does not write."""
+    product(result := torch.empty_like(out), x)
+    if x.mode is Mode.MASKED and x.grouping is not None:
+        is_live = torch.arange(out.shape[1], device=out.device) < x.grouping[:, None]
+        result = result.where(is_live[..., None], out)
+    out.copy_(result)
+
+
 def _rows(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _quantized(x: Tensor, rule: ScaleRule) -> Quantized[Tensor]:
-    data = x.new_empty(len(x), round_up(x.shape[1], ROW_MULTIPLE), dtype=E4M3)
+def _quantized(x: Tensor, rule: ScaleRule = ACTIVATIONS) -> Quantized[Tensor]:
+    data = x.new_empty(*x.shape[:-1], round_up(x.shape[-1], ROW_MULTIPLE), dtype=E4M3)
     scale = x.new_empty(rule.scale_layout(x.shape)[0], dtype=torch.float32)
     if x.numel():
         quantize(data, scale, x, rule)
     return Quantized(data, scale)
 
 
+def activated(source: Source[Tensor]) -> Tensor:
+    """As a matrix, in the dtype of `source.x`."""
+    if source.second is None:
+        return _rows(source.x)
+    wide = torch.promote_types(source.x.dtype, torch.float32)
+    if source.activation is Activation.RMS_NORM and source.second.dtype == source.x.dtype:
+        wide = source.x.dtype  # PyTorch widens it within one kernel
+    x, second = source.x.to(wide), source.second.to(wide)
+    if source.activation is Activation.RMS_NORM:
+        result = F.rms_norm(x, x.shape[-1:], second.flatten(), source.eps)
+    elif source.third is None:
+        result = F.silu(x) * second
+    elif source.activation is Activation.SCALED:
+        result = x * source.third * second
+    else:
+        sigmoid = second.sigmoid()
+        d_gate = x * source.third * sigmoid * (1 + second * (1 - sigmoid))
+        result = torch.cat([d_gate, x * second * sigmoid], -1)
+    return _rows(result.to(source.x.dtype))
+
+
 def linear(
-    y: Tensor, x: Tensor, weight: Tensor, weight_scale: Tensor | None, bias: Tensor | None
+    y: Tensor, source: Source[Tensor], layer: Linear[Tensor], residual: Tensor | None = None
 ) -> None:
-    """With a `weight_scale`, the weight is quantised already."""
-    b = _quantized(weight, WEIGHTS) if weight_scale is None else Quantized(weight, weight_scale)
-    product(_rows(y), Product(Mode.DENSE, *_quantized(_rows(x), ACTIVATIONS), *b, bias=bias))
+    weight, scale, bias, offsets, _ = layer
+    a = _quantized(activated(source))
+    b = _quantized(weight, WEIGHTS) if scale is None else Quantized(weight, scale)
+    mode = Mode.DENSE if offsets is None else Mode.OFFSETS
+    residual = None if residual is None else _rows(residual)
+    product(_rows(y), Product(mode, *a, *b, offsets, bias, residual=residual))
 
 
-def linear_backward(
-    dx: Tensor | None, d_weight: Tensor, dy: Tensor, x: Tensor, weight: Tensor
+def fused_linear(
+    y: Tensor, source: Source[Tensor], layer: Linear[Tensor], residual: Tensor | None
 ) -> None:
+    if layer.scale is not None:
+        linear(y, source, layer, residual)
+        return
+    x, weight, bias, y = activated(source), layer.weight, layer.bias, _rows(y)
+    terms = [t for t in (bias, None if residual is None else _rows(residual)) if t is not None]
+    if terms:
+        torch.addmm(sum(terms[1:], terms[0]), x, weight.T, out=y)
+    else:
+        torch.mm(x, weight.T, out=y)
+
+
+def _transposed(x: Tensor, layer: Linear[Tensor]) -> tuple[Quantized[Tensor], Tensor | None]:
+    """With groups, each starts on a new block, and their ends there are returned too."""
+    if layer.offsets is None:
+        return _quantized(x.T), None
+    aligned, ends = x.new_zeros(layer.transposed_length(len(x)), x.shape[1]), [0]
+    for begin, end in itertools.pairwise([0, *layer.offsets.tolist()]):
+        aligned[ends[-1] : ends[-1] + end - begin] = x[begin:end]
+        ends.append(ends[-1] + round_up(end - begin, BLOCK))
+    return _quantized(aligned.T), torch.tensor(ends[1:])
+
+
+def _as_operand(data: Tensor, scale: Tensor) -> Quantized[Tensor]:
+    K, length = data.shape
+    return Quantized(data.view(E4M3), scale.view(ceil_div(length, BLOCK), K).T)
+
+
+def forward(
+    y: Tensor, kept: Quantized[Tensor], source: Source[Tensor], layer: Linear[Tensor]
+) -> None:
+    x = activated(source)
+    linear(y, Source(x), layer)
+    for out, result in zip(_as_operand(*kept), _transposed(x, layer)[0], strict=True):
+        out.copy_(result)
+
+
+def backward(
+    dx: Tensor | None,
+    d_weight: Tensor,
+    source: Source[Tensor],
+    x: Tensor,
+    x_scale: Tensor | None,
+    layer: Linear[Tensor],
+) -> None:
+    dy = activated(source)
     if dx is not None:
-        linear(dx, dy, weight.T, None, None)
-    a, b = _quantized(_rows(dy).T, ACTIVATIONS), _quantized(_rows(x).T, ACTIVATIONS)
-    product(d_weight, Product(Mode.WGRAD, *a, *b))
+        linear(dx, Source(dy), layer._replace(weight=layer.weight.mT))
+    kept = _quantized(_rows(x).T) if x_scale is None else _as_operand(x, x_scale)
+    by_columns, ends = _transposed(dy, layer)
+    product(d_weight, Product(Mode.WGRAD, *by_columns, *kept, ends))
+
+
+def moe(y: Tensor, given: Moe[Tensor]) -> None:
+    wide = torch.promote_types(y.dtype, torch.float32)
+    results = y.new_zeros(*given.ids.shape, y.shape[1])
+
+    def multiply(x: Tensor, weights: Quantized[Tensor], expert: int) -> Tensor:
+        weight = dequantize(weights.data[expert], weights.scale[expert], wide)
+        return dequantize(*_quantized(x), wide) @ weight.T
+
+    for expert in given.ids[given.ids >= 0].unique().tolist():
+        token, choice = (given.ids == expert).nonzero(as_tuple=True)
+        gate, up = multiply(given.x[token], given.gate_up, expert).chunk(2, -1)
+        results[token, choice] = multiply(F.silu(gate) * up, given.down, expert).to(y.dtype)
+    weights = given.weights.to(wide).where(given.ids >= 0, 0)
+    y.copy_((weights[..., None] * results).sum(1))
 
 
 def bias_gradient(out: Tensor, dy: Tensor) -> None:

@@ -9,6 +9,7 @@ from .inputs import BLOCK, Mode
 
 _SMS_LEFT_OVER = 12  # on an H100, by clusters of three or six, which lie within one group of SMs
 _FAR_BELOW_USUAL = 0.75
+_LEAST_MULTICAST_ROWS = 2048  # of an expert: a pair of tiles pads it to a multiple of 256
 
 
 class Tile(NamedTuple):
@@ -153,3 +154,9 @@ def choose_tile(card: Card, work: Workload, out_itemsize: int) -> Tile:
     height = tile_height(work)
     rounded = Workload(mode, groups, ceil_div(rows, height) * height, N, k_blocks)
     return _quickest(card, rounded, height, out_itemsize)
+
+
+def gated_tile(work: Workload) -> Tile:
+    """For SwiGLU in the epilogue, which needs a block of the gate beside the same block of up."""
+    multicast = 2 if work.rows >= _LEAST_MULTICAST_ROWS else 1
+    return Tile(max(tile_height(work), 64), 2 * BLOCK, multicast)
