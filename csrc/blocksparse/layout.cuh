@@ -7,6 +7,18 @@
 
 constexpr int STRIP = 128;
 
+// Where a stored block lies.
+struct BlockPlace {
+  int head, row, column;
+};
+
+// A block column of a strip, and the stored block of each of its block rows, or -1.
+template <int SIDE>
+struct StripEntry {
+  int column;
+  int blocks[STRIP / SIDE];
+};
+
 // A `slot` of -1 is a whole strip, which goes straight to the output.
 struct Task {
   int head, strip, begin, end, slot;

@@ -20,11 +20,7 @@ constexpr int STRIP_BLOCKS = STRIP / BLOCK;
 // The rows of a strip that are multiplied, or skipped, together.
 constexpr int MMA_N = SDD && BLOCK < 64 ? STRIP : BLOCK;
 
-// A block column of a strip, and the stored block of each of its block rows, or -1.
-struct Entry {
-  int column;
-  int blocks[STRIP_BLOCKS];
-};
+using Entry = StripEntry<BLOCK>;
 
 // What the producer tells the consumers with each k-block.
 struct TileInfo {

@@ -3,6 +3,7 @@
 // the cache. Bound by GPU memory.
 //
 // Macros: Value (the type); BLOCK.
+#include "blocksparse/layout.cuh"
 #include "common/online_softmax.cuh"
 #include "common/tensor.cuh"
 #include "common/warp.cuh"
@@ -12,11 +13,6 @@ constexpr int VEC = 16 / sizeof(Value);
 // `block_rows` counts those of all the heads.
 struct SoftmaxProblem {
   int block_rows, blocks, causal;
-};
-
-// Where a stored block lies.
-struct BlockPlace {
-  int head, row, column;
 };
 
 // This warp's row, within a run of stored blocks.

@@ -2,13 +2,51 @@
 
 from torch import Tensor
 
-from . import ops
+from . import attention_ops, ops
 from .layout import BlockLayout
 
 
 def _check_layout(op: str, layout: BlockLayout) -> None:
     if not isinstance(layout, BlockLayout):
         raise TypeError(f"{op}: expected layout to be a BlockLayout, got {type(layout).__name__}")
+
+
+def blocksparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: BlockLayout,
+    scale: float | None = None,
+    causal: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Softmax attention over the layout's stored blocks, with GQA. It never stores the scores.
+
+    Both results are differentiable in `q`, `k` and `v`, with the same bits on every run.
+
+    Args:
+        q: `[Z, Hq, M, D]`, bfloat16, float16 or float32. `D` is a multiple of 8, up to 256.
+        k: `[Z, Hkv, N, D]`, of the same dtype. `Hq` is a multiple of `Hkv`.
+        v: Like `k`.
+        layout: Of `Hq` matrices, or of one for all heads. `M` and `N` end in its last blocks.
+        scale: Multiplies the scores. The default is `D ** -0.5`.
+        causal: Makes entries right of the diagonal count as absent.
+
+    Returns:
+        `out`, like `q`, and the float32 log-sum-exp `lse [Z, Hq, M]`. A row that sees nothing gives
+        zeros and `-inf`.
+
+    Raises:
+        ValueError: For a wrong shape, device or `scale`.
+        TypeError: For a wrong dtype.
+
+    Example:
+        >>> layout = BlockLayout(torch.eye(2, dtype=torch.bool)[None], 16)
+        >>> q, v = torch.zeros(1, 1, 20, 8), torch.arange(20.0)[:, None].expand(1, 1, 20, 8)
+        >>> blocksparse_attention(q, q, v, layout)[0][0, 0, 15:17, 0].tolist()
+        [7.5, 17.5]
+    """
+    _check_layout("blocksparse_attention", layout)
+    return attention_ops.blocksparse_attention(q, k, v, layout.index, layout.sizes, scale, causal)
 
 
 def blocksparse_sdd(a: Tensor, b: Tensor, layout: BlockLayout) -> Tensor:

@@ -1,9 +1,10 @@
 """The form in which a layout reaches the ops: one int32 tensor, and the integers that cut it up.
 
-Exported programs store both, so a change of this form needs a new `FORMAT` and a way from the old.
+Exported programs store both, so a change of this form needs a new format and a way from the old.
 csrc/blocksparse/layout.cuh explains strips, entries and tasks.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,9 @@ from torch import Tensor
 from ..runtime.sizes import ceil_div
 
 FORMAT = 1
+# The same tables, with lengths that follow from a capacity. Their ends are padding, no strip is
+# split, and the last of `row_starts` is how many blocks are in use.
+PADDED_FORMAT = 2
 STRIP = 128  # rows
 SDD_TASK_COLUMNS = 256  # in the entries of one of sdd's tasks
 _TASK_FIELDS = 5
@@ -55,6 +59,9 @@ class Sizes(NamedTuple):
             "column_tasks": (self.column_tasks, _TASK_FIELDS),
             "column_splits": (self.column_splits, _TASK_FIELDS),
         }
+
+    def length(self) -> int:
+        return sum([rows * width for rows, width in self.table_shapes().values()])
 
 
 def tables(index: Tensor, sizes: Sizes) -> dict[str, Tensor]:
@@ -106,13 +113,21 @@ def _entries(
     return entries, torch.bincount(keys // columns, minlength=H * height)
 
 
+def _task_table(
+    height: int, strip: Tensor, begin: Tensor, end: Tensor, slot: Tensor | None = None
+) -> Tensor:
+    slot = torch.full_like(strip, -1) if slot is None else slot
+    return torch.stack([strip // height, strip % height, begin, end, slot], 1)
+
+
+def _sdd_tasks(height: int, lengths: Tensor, block: int) -> Tensor:
+    entries = SDD_TASK_COLUMNS // block
+    return _task_table(height, *_cut(lengths, ceil_div(lengths, entries), entries))
+
+
 def _strips(places: Tensor, H: int, rows: int, columns: int, block: int) -> Strips:
     height = ceil_div(rows * block, STRIP)
     entries, lengths = _entries(places, H, height, columns, block)
-
-    def task_table(strip: Tensor, begin: Tensor, end: Tensor, slot: Tensor | None = None) -> Tensor:
-        slot = torch.full_like(strip, -1) if slot is None else slot
-        return torch.stack([strip // height, strip % height, begin, end, slot], 1)
 
     # No task is much longer than the average strip, whatever the longest is.
     average = ceil_div(len(entries), max(len(lengths), 1))
@@ -120,15 +135,14 @@ def _strips(places: Tensor, H: int, rows: int, columns: int, block: int) -> Stri
     parts = ceil_div(lengths, longest).clamp(min=1)
     strip, begin, end = _cut(lengths, parts, ceil_div(lengths, parts))
     is_part = parts[strip] > 1
-    tasks = task_table(strip, begin, end, is_part.cumsum(0) * is_part - 1)
+    tasks = _task_table(height, strip, begin, end, is_part.cumsum(0) * is_part - 1)
     longest_first = (tasks[:, 0] * (longest + 1) + begin - end).argsort(stable=True)
 
     (split_strips,) = (parts > 1).nonzero(as_tuple=True)
     slots = _starts(parts[split_strips])
-    splits = task_table(split_strips, slots[:-1], slots[1:])
+    splits = _task_table(height, split_strips, slots[:-1], slots[1:])
 
-    sdd_entries = SDD_TASK_COLUMNS // block
-    sdd_tasks = task_table(*_cut(lengths, ceil_div(lengths, sdd_entries), sdd_entries))
+    sdd_tasks = _sdd_tasks(height, lengths, block)
     return Strips(entries, tasks[longest_first], splits, int(slots[-1]), sdd_tasks)
 
 
@@ -142,3 +156,40 @@ def build(mask: Tensor, block: int) -> tuple[Tensor, Sizes]:
     counts = (len(places), *map(len, strip_tables), by_rows.slots, by_columns.slots)
     index = torch.cat([table.flatten().int() for table in (places, row_starts, *strip_tables)])
     return index, Sizes(FORMAT, block, H, rows, columns, *counts)
+
+
+def _least(a: int, b: int) -> int:
+    """It adds no guard. Dynamo traces `min` so, and may refuse `sym_min` of plain integers."""
+    return min(a, b) if torch.compiler.is_dynamo_compiling() else torch.sym_min(a, b)
+
+
+def padded_sizes(shape: Sequence[int], block: int, capacity: int) -> Sizes:
+    """Of any mask of this shape with up to `capacity` blocks."""
+    H, rows, columns = shape
+    row_strips, column_strips = (H * ceil_div(n * block, STRIP) for n in (rows, columns))
+    row_entries = _least(capacity, row_strips * columns)
+    column_entries = _least(capacity, column_strips * rows)
+    sdd_tasks = _least(row_entries, row_strips + row_entries * block // SDD_TASK_COLUMNS)
+    sides = row_entries, row_strips, 0, column_entries, column_strips, 0
+    return Sizes(PADDED_FORMAT, block, H, rows, columns, capacity, sdd_tasks, *sides, 0, 0)
+
+
+def build_padded(index: Tensor, mask: Tensor, sizes: Sizes) -> None:
+    """The reference for csrc/blocksparse/build_index.cu. The mask is within its capacity."""
+    (H, rows, columns), out = mask.shape, tables(index.zero_(), sizes)
+    places = mask.nonzero()
+    out["places"][: len(places)] = places
+    out["row_starts"][:, 0] = _starts(mask.sum(2).flatten())
+    out["sdd_tasks"][:, -1] = -1
+    sides = ("row", places, rows, columns), ("column", places[:, [0, 2, 1]], columns, rows)
+    for side, side_places, down, across in sides:
+        height = ceil_div(down * sizes.block, STRIP)
+        entries, lengths = _entries(side_places, H, height, across, sizes.block)
+        out[f"{side}_entries"][:, 1:] = -1
+        out[f"{side}_entries"][: len(entries)] = entries
+        out[f"{side}_tasks"][:] = _task_table(
+            height, *_cut(lengths, torch.ones_like(lengths), lengths)
+        )
+        if side == "row":
+            tasks = _sdd_tasks(height, lengths, sizes.block)
+            out["sdd_tasks"][: len(tasks)] = tasks

@@ -3,21 +3,42 @@
 functions.py has the functions that take a `BlockLayout`, and their docstrings.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..runtime.autograd import Formula
 from ..runtime.call import Call
 from ..runtime.op import op
 from . import reference
-from .inputs import SPARSE, check_index, check_operands, dense
+from .device_index import plan_build_index
+from .index import build_padded, padded_sizes
+from .inputs import (
+    SPARSE,
+    check_capacity,
+    check_index,
+    check_mask,
+    check_operands,
+    check_scale,
+    dense,
+)
 from .products import plan_dsd, plan_sdd
 from .softmax import plan_softmax, plan_softmax_backward
 
 _Gradients = tuple[Tensor | None, ...]
+
+
+@op(title="BlockLayout")
+def _blocksparse_index(call: Call, mask: Tensor, block: int, capacity: int) -> Tensor:
+    """The index of a layout that has room for `capacity` blocks."""
+    check_mask(call.check, mask, block, capacity)
+    call.check_values(check_capacity, mask, capacity)
+    sizes = padded_sizes(mask.shape, block, capacity)
+    index = call.empty((sizes.length(),), torch.int32)
+    call.run(build_padded, plan_build_index, index, mask, sizes)
+    return index
 
 
 def _save_operands(ctx: Any, arguments: tuple[Any, ...], output: Tensor) -> None:
@@ -129,8 +150,7 @@ def blocksparse_softmax(
     causal: bool = False,
 ) -> Tensor:
     layout = check_operands(call.check, index, sizes, values=(values, SPARSE))
-    if not -math.inf < scale < math.inf:
-        raise call.check.error("scale", "to be finite", scale)
+    check_scale(call.check, scale)
     call.check_values(check_index, layout)
     y = call.empty(values.shape, values.dtype)
     call.fill(reference.softmax, plan_softmax, y, values, layout, scale, causal)

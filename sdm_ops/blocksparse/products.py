@@ -10,6 +10,7 @@ from ..runtime.cuda_kernel import cuda_kernel
 from ..runtime.device import Card
 from ..runtime.sizes import ceil_div, round_up
 from ..runtime.spec import MAX_ALIGNMENT, TensorSpec
+from .device_index import plan_fill_unused, table_specs
 from .index import SDD_TASK_COLUMNS, STRIP
 from .inputs import MAX_SIZE, Layout
 
@@ -41,17 +42,6 @@ class _Schedule(NamedTuple):
     entries: TensorSpec
     splits: TensorSpec
     slots: int
-
-
-def table_specs(plan: PlanBuilder, layout: Layout[TensorSpec], *names: str) -> list[TensorSpec]:
-    """Some of the index's tables."""
-    flat = plan.contiguous(layout.flat)
-    found, start = {}, 0
-    for name, shape in layout.sizes.table_shapes().items():
-        if name in names:
-            found[name] = flat.as_strided(shape, (shape[1], 1), start)
-        start += shape[0] * shape[1]
-    return [found[name] for name in names]
 
 
 def _split_float32(terms: Tensor, x: Tensor) -> None:
@@ -185,6 +175,7 @@ def plan_sdd(
     rows, columns = sizes.rows * sizes.block, sizes.columns * sizes.block
     schedule = _Schedule(rows, columns, tasks, entries, splits, slots=0)
     _plan_matmul(plan, out, b.mT, a, layout, schedule, sdd=True)
+    plan_fill_unused(plan, out, layout)
 
 
 def plan_dsd(

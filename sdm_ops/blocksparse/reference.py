@@ -18,17 +18,27 @@ def _widened(x: Tensor) -> Tensor:
 
 def _places(layout: Layout[Tensor]) -> Tensor:
     """The heads, rows and columns of the stored blocks."""
-    return tables(*layout)["places"].T.long()
+    found = tables(*layout)
+    return found["places"][: int(found["row_starts"][-1])].T.long()
+
+
+def _in_use(out: Tensor, layout: Layout[Tensor], *others: Tensor) -> list[Tensor]:
+    """The blocks that are. It zeroes the rest of `out`."""
+    count = _places(layout).shape[1]
+    out[:, count:] = 0
+    return [x[:, :count] for x in (out, *others)]
 
 
 def _batches(layout: Layout[Tensor], size: int) -> Iterator[tuple[slice, Tensor]]:
     """Runs of stored blocks that each need `size` elements, and their places."""
     places, count = _places(layout), max(1, _ELEMENTS_AT_ONCE // max(size, 1))
-    for first in range(0, layout.sizes.blocks, count):
-        yield slice(first, first + count), places[:, first : first + count]
+    for first in range(0, places.shape[1], count):
+        run = slice(first, min(first + count, places.shape[1]))
+        yield run, places[:, run]
 
 
 def sdd(out: Tensor, a: Tensor, b: Tensor, layout: Layout[Tensor]) -> None:
+    (out,) = _in_use(out, layout)
     a, b = (_widened(x).unflatten(2, (-1, layout.sizes.block)) for x in (a, b.mT))
     for run, (head, row, column) in _batches(layout, a[:, 0, 0].numel()):
         out[:, run] = a[:, head, row] @ b[:, head, column].mT
@@ -64,7 +74,7 @@ def _along_rows(x: Tensor, layout: Layout[Tensor], reduce: str) -> Tensor:
 
 
 def softmax(y: Tensor, x: Tensor, layout: Layout[Tensor], scale: float, causal: bool) -> None:
-    hidden = _hidden(layout, causal)
+    hidden, (y, x) = _hidden(layout, causal), _in_use(y, layout, x)
     scores = (_widened(x) * scale).masked_fill(hidden, -torch.inf)
     weights = (scores - _along_rows(scores, layout, "amax").clamp(min=_LOWEST_SCORE)).exp()
     total = _along_rows(weights, layout, "sum")
@@ -74,6 +84,7 @@ def softmax(y: Tensor, x: Tensor, layout: Layout[Tensor], scale: float, causal: 
 def softmax_backward(
     dx: Tensor, y: Tensor, dy: Tensor, layout: Layout[Tensor], scale: float, causal: bool
 ) -> None:
+    dx, y, dy = _in_use(dx, layout, y, dy)
     hidden, y = _hidden(layout, causal), _widened(y)
     mean = _along_rows((y * dy).masked_fill(hidden, 0), layout, "sum")
     dx.copy_((scale * y * (dy - mean)).masked_fill(hidden, 0))

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from ..runtime.builder import PlanBuilder
 from ..runtime.cuda_kernel import cuda_kernel
 from ..runtime.spec import TensorSpec
+from .device_index import plan_fill_unused, table_specs
 from .inputs import Layout
-from .products import table_specs
 
 
 class SoftmaxProblem(NamedTuple):
@@ -38,6 +38,7 @@ def _plan_by_rows(
         scale=scale,
     )
     plan.launch(launch)
+    plan_fill_unused(plan, tensors.get("dx", y), layout)
 
 
 def plan_softmax(

@@ -1,0 +1,136 @@
+// What the producer warps of forward.cu and backward.cu share: they walk an item's entries in half
+// strips of 64 lines, which they load by TMA.
+//
+// Macros: BLOCK (64 or 128); K_BLOCKS (the head size, in 64s).
+#pragma once
+#include "blocksparse/attention/items.cuh"
+#include "common/pipeline.cuh"
+#include "common/ptx_tma.cuh"
+
+constexpr int HALF = 64;
+constexpr int HALVES_PER_BLOCK = BLOCK / HALF;
+constexpr int HALF_BYTES = K_BLOCKS * HALF * 128;
+
+using Entry = StripEntry<BLOCK>;
+
+// `own` and `streamed` count each side's lines.
+struct Lengths {
+  int own, streamed, size, causal;
+};
+
+// A tensor map has one batch dimension, along which z and the head take these steps.
+struct BatchSteps {
+  int z, head;
+
+  int batch(int at_z, int at_head) const { return at_z * z + at_head * head; }
+};
+
+// Loads 64 lines into those of `tiles` from `first_row` on.
+template <int HEIGHT>
+void load_half(SwizzledTile<HEIGHT>* tiles, int first_row, const TensorMap& map, int line,
+               int batch, Mbarrier& full, bool evict_first = false) {
+  UNROLL
+  for (int block = 0; block < K_BLOCKS; block++) {
+    tma_load(tiles[block].at(first_row, 0), map, {block * 64, line, batch}, full, evict_first);
+  }
+}
+
+// 64 streamed lines.
+struct alignas(8) Half {
+  static constexpr unsigned BAD = 4;
+  int line;
+  unsigned seen_by;  // a bit for each half of the strip, or BAD if the index is damaged
+};
+
+// The halves of a range of entries, 32 at a time, in a warp's registers.
+template <bool KEYS_ARE_OWN>
+struct Halves {
+  const Entry* entries;  // from the range's first
+  const Pass& sizes;
+  const Lengths& lengths;
+  int first_own_line;
+  int count;
+
+  Halves(const Entry* all, EntryRange range, const Pass& sizes, const Lengths& lengths, int strip)
+      : entries(all + range.begin),
+        sizes(sizes),
+        lengths(lengths),
+        first_own_line(strip * STRIP),
+        count((range.end - range.begin) * HALVES_PER_BLOCK) {}
+
+  Half at(int i) const {
+    if (i >= count) {
+      return {};
+    }
+    const Entry entry = entries[i / HALVES_PER_BLOCK];
+    if (!in_range(entry.column, sizes.streamed_blocks)) {
+      return {0, Half::BAD};
+    }
+    Half half = {entry.column * BLOCK + i % HALVES_PER_BLOCK * HALF, 0};
+    UNROLL
+    for (int own = 0; own < 2; own++) {
+      const int own_line = first_own_line + own * HALF;
+      const bool is_hidden = KEYS_ARE_OWN ? own_line > half.line : half.line > own_line;
+      const bool exists = own_line < lengths.own && half.line < lengths.streamed;
+      half.seen_by |=
+          (entry.blocks[own / HALVES_PER_BLOCK] >= 0 && exists && !(lengths.causal && is_hidden))
+          << own;
+    }
+    return half;
+  }
+
+  // How many are seen, and whether any is bad.
+  int count_seen(bool& is_bad) const {
+    int seen = 0;
+    for (int first = 0; first < count; first += 32) {
+      const Half half = at(first + lane_id());
+      seen += __popc(ballot(half.seen_by % Half::BAD));
+      is_bad |= ballot(half.seen_by == Half::BAD) != 0;
+    }
+    return seen;
+  }
+
+  // Calls visit(half) in the whole warp for those that are seen, from the last. Strips of keys then
+  // start together, whatever a causal mask hides from them, and share their queries in L2.
+  template <class Visit>
+  void for_each_seen(Visit visit) const {
+    for (int first = (count - 1) & ~31; first >= 0; first -= 32) {
+      const Half own = at(first + lane_id());
+      NO_UNROLL
+      for (unsigned left = ballot(own.seen_by % Half::BAD); left;) {
+        const int lane = 31 - __clz(left);
+        left ^= 1u << lane;
+        visit(Half{shfl(own.line, lane), shfl(own.seen_by, lane)});
+      }
+    }
+  }
+};
+
+// An item as its consumers get it. A `head` of -1 tells them that none is left.
+struct Work {
+  int z, head, strip, slot;
+  int halves;
+  int bad;
+};
+
+// Calls visit(item) in the whole warp for each that this block takes.
+template <class Visit>
+void for_each_item(ItemQueue* queue, const Item* items, Visit visit) {
+  const int count = queue->items;
+  for (int next = blockIdx.x; next < count; next = shfl(next, 0)) {
+    visit(Item(items[next]));
+    if (lane_id() == 0) {
+      next = atomicInc(&queue->next, 1u << 31);
+    }
+  }
+}
+
+template <class Pipe>
+void publish(Pipe& pipe, Work* stages, const Work& work) {
+  pipe.producer_acquire();
+  if (elect_one()) {
+    stages[pipe.stage] = work;
+    pipe.full().arrive();
+  }
+  pipe.advance();
+}
