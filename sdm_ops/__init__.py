@@ -6,11 +6,13 @@ The names in `__all__` are the public interface. The subpackages are internal.
 from .attention.ops import (
     append_kv,
     append_kv_joined,
+    append_kv_rotary,
     merge_attention,
     paged_attention,
     paged_attention_out,
 )
 from .blocksparse.functions import (
+    blocksparse_attention,
     blocksparse_dds,
     blocksparse_dsd,
     blocksparse_sdd,
@@ -18,8 +20,10 @@ from .blocksparse.functions import (
 )
 from .blocksparse.layout import BlockLayout
 from .blocksparse.matmul import BlockSparseMatmul
+from .gemm import fusion as _fusion
 from .gemm.layer import FP8Linear
-from .gemm.linear_ops import fp8_linear
+from .gemm.linear_ops import fp8_linear, fused_linear
+from .gemm.moe_ops import fp8_grouped_linear, fp8_moe
 from .gemm.ops import (
     fp8_gemm,
     fp8_gemm_grouped,
@@ -27,10 +31,13 @@ from .gemm.ops import (
     fp8_quantize,
     fp8_wgrad,
 )
+from .gemm.out_ops import fp8_gemm_grouped_out, fp8_gemm_masked_out, fp8_gemm_out
 from .memory.config import MemoryConfig
 from .memory.layer import SparseDeltaMemory
 from .memory.ops import memory_scan, memory_step, memory_write, product_key_topk
 from .runtime.op import ops_to_save
+
+_fusion.register()
 
 __version__ = "0.2.0"
 
@@ -42,16 +49,24 @@ __all__ = [
     "SparseDeltaMemory",
     "append_kv",
     "append_kv_joined",
+    "append_kv_rotary",
+    "blocksparse_attention",
     "blocksparse_dds",
     "blocksparse_dsd",
     "blocksparse_sdd",
     "blocksparse_softmax",
     "fp8_gemm",
     "fp8_gemm_grouped",
+    "fp8_gemm_grouped_out",
     "fp8_gemm_masked",
+    "fp8_gemm_masked_out",
+    "fp8_gemm_out",
+    "fp8_grouped_linear",
     "fp8_linear",
+    "fp8_moe",
     "fp8_quantize",
     "fp8_wgrad",
+    "fused_linear",
     "memory_scan",
     "memory_step",
     "memory_write",

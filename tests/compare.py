@@ -4,6 +4,7 @@ import torch
 
 # Of each element, and of the largest elements near it in size.
 TOLERANCE = {torch.bfloat16: 2**-6, torch.float16: 2**-8, torch.float32: 2e-5, torch.float64: 1e-11}
+TOLERANCE[torch.float8_e4m3fn] = 2**-4  # for sums of terms that are rounded to it
 
 
 def assert_close(got, expected, dtype=None, name="result", floor=0.0):

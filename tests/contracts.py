@@ -7,7 +7,7 @@ import torch
 
 from sdm_ops.tools.examples import EXAMPLES, Draw
 
-F16, F32 = torch.float16, torch.float32
+E4M3, F16, F32 = torch.float8_e4m3fn, torch.float16, torch.float32
 
 
 class Contract(NamedTuple):
@@ -166,6 +166,35 @@ def _linear(n, seed, op="fp8_linear"):
     return arguments | dict(x=arguments["x"].view(n, 3, 144).clone(), bias=_normal(seed, 48))
 
 
+def _into(make):
+    def arguments(n, seed):
+        given = {name: x for name, x in make(n, seed).items() if name != "out_dtype"}
+        return {"out": _normal(seed, *given["a"].shape[:-1], 48).bfloat16(), **given}
+
+    return arguments
+
+
+def _grouped_linear(n, seed):
+    arguments = _example("fp8_grouped_linear", seed, G=3, M=5 * n, N=48, K=32)
+    return arguments | dict(offsets=_offsets(n, seed)[1:].clone())
+
+
+def _moe(n, seed):
+    arguments = _example("fp8_moe", seed, T=n, E=3, k=2, K=48, width=128)
+    arguments["topk_ids"] -= seed % 2
+    return arguments
+
+
+def _fused(**options):
+    return lambda n, seed: _example("fused_linear", seed, M=n, N=48, K=144, **options)
+
+
+def _rotary(n, seed):
+    arguments = _example("append_kv_rotary", seed, tokens=n, Hq=3, Hkv=2, D=64, angles=16)
+    arguments["slots"][seed % 2 :: 5] = -1
+    return arguments
+
+
 def _sparse(op, sides, **extra):
     """The seed turns the layout's heads, which keeps its sizes."""
     mask = torch.tensor([[[1, 0, 1], [0, 0, 0]], [[1, 1, 0], [0, 1, 1]]]).bool()
@@ -230,7 +259,7 @@ _BAD_OPERANDS = (
 )
 _BAD_LAYOUTS = (
     ("index", lambda a: dict(index=a["index"][1:])),
-    ("sizes", lambda a: dict(sizes=[2, *a["sizes"][1:]])),
+    ("sizes", lambda a: dict(sizes=[3, *a["sizes"][1:]])),
 )
 _FIRST_ENTRY = 6 * 3 + 5 + 2 * 5  # after the places, the starts and sdd's tasks
 
@@ -329,6 +358,11 @@ CONTRACTS = {
         ),
         bad_values=(("slots", (2,), 49 * 16, slice(0)),),
     ),
+    "append rotary": Contract(
+        "append_kv_rotary",
+        _rotary,
+        bad_arguments=(("cos", lambda a: dict(cos=a["cos"][:, :4], sin=a["sin"][:, :4])),),
+    ),
     "merge": Contract(
         "merge_attention",
         lambda n, seed: _example(
@@ -397,6 +431,53 @@ CONTRACTS = {
         any_rank=("x",),
         more_kernels=12,
     ),
+    "gemm out": Contract(
+        "fp8_gemm_out",
+        _into(_gemm),
+        overwrites=True,
+        bad_arguments=(
+            ("out", lambda a: dict(out=a["out"].mT.contiguous().mT)),
+            ("max_sms", lambda a: dict(max_sms=-1)),
+        ),
+        more_kernels=6,
+    ),
+    "grouped out": Contract(
+        "fp8_gemm_grouped_out",
+        _into(_grouped),
+        overwrites=True,
+        bad_values=(("offsets", (1,), 1, ...),),
+        more_kernels=6,
+    ),
+    "masked out": Contract("fp8_gemm_masked_out", _into(_masked), overwrites=True, more_kernels=6),
+    "grouped linear": Contract(
+        "fp8_grouped_linear",
+        _grouped_linear,
+        bad_arguments=(("weight", lambda a: dict(weight=a["weight"][:, :40])),),
+        bad_values=(("offsets", (1,), 1, ...), ("offsets", (2,), 41, ...)),
+        more_kernels=12,
+    ),
+    "moe": Contract(
+        "fp8_moe",
+        _moe,
+        accuracy=E4M3,  # the hidden values are rounded to it, some of them the other way
+        bad_arguments=(
+            ("w13", lambda a: dict(w13=a["w13"][:, :128])),
+            ("topk_weights", lambda a: dict(topk_weights=a["topk_weights"][:, :1])),
+            ("w2_scale", lambda a: dict(w2_scale=a["w2_scale"][:2])),
+        ),
+        bad_values=(("topk_ids", (2, 1), 3, 2),),
+        more_kernels=6,
+    ),
+    "norm and linear": Contract(
+        "fused_linear",
+        _fused(fp8=False),
+        any_rank=("x",),
+        bad_arguments=(("up", lambda a: dict(up=a["x"])), ("eps", lambda a: dict(eps=-1.0))),
+        more_kernels=1,
+    ),
+    "swiglu and linear": Contract(
+        "fused_linear", _fused(swiglu=True), any_rank=("x",), more_kernels=6
+    ),
     "sdd": Contract(
         "blocksparse_sdd",
         _sparse("blocksparse_sdd", dict(M=32, N=48, K=24)),
@@ -418,6 +499,31 @@ CONTRACTS = {
         _sparse("blocksparse_dds", dict(M=24, N=48, K=32)),
         int32_only=("index",),
         more_kernels=3,
+    ),
+    "sparse attention": Contract(
+        "blocksparse_attention",
+        _sparse("blocksparse_attention", dict(Hq=2, Hkv=1, M=30, N=41, D=16), causal=False),
+        int32_only=("index",),
+        bad_arguments=(
+            *_BAD_LAYOUTS,
+            ("q", lambda a: dict(q=a["q"][:, :, :16])),
+            ("k", lambda a: dict(k=a["k"][:, :, :32], v=a["v"][:, :, :32])),
+            ("q", lambda a: {name: a[name][..., :12] for name in "qkv"}),
+            ("the layout", lambda a: dict(q=a["q"].repeat(1, 2, 1, 1))),
+            ("scale", lambda a: dict(scale=float("nan"))),
+        ),
+        bad_values=(("index", (_FIRST_ENTRY,), 3, (slice(None), 0)),),
+    ),
+    "index": Contract(
+        "_blocksparse_index",
+        lambda n, seed: (
+            _example("_blocksparse_index", seed, H=n, rows=3, columns=9, percent=50)
+            | dict(capacity=40000)
+        ),
+        bad_arguments=(
+            ("block", lambda a: dict(block=8)),
+            ("capacity", lambda a: dict(capacity=-1)),
+        ),
     ),
     "softmax": Contract(
         "blocksparse_softmax",

@@ -291,6 +291,8 @@ def test_vmap_is_right_or_refused(contract, device):
         n: t.detach() if torch.is_tensor(t) else t for n, t in make(contract, device).items()
     }
     floats = [n for n, t in tensors_of(arguments).items() if t.is_floating_point()]
+    if not floats:
+        pytest.skip("it takes no floats")
     name = min(floats, key=lambda n: n in contract.mutated)
     function = first_effect(contract, arguments, name)
     xs = torch.stack([arguments[name], make(contract, device, seed=2)[name].detach()])
@@ -540,6 +542,8 @@ def test_new_threads_on_their_own_streams_and_devices(contract):
 @pytest.mark.gpu
 def test_float64_has_no_kernel(contract):
     arguments = make(contract, "cuda")
+    if not any(t.is_floating_point() for t in tensors_of(arguments).values()):
+        pytest.skip("it takes no floats")
     arguments |= {n: t.double() for n, t in tensors_of(arguments).items() if t.is_floating_point()}
     with pytest.raises(TypeError, match=r"on cuda to be .*, got torch\.float64"):
         contract.overload(**arguments)

@@ -15,11 +15,20 @@ from .test_cli import main, refusal
 # The matrix instruction that Triton's products and the FP8 products should take.
 INSTRUCTIONS = {"sm_90": "wgmma", "sm_100": "tcgen05", "sm_103": "tcgen05"}
 
+ONLY_ON_HOPPER = {
+    "fp8_gemm", "paged_prefill", "blocksparse_attention", "blocksparse_attention_backward",
+}  # fmt: skip
+
 # Hopper has paths of its own, and no card has less shared memory than sm_89. Those that build few
 # forms differ little from the architecture before them.
 BREADTH = {"sm_89": [], "sm_90": []} | dict.fromkeys(
     ("sm_86", "sm_103", "sm_121"), ("--quick", "--few")
 )
+
+
+def kernels_in(folder):
+    sources = "".join(text for path, text in SOURCES.items() if path.startswith(folder))
+    return set(re.findall(r"\nKERNEL\(.*\)\n(\w+)", sources))
 
 
 @pytest.mark.parametrize("arch", KNOWN_CARDS)
@@ -28,10 +37,9 @@ def test_every_kernel_builds_and_fits(arch):
     flags = [] if thorough else BREADTH.get(arch, ["--quick"])
     records = python("-m", "tests.compile_all", arch, *flags)
     kernels = [json.loads(line) for line in records.splitlines()]
-    sources = "".join(SOURCES.values())
-    absent = {"empty"} if arch == "sm_90" else {"empty", "fp8_gemm", "paged_prefill"}
-    absent |= set() if KNOWN_CARDS[arch].has_fp8 else {"quantize", "quantize_with_transpose"}
-    names = set(re.findall(r"\nKERNEL\(.*\)\n(\w+)", sources))
+    absent = {"empty"} | (set() if arch == "sm_90" else ONLY_ON_HOPPER)
+    absent |= set() if KNOWN_CARDS[arch].has_fp8 else kernels_in("gemm/")
+    names = kernels_in("")
     assert {k["name"] for k in kernels if k["language"] == "CUDA"} == names - absent
     limit = KNOWN_CARDS[arch].shared_bytes
     assert [k for k in kernels if k["shared_bytes"] > limit or k["warnings"]] == []
@@ -71,7 +79,7 @@ def test_it_shows_how_the_probabilities_reach_the_second_product(inspect):
 
 def test_it_prints_a_plan_without_compiling(inspect):
     shown = inspect("fp8_linear", "--plan", "--M", 64)
-    assert re.search(r"quantize<<<\d+, 256>>>\(x=%0:bfloat16\[1, 64, 4096\].* fp8_gemm<<<", shown)
+    assert re.search(r"quantize_both<<<\d+, 256>>>\(x=%0:bfloat16\[64, 4096\].* fp8_gemm<<<", shown)
     assert "_fp8_linear_backward" in shown and "registers" not in shown
 
 

@@ -34,6 +34,15 @@ def test_a_stored_layout_multiplies(device):
     assert_close(got, (a * kept).double() @ b.double())
 
 
+def test_a_stored_layout_with_a_capacity_multiplies(device):
+    stored = torch.load(RELEASED / "layout_0.2.0.pt", weights_only=True)
+    layout, kept = stored["layout"].to(device), stored["mask"].kron(torch.ones(1, 16, 16))
+    a, b = torch.randn(1, 2, 48, 144), torch.randn(1, 2, 144, 8)
+    got = sdm_ops.blocksparse_dsd(layout.pack(a.to(device)), b.to(device), layout)
+    assert layout.sizes[0] == 2
+    assert_close(got, (a * kept).double() @ b.double())
+
+
 def test_a_stored_fp8_layer_loads():
     stored, blank = STORED["fp8_linear"], sdm_ops.fp8_quantize(torch.zeros(16, 144), 128)
     layer = sdm_ops.FP8Linear.from_quantized(*blank, torch.zeros(16))

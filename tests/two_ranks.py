@@ -29,12 +29,14 @@ from torch.nn.parallel import DistributedDataParallel
 import sdm_ops
 from sdm_ops import FP8Linear, MemoryConfig, SparseDeltaMemory
 from sdm_ops.distributed import MemoryParallel
+from sdm_ops.tools.examples import EXAMPLES, Draw
 
 from .attention.oracle import make_batch
-from .compare import assert_close
+from .compare import assert_close, assert_same_bits
 from .conftest import kernels_for
 from .contracts import CONTRACTS
 from .gemm.oracle import make_operand
+from .integrations.test_experts import experts_of, layer_inputs, pair
 
 CHECKS = {}
 CONFIG = MemoryConfig(12, 3, 25, 4, 3, output_gate=True, normalize_readings=True)
@@ -298,6 +300,14 @@ def operands(a, b, block_rows=128):
 
 
 @check
+def split_rotary_embedding(directory):
+    arguments = EXAMPLES["append_kv_rotary"].make(
+        Draw("cpu"), tokens=5, Hq=4, Hkv=2, D=16, angles=8
+    )
+    assert_splits("append_kv_rotary", arguments, dict(k_cache=2, v_cache=2, q=1, k=1, v=1))
+
+
+@check
 def split_products(directory):
     dims, counts = dict(b=-2, b_scale=-2), torch.tensor([5, 5])
     dense, grouped = operands((5, 144), (256, 144)), operands((5, 144), (2, 256, 144))
@@ -305,6 +315,10 @@ def split_products(directory):
     assert_splits("fp8_gemm_grouped", grouped | dict(offsets=torch.tensor([2, 5])), dims)
     masked = operands((2, 5, 144), (2, 256, 144)) | dict(counts=counts)
     assert_splits("fp8_gemm_masked", masked, dims)
+    assert_splits("fp8_gemm_out", dense | dict(out=torch.ones(5, 256)), dict(dims, out=1))
+    assert_splits(
+        "fp8_gemm_masked_out", masked | dict(out=torch.ones(2, 5, 256)), dict(dims, out=2)
+    )
     outer = operands((5, 144), (256, 144), block_rows=1) | dict(out=torch.ones(5, 256))
     assert_splits("fp8_wgrad", outer, dict(dims, out=1))
 
@@ -332,6 +346,17 @@ def tensor_parallel_fp8_layers(directory):
     pieces = (distribute_tensor(t, mesh(), [Shard(0)], src_data_rank=None) for t in weight)
     y = FP8Linear.from_quantized(*pieces)(distribute_tensor(x.detach(), mesh(), [Replicate()]))
     assert_close(whole(y), FP8Linear.from_quantized(*weight)(x))
+
+
+@check
+@torch.no_grad()
+def sharded_experts_serve_their_current_weights(directory):
+    experts, given = experts_of(pair("qwen3_moe", "cpu")[1]), layer_inputs("cpu")
+    expected = experts(*given)
+    fully_shard(experts, mesh=mesh(), reshard_after_forward=True)
+    for factor in (1, 2, 4, 8):
+        assert_same_bits(experts(*given), factor * expected)
+        experts.down_proj.mul_(2)
 
 
 @check

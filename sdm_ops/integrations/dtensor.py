@@ -114,11 +114,20 @@ def _frozen_linear(x: _Arguments) -> list[_Split]:
     ]
 
 
+def _linear_forward(x: _Arguments) -> list[_Split]:
+    """The input's transpose and its scales are split where the input features are."""
+    return [
+        _Split(split.inputs, [*split.outputs, kept, kept], split.unit)
+        for split, kept in zip(_linear(x), (None, 0), strict=True)
+    ]
+
+
 def _linear_backward(x: _Arguments) -> list[_Split]:
-    dx = (Partial(), x["x"].ndim - 1) if x["with_dx"] else (None, None)
+    dx = (Partial(), x["dy"].ndim - 1) if x["with_dx"] else (None, None)
+    features = {"x": 0, "x_scale": 0} if x.get("x_scale") else {"x": -1}
     return [
         _Split({"weight": 0, "dy": -1}, [dx[0], 0], BLOCK),
-        _Split({"weight": 1, "x": -1}, [dx[1], 1], BLOCK),
+        _Split({"weight": 1, **features}, [dx[1], 1], BLOCK),
     ]
 
 
@@ -134,10 +143,13 @@ _SPLITS: dict[str, Callable[[_Arguments], list[_Split]]] = {
     "paged_attention_out": _attention,
     "append_kv": lambda x: [_Split(_caches(x) | {"k": 1, "v": 1}, [])],
     "append_kv_joined": lambda x: [_Split(_caches(x) | {"k": 1, "v": 1}, [])],
+    "append_kv_rotary": lambda x: [_Split(_caches(x) | {"q": 1, "k": 1, "v": 1}, [1])],
     "merge_attention": lambda x: [_Split({"outs": 2, "lses": 2}, [1, 1])],
     "fp8_quantize": _quantize,
     **dict.fromkeys(("fp8_gemm", "fp8_gemm_grouped", "fp8_gemm_masked", "fp8_wgrad"), _product),
+    **dict.fromkeys(("fp8_gemm_out", "fp8_gemm_grouped_out", "fp8_gemm_masked_out"), _product),
     "fp8_linear": _linear,
+    "_fp8_linear_forward": _linear_forward,
     "_quantize_fp8_gemm": _frozen_linear,
     "_fp8_linear_backward": _linear_backward,
     "_fp8_linear_bias_gradient": lambda x: [_Split({"dy": -1}, [0])],

@@ -310,6 +310,14 @@ def append_kv(
 
 
 @_example()
+def append_kv_rotary(
+    draw: Draw, tokens: int = 64, Hq: int = 32, Hkv: int = 8, D: int = 128, angles: int = 64
+) -> Arguments:
+    turns = {name: draw.uniform(F32, tokens, angles) for name in ("cos", "sin")}
+    return append_kv(draw, tokens, Hkv, D) | {"q": draw.normal(BF16, tokens, Hq, D), **turns}
+
+
+@_example()
 def append_kv_joined(draw: Draw, **options: Any) -> Arguments:
     arguments = append_kv(draw, **options)
     pages, page_size, Hkv, D = (cache := arguments.pop("k_cache")).shape
@@ -402,6 +410,63 @@ def _quantize_fp8_gemm(draw: Draw, M: int = 3, N: int = 4096, K: int = 4096) -> 
     return {"x": draw.normal(BF16, M, K), "weight": weight, "weight_scale_inv": scale, "bias": None}
 
 
+@_example(dict(M=3))
+def fp8_gemm_out(draw: Draw, M: int = 4096, N: int = 4096, K: int = 7168) -> Arguments:
+    operands = _operand(draw, "a", 1, M, K) | _operand(draw, "b", 128, N, K)
+    return {"out": draw.normal(BF16, M, N), **operands}
+
+
+@_example()
+def fp8_gemm_grouped_out(
+    draw: Draw, G: int = 8, M: int = 32768, N: int = 4096, K: int = 7168
+) -> Arguments:
+    return {"out": draw.normal(BF16, M, N), **fp8_gemm_grouped(draw, G, M, N, K)}
+
+
+@_example()
+def fp8_gemm_masked_out(
+    draw: Draw, G: int = 32, M: int = 1024, N: int = 4096, K: int = 7168, expected_rows: int = 32
+) -> Arguments:
+    return {"out": draw.normal(BF16, G, M, N), **fp8_gemm_masked(draw, G, M, N, K, expected_rows)}
+
+
+@_example({}, dict(M=16, fp8=False), dict(swiglu=True))
+def fused_linear(
+    draw: Draw, M: int = 1, N: int = 4096, K: int = 4096, fp8: bool = True, swiglu: bool = False
+) -> Arguments:
+    """With RMSNorm, unless with SwiGLU."""
+    arguments = {"x": draw.normal(BF16, M, K), "weight": draw.normal(BF16, N, K, std=K**-0.5)}
+    if fp8:
+        arguments |= _quantize_fp8_gemm(draw, M, N, K)
+    before = {"up": draw.normal(BF16, M, K)} if swiglu else {"norm_weight": draw.normal(BF16, K)}
+    return arguments | before | {"residual": draw.normal(BF16, M, N)}
+
+
+@_example(differentiable=["x", "weight"])
+def fp8_grouped_linear(
+    draw: Draw, G: int = 8, M: int = 32768, N: int = 4096, K: int = 7168, dtype: torch.dtype = BF16
+) -> Arguments:
+    return {
+        "x": draw.normal(dtype, M, K),
+        "weight": draw.normal(dtype, G, N, K),
+        "offsets": draw.steps(G, M // G, M // G),
+    }
+
+
+@_example(dict(T=1), {})
+def fp8_moe(
+    draw: Draw, T: int = 8192, E: int = 64, k: int = 8, K: int = 2048, width: int = 768,
+    dtype: torch.dtype = BF16,
+) -> Arguments:  # fmt: skip
+    return {
+        "x": draw.normal(dtype, T, K, std=K**-0.5),
+        "topk_ids": draw.distinct(E, T, k),
+        "topk_weights": draw.uniform(F32, T, k),
+        **_operand(draw, "w13", 128, E, 2 * width, K),
+        **_operand(draw, "w2", 128, E, K, width),
+    }
+
+
 # Block-sparse. A `mask` takes the place of a random one with `percent` of its blocks stored.
 
 _FLOAT32_BLOCKS = dict(block=128, dtype=F32)  # which take the most registers
@@ -409,7 +474,13 @@ _ONE_FULL_ROW = torch.eye(128, dtype=torch.bool)[None].index_fill(1, torch.tenso
 
 
 def _layout(
-    draw: Draw, rows: int, columns: int, block: int, percent: int, mask: Any
+    draw: Draw,
+    rows: int,
+    columns: int,
+    block: int,
+    percent: int,
+    mask: Any,
+    capacity: int | None = None,
 ) -> BlockLayout:
     if mask is None:
         shape = ceil_div(rows, block), ceil_div(columns, block)
@@ -417,7 +488,9 @@ def _layout(
             expected = f"up to {MAX_MASK:,} whole blocks of {block}"
             raise ValueError(f"expected a sparse matrix of {expected}, got {rows} x {columns}")
         mask = torch.rand(1, *shape, generator=draw.generator) < percent / 100
-    return BlockLayout(mask, block).to(draw.device)
+    if capacity is None:
+        return BlockLayout(mask, block).to(draw.device)
+    return BlockLayout(mask.to(draw.device), block, capacity)
 
 
 def _sparse_call(
@@ -463,9 +536,36 @@ def blocksparse_dds(
     return _sparse_call(draw, layout, Z, dtype, a=(M, K), values=None)
 
 
-@_example(differentiable=["values"])
+@_example({}, dict(capacity=500), differentiable=["values"])
 def blocksparse_softmax(
     draw: Draw, M: int = 4096, N: int = 4096, block: int = 64, percent: int = 10,
-    dtype: torch.dtype = BF16, *, Z: int = 1, mask: Tensor | None = None,
+    capacity: int | None = None, dtype: torch.dtype = BF16,
+    *, Z: int = 1, mask: Tensor | None = None,
 ) -> Arguments:  # fmt: skip
-    return _sparse_call(draw, _layout(draw, M, N, block, percent, mask), Z, dtype, values=None)
+    layout = _layout(draw, M, N, block, percent, mask, capacity)
+    return _sparse_call(draw, layout, Z, dtype, values=None)
+
+
+@_example(
+    {},
+    dict(Z=1, Hq=2, Hkv=1, block=16),
+    differentiable=["q", "k", "v"],
+    other_sizes=[dict(block=128, D=64, dtype=F16), dict(D=256), dict(D=256, block=128, dtype=F32)],
+)
+def blocksparse_attention(
+    draw: Draw, Z: int = 2, Hq: int = 16, Hkv: int = 16, M: int = 4096, N: int = 4096, D: int = 128,
+    block: int = 64, percent: int = 10, causal: bool = True, dtype: torch.dtype = BF16,
+    *, mask: Tensor | None = None,
+) -> Arguments:  # fmt: skip
+    layout = _layout(draw, M, N, block, percent, mask)
+    keys = {name: draw.normal(dtype, Z, Hkv, N, D) for name in "kv"}
+    options = {"index": layout.index, "sizes": layout.sizes, "causal": causal}
+    return {"q": draw.normal(dtype, Z, Hq, M, D), **keys, **options}
+
+
+@_example(other_sizes=[dict(block=16)])
+def _blocksparse_index(
+    draw: Draw, H: int = 16, rows: int = 256, columns: int = 256, block: int = 64, percent: int = 10
+) -> Arguments:
+    mask = draw.uniform(F32, H, rows, columns) < percent / 200
+    return {"mask": mask, "block": block, "capacity": H * rows * columns * percent // 100}

@@ -107,3 +107,33 @@ def test_a_slot_past_the_cache_writes_nothing(kernels):
     slots = torch.tensor([8, 2**31 - 1], device=kernels.device, dtype=torch.int32)
     sdm_ops.append_kv(caches[0][:2], caches[1][:2], rows, rows, slots)
     assert_same_bits(caches[0]._base, before)
+
+
+@given(
+    st.integers(1, 9),
+    st.sampled_from([(16, 8), (64, 32), (72, 16)]),
+    st.sampled_from([torch.bfloat16, torch.float16]),
+    st.booleans(),
+    st.sampled_from(LAYOUTS),
+)
+def test_any_append_with_rotary_embedding(backend, tokens, sizes, dtype, fp8, layout):
+    (D, half), slots = sizes, torch.randperm(13)[:tokens] - 1
+    q, k, v = (torch.randn(tokens, heads, D).to(dtype) for heads in (3, 2, 2))
+    angles, scale = torch.randn(tokens, half), torch.tensor([0.5, 2.0])
+    caches = torch.zeros(2, 3, 4, 2, D).to(backend.device, torch.float8_e4m3fn if fp8 else dtype)
+    given = (
+        relayout(t.to(backend.device), layout)
+        for t in (q, k, v, slots, angles.cos(), angles.sin(), scale)
+    )
+    rotated = sdm_ops.append_kv_rotary(*caches, *given)
+
+    def turn(x):
+        pairs = (
+            torch.complex(*x.double()[..., : 2 * half].chunk(2, -1)) * (1j * angles[:, None]).exp()
+        )
+        return torch.cat([pairs.real, pairs.imag, x[..., 2 * half :]], -1)
+
+    expected, live = torch.zeros(2, 12, 2, D, dtype=torch.float64), slots >= 0
+    expected[:, slots[live]] = torch.stack([turn(k) / scale[:, None], v.double()])[:, live]
+    assert_close(rotated, turn(q))
+    assert_close(caches.float().flatten(1, 2), expected, caches.dtype)

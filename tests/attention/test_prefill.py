@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sdm_ops
-from sdm_ops.attention import portable, schedule, tiles
+from sdm_ops.attention import portable, schedule
+from sdm_ops.common import accumulation
 from sdm_ops.runtime.compile import run_nvrtc
 from sdm_ops.runtime.launch import materialise
 from sdm_ops.runtime.sources import expand_includes
@@ -193,7 +194,7 @@ def test_out_fills_the_callers_buffers_alone(gpu_path, layout):
     ids=["prefill", "decode", "latent"],
 )
 def test_long_sums_are_taken_a_stretch_at_a_time(gpu_path, monkeypatch, shape):
-    monkeypatch.setattr(tiles, "MAX_STRETCH_BITS", 7)
+    monkeypatch.setattr(accumulation, "MAX_STRETCH_BITS", 7)
     monkeypatch.setattr(schedule, "_MIN_SPLIT_KEYS", 10**6)
     arguments, requests = make_batch([500, 130] + [257, 1] * 2, **shape, device=gpu_path.device)
     sinks = torch.linspace(-3, 6, arguments["q"].shape[1], device=gpu_path.device)

@@ -215,6 +215,8 @@ def test_wrong_forms_are_refused():
         "a BlockLayout, got Tensor": lambda: sdm_ops.blocksparse_sdd(dense, dense, mask),
         "torch.bool, got torch.int64": lambda: BlockLayout(mask.long(), 16),
         "16, 32, 64 or 128, got 8": lambda: BlockLayout(mask, 8),
+        "capacity to be an integer, got Tensor": lambda: BlockLayout(mask, 16, mask.sum()),
+        "capacity to be an integer, got float": lambda: BlockLayout(mask, 16, 0.5 * mask.numel()),
         "longer side of mask": lambda: BlockLayout(mask[:, :1, :1].expand(1, 2**23, 2**23), 16),
         "to be 0 or 1, got 2": lambda: BlockSparseMatmul(mask * 2, 16, "sdd", "cpu"),
         "mode to be": lambda: BlockSparseMatmul(mask, 16, "ssd", "cpu"),

@@ -13,6 +13,7 @@ import sdm_ops
 from sdm_ops.gemm import tiles
 from sdm_ops.gemm.inputs import Mode
 from sdm_ops.runtime.device import KNOWN_CARDS
+from sdm_ops.runtime.op import OPS
 
 from ..compare import LAYOUTS, assert_same_bits, relayout
 from ..conftest import kernels_for
@@ -237,3 +238,26 @@ def test_rows_past_two_to_the_31_elements(gpu_path):
     out = sdm_ops.fp8_gemm(*sdm_ops.fp8_quantize(big), *b)
     assert_same_bits(out[-5:], out[:5])
     assert out[:5].all() and not out[5:-5].any()
+
+
+def test_a_product_writes_only_its_part_of_the_callers_buffer(path):
+    a, b = make_operand(2, 20, 144), make_operand(2, 48, 144, block_rows=128, seed=1)
+    a, b = ([t.to(path.device) for t in operand] for operand in (a, b))
+    buffer = torch.full((2, 20, 64), 7.0, device=path.device)
+    counts = torch.tensor([3, 20], device=path.device)
+    sdm_ops.fp8_gemm_masked_out(buffer[..., 8:56], *a, *b, counts)
+    for group, count in enumerate(counts.tolist()):
+        live = buffer[group, :count, 8:56]
+        assert_product(live, dequantize(*a)[group, :count], dequantize(*b, 128)[group])
+        live.fill_(7)
+    assert (buffer == 7).all()
+
+
+@pytest.mark.parametrize("max_sms", [1, 3])
+def test_a_cap_on_the_sms_bounds_the_blocks(gpu_path, max_sms):
+    a, b = make_operand(40, 272), make_operand(400, 272, block_rows=128, seed=1)
+    given = [t.to(gpu_path.device) for t in (*a, *b)]
+    assert_product(sdm_ops.fp8_gemm(*given, max_sms=max_sms), dequantize(*a), dequantize(*b, 128))
+    plan = OPS["fp8_gemm"].make_plan(gpu_path.executor.card, [*given, None, torch.half, max_sms])
+    (launch,) = plan.launches()
+    assert launch.blocks <= max_sms and not launch.kernel.pdl
