@@ -35,7 +35,7 @@ def serve(model, lengths=LENGTHS, **options):
     def follow_the_text(logits):
         for request, row in zip(server.sampled, logits.clone(), strict=True):
             seen[id(request)].append(row)
-        return torch.tensor([text[sum(r.tokens)] for r in server.sampled])
+        return torch.tensor([text[sum(r.tokens)] for r in server.sampled], device=logits.device)
 
     assert len(list(server.serve(requests, follow_the_text))) == len(requests)
     assert [len(r.tokens) for r in requests] == [length for _, length in lengths]
@@ -85,7 +85,7 @@ def test_one_traced_step_serves_each_kind_of_layer(plain, monkeypatch):
         return graph
 
     monkeypatch.setattr(
-        torch, "compile", lambda f, **named: compile_with(f, backend=backend, **named)
+        torch, "compile", lambda f, options, **named: compile_with(f, backend=backend, **named)
     )
     torch.compiler.reset()
     model = frozen("cpu", torch.float32, fp8=True)
@@ -94,7 +94,8 @@ def test_one_traced_step_serves_each_kind_of_layer(plain, monkeypatch):
         serve(model, lengths, compiled=True), serve(model, lengths), strict=True
     ):
         torch.testing.assert_close(got, expected)
-    assert len(graphs) <= 6 and "fp8_gemm" in graphs[0].code
+    of_layers = [graph for graph in graphs if "fused_linear" in graph.code]
+    assert 2 <= len(of_layers) <= 6 and len(graphs) <= 9
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .architecture import Architecture
-from .layers import Decoder
+from .layers import Decoder, Rotation
 from .training import TrainingMixer
 
 
@@ -24,7 +24,8 @@ class LanguageModel(nn.Module):
         x = self.model.embed_tokens(tokens)
         positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
         mixer = TrainingMixer.of_rows(x, self.architecture.sliding_window)
-        return self.lm_head(self.model(x, positions, [mixer] * len(self.model.layers))).float()
+        rotation = Rotation.at(positions, self.architecture)
+        return self.lm_head(self.model(x, rotation, [mixer] * len(self.model.layers))).float()
 
     def freeze(self, dtype: torch.dtype) -> Self:
         """Ends training: FP8 layers keep only FP8 weights, and the rest become `dtype`."""

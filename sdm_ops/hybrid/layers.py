@@ -4,19 +4,19 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..gemm.layer import FP8Linear, quantize_weight
 from ..memory.layer import SparseDeltaMemory
 from .architecture import Architecture
+from .linear import apply_linear
 
 
 class Mixer(Protocol):
     """Knows which sequence each token belongs to, and holds whatever a layer keeps of the past."""
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, /) -> Tensor:
-        """Causal attention, in the model's window, on `[B, T, heads, head_dim]`."""
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, rotation: "Rotation", /) -> Tensor:
+        """RoPE, and causal attention in the model's window, on `[B, T, heads, head_dim]`."""
 
     def remember(self, memory: SparseDeltaMemory, x: Tensor, /) -> Tensor:
         """The whole memory layer, on `[B, T, hidden_size]`."""
@@ -55,11 +55,11 @@ class Attention(nn.Module):
         self.qkv_proj = nn.Linear(hidden, (self.heads + 2 * self.kv_heads) * self.head_dim, bias)
         self.o_proj = nn.Linear(self.heads * self.head_dim, hidden, bias)
 
-    def forward(self, x: Tensor, rotation: Rotation, mixer: Mixer) -> Tensor:
-        by_head = self.qkv_proj(x).unflatten(-1, (-1, self.head_dim))
-        qk, v = by_head.split([self.heads + self.kv_heads, self.kv_heads], -2)
-        q, k = rotation.apply(qk).split([self.heads, self.kv_heads], -2)
-        return self.o_proj(mixer.attend(q, k, v).flatten(-2))
+    def forward(self, x: Tensor, norm: nn.RMSNorm, rotation: Rotation, mixer: Mixer) -> Tensor:
+        """`x + attention(norm(x))`"""
+        by_head = apply_linear(self.qkv_proj, x, norm=norm).unflatten(-1, (-1, self.head_dim))
+        q, k, v = by_head.split([self.heads, self.kv_heads, self.kv_heads], -2)
+        return apply_linear(self.o_proj, mixer.attend(q, k, v, rotation).flatten(-2), residual=x)
 
 
 class SwiGLU(nn.Module):
@@ -70,9 +70,10 @@ class SwiGLU(nn.Module):
         self.gate_up_proj = linear(hidden, 2 * width, architecture.mlp_bias)
         self.down_proj = linear(width, hidden, architecture.mlp_bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up_proj(x).chunk(2, -1)
-        return self.down_proj(F.silu(gate) * up)
+    def forward(self, x: Tensor, norm: nn.RMSNorm) -> Tensor:
+        """`x + feed_forward(norm(x))`"""
+        gate, up = apply_linear(self.gate_up_proj, x, norm=norm).chunk(2, -1)
+        return apply_linear(self.down_proj, gate, up=up, residual=x)
 
     def freeze(self) -> None:
         """FP8 layers then keep only their quantised weights."""
@@ -100,8 +101,8 @@ class HybridLayer(nn.Module):
         if self.memory is not None:
             x = x + mixer.remember(self.memory, self.input_layernorm(x))
         elif self.self_attn is not None:
-            x = x + self.self_attn(self.input_layernorm(x), rotation, mixer)
-        return x + self.mlp(self.post_attention_layernorm(x))
+            x = self.self_attn(x, self.input_layernorm, rotation, mixer)
+        return self.mlp(x, self.post_attention_layernorm)
 
 
 class Decoder(nn.Module):
@@ -118,12 +119,11 @@ class Decoder(nn.Module):
     def forward(
         self,
         x: Tensor,
-        positions: Tensor,
+        rotation: Rotation,
         mixers: Iterable[Mixer],
         run_layer: Callable[..., Tensor] = HybridLayer.__call__,
     ) -> Tensor:
         """From embeddings `[B, T, hidden_size]`, with one mixer for each layer."""
-        rotation = Rotation.at(positions, self.architecture)
         for layer, mixer in zip(self.layers, mixers, strict=True):
             x = run_layer(layer, x, rotation, mixer)
         return self.norm(x)

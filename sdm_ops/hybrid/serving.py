@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..attention.ops import append_kv, paged_attention
+from ..attention.ops import append_kv, append_kv_rotary, paged_attention
 from ..memory.layer import SparseDeltaMemory
 from ..memory.ops import memory_step
 from .architecture import Architecture
-from .layers import HybridLayer
+from .layers import HybridLayer, Rotation
 
 State = tuple[Tensor, ...]  # of one layer, for all requests: a pool, or the caches of K and V
 
@@ -21,7 +21,7 @@ class Batch(NamedTuple):
     rows: Tensor  # [N], in the pools; -1 for padding
     page_table: Tensor  # [N, pages]
     seq_lens: Tensor  # [N], the new tokens included
-    cu_seqlens: Tensor  # [N + 1]
+    cu_seqlens: Tensor | None  # [N + 1], unless each request has one token
     max_seqlen: int  # the most new tokens of a request
     slots: Tensor  # [T], in the caches; -1 for padding
     window: int | None
@@ -31,12 +31,20 @@ class ServingMixer(NamedTuple):
     batch: Batch
     state: State
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _append(self, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation) -> Tensor:
+        """Returns the rotated queries, in the dtype of the caches."""
+        (k_cache, v_cache), slots = self.state, self.batch.slots
+        cos, sin = (x[0, :, 0] for x in rotation)
+        if q.dtype == k_cache.dtype and cos.shape[1] % 8 == 0:
+            return append_kv_rotary(k_cache, v_cache, q[0], k[0], v[0], slots, cos, sin)
+        q, k, v = (x[0].to(k_cache.dtype) for x in (rotation.apply(q), rotation.apply(k), v))
+        append_kv(k_cache, v_cache, k, v, slots)
+        return q
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation) -> Tensor:
         batch, (k_cache, v_cache) = self.batch, self.state
-        dtype = k_cache.dtype
-        append_kv(k_cache, v_cache, k[0].to(dtype), v[0].to(dtype), batch.slots)
         out, _ = paged_attention(
-            q[0].to(dtype), k_cache, v_cache, batch.page_table, batch.seq_lens,
+            self._append(q, k, v, rotation), k_cache, v_cache, batch.page_table, batch.seq_lens,
             cu_seqlens_q=batch.cu_seqlens, max_seqlen_q=batch.max_seqlen,
             window_left=(batch.window or 0) - 1,
         )  # fmt: skip
@@ -44,9 +52,9 @@ class ServingMixer(NamedTuple):
 
     def remember(self, memory: SparseDeltaMemory, x: Tensor) -> Tensor:
         batch, (pool,) = self.batch, self.state
-        tokens, gate = memory.project_in(x)
+        tokens, gate = memory.project_in(x if batch.cu_seqlens is not None else x.transpose(0, 1))
         y = memory_step(pool, batch.rows, *tokens, batch.cu_seqlens, max_seqlen=batch.max_seqlen)
-        return memory.project_out(y, gate)
+        return memory.project_out(y, gate).view(x.shape)
 
 
 def new_states(

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..memory.layer import SparseDeltaMemory
 from ..runtime.sizes import ceil_div
+from .layers import Rotation
 from .packing import Packing
 
 _FLEX_BLOCK = 128
@@ -105,8 +106,8 @@ class TrainingMixer:
         first_keys = offsets[starts.cumsum(0) - 1].maximum(tokens - reach + 1)
         return cls._make(reach, first_keys, offsets.minimum(packing.live.sum()))
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation) -> Tensor:
+        q, k, v = (x.transpose(1, 2) for x in (rotation.apply(q), rotation.apply(k), v))
         if self.first_keys is None:
             out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         elif self.flex_mask is not None and q.itemsize == 2 and q.shape[3] in _FLEX_HEAD_DIMS:

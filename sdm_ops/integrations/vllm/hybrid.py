@@ -9,7 +9,7 @@ from vllm.compilation.decorators import support_torch_compile
 from vllm.model_executor.layers.attention import Attention
 
 from ...hybrid.language_model import LanguageModel
-from ...hybrid.layers import Decoder
+from ...hybrid.layers import Decoder, Rotation
 from .attention import PagedBackend
 from .memory import MemoryMixer, Step
 from .model_state import HybridState
@@ -32,7 +32,8 @@ class _AttentionMixer(nn.Module):
             attn_backend=None if config.attention_config.backend else PagedBackend,
         )
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation) -> Tensor:
+        q, k = rotation.apply(q), rotation.apply(k)
         return self.attention(*(x[0].flatten(1) for x in (q, k, v))).view(q.shape)
 
 
@@ -52,7 +53,9 @@ class _CompiledDecoder(nn.Module):
         self, input_ids: Tensor | None, positions: Tensor, inputs_embeds: Tensor | None
     ) -> Tensor:
         x = self.decoder.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        return self.decoder(x[None], positions[None], self.mixers)[0]
+        return self.decoder(
+            x[None], Rotation.at(positions[None], self.decoder.architecture), self.mixers
+        )[0]
 
 
 def _checkpoint_error(expected: str, got: object) -> ValueError:

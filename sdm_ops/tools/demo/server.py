@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -10,10 +11,13 @@ import torch
 from torch import Tensor
 
 from ...hybrid.language_model import LanguageModel
-from ...hybrid.layers import HybridLayer
+from ...hybrid.layers import Decoder, HybridLayer, Rotation
+from ...hybrid.linear import apply_linear
 from ...hybrid.serving import Batch, ServingMixer, new_states
 from ...runtime.sizes import ceil_div, next_power_of_two, round_up
+from ...runtime.torch_internals import distinct_sizes
 
+_INDUCTOR_OPTIONS: dict[str, Any] = {"triton.enable_pdl": True}  # its kernels start early too
 PAGE = 16  # keys in a page of the cache
 _BUCKET_STEP = 256  # tokens, past those that are powers of two
 
@@ -48,11 +52,40 @@ class _Bucket(NamedTuple):
         return list(itertools.chain(*parts, *new, padding))
 
 
+class _Step(NamedTuple):
+    """One that the GPU has been given."""
+
+    counts: dict[int, int]  # of new tokens, by row
+    logits: Tensor
+
+
+def _unpack(
+    decoder: Decoder, page_table: Tensor, inputs: Tensor, N: int, T: int, max_seqlen: int
+) -> tuple[Tensor, Rotation, Batch]:
+    """From a bucket's line to the embeddings, and what every layer needs besides."""
+    # Copied, since a compiled layer would be specialised to a view's offset.
+    parts: Any = torch.ops.aten.split_with_sizes_copy(inputs, [N, N, N + 1, T])
+    rows, computed, offsets, tokens = parts
+    indices = torch.arange(T, device=inputs.device)
+    live = indices < offsets[-1]
+    request = (indices[:, None] >= offsets[1:]).sum(1) * live
+    positions = (indices + (computed - offsets[:-1])[request]) * live
+    table = page_table[rows]
+    slots = (table[request, positions // PAGE] * PAGE + positions % PAGE).where(live, -1)
+    lengths, window = computed + offsets.diff(), decoder.architecture.sliding_window
+    ragged = None if max_seqlen == 1 else offsets
+    batch = Batch(rows, table, lengths, ragged, max_seqlen, slots, window)
+    rotation = Rotation.at(positions[None], decoder.architecture)
+    return decoder.embed_tokens(tokens[None]), rotation, batch
+
+
 class Server:
     """Serves a frozen model to `rows` requests at once, of up to `max_length` tokens each.
 
     A step takes up to `chunk` tokens of prompts. If `captured`, each bucket's step is one CUDA
-    graph, from its first use on. `compiled` fuses the small ops of each kind of layer.
+    graph, from its first use on. While all requests decode, the next step is then launched before
+    this one's tokens have reached the host, as in vLLM's asynchronous scheduling, and a request
+    that joins waits for it. `compiled` fuses the small ops of each kind of layer.
     """
 
     def __init__(
@@ -68,6 +101,7 @@ class Server:
         self.running: dict[int, Request] = {}  # by row
         self.free = list(range(rows))
         self.sampled: list[Request] = []  # whose logits the sampler is given
+        self.ahead: _Step | None = None
 
         # Each row owns a ring of pages, and reuses those that have left its window.
         weight, window = model.lm_head.weight, model.architecture.sliding_window or max_length
@@ -78,30 +112,28 @@ class Server:
         self.states = new_states(layers, model.architecture, weight, rows, rows * ring, PAGE)
 
         self.run_layer: Callable[..., Tensor] = HybridLayer.forward
+        self.unpack: Callable[..., Any] = _unpack
         if compiled:
-            self.run_layer = torch.compile(HybridLayer.forward, fullgraph=True, dynamic=True)
+            compile = functools.partial(
+                torch.compile, fullgraph=True, dynamic=True, options=_INDUCTOR_OPTIONS
+            )
+            self.run_layer, self.unpack = compile(HybridLayer.forward), compile(_unpack)
         self.graphs: dict[_Bucket, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
 
     @torch.no_grad()
     def _forward(self, bucket: _Bucket, inputs: Tensor) -> Tensor:
         """The logits after each request's last new token."""
-        N, T, max_seqlen = bucket
-        # Copied, since a compiled layer would be specialised to a view's offset.
-        parts: Any = torch.ops.aten.split_with_sizes_copy(inputs, [N, N, N + 1, T])
-        rows, computed, offsets, tokens = parts
-        indices = torch.arange(T, device=inputs.device)
-        live = indices < offsets[-1]
-        request = (torch.searchsorted(offsets, indices, right=True) - 1) * live
-        positions = (indices + (computed - offsets[:-1])[request]) * live
-        table = self.page_table[rows]
-        slots = (table[request, positions // PAGE] * PAGE + positions % PAGE).where(live, -1)
-        window, decoder = self.model.architecture.sliding_window, self.model.model
-        batch = Batch(rows, table, computed + offsets.diff(), offsets, max_seqlen, slots, window)
-        mixers = [ServingMixer(batch, state) for state in self.states]
-        x = decoder(decoder.embed_tokens(tokens)[None], positions[None], mixers, self.run_layer)
-        return self.model.lm_head(x[0, offsets[1:] - 1]).float()
+        decoder = self.model.model
+        with distinct_sizes():
+            x, rotation, batch = self.unpack(decoder, self.page_table, inputs, *bucket)
+            x = decoder(
+                x, rotation, [ServingMixer(batch, state) for state in self.states], self.run_layer
+            )
+        last = x[0] if batch.cu_seqlens is None else x[0, batch.cu_seqlens[1:] - 1]
+        return apply_linear(self.model.lm_head, last).float()
 
-    def _run(self, bucket: _Bucket, line: list[int]) -> Tensor:
+    def _run(self, bucket: _Bucket, line: list[int], tokens: Tensor | None) -> Tensor:
+        """`tokens`, on the device, take the place of those in the line."""
         device = self.page_table.device
         if not self.captured:
             return self._forward(bucket, torch.tensor(line, device=device))
@@ -112,9 +144,28 @@ class Server:
                 logits = self._forward(bucket, inputs)
             self.graphs[bucket] = graph, inputs, logits
         graph, inputs, logits = self.graphs[bucket]
-        inputs.copy_(torch.tensor(line))
+        inputs.copy_(torch.tensor(line, pin_memory=True), non_blocking=True)
+        if tokens is not None:
+            inputs[-bucket.tokens :][: len(tokens)] = tokens
         graph.replay()
         return logits
+
+    def _launch(self, scheduled: dict[int, list[int]], tokens: Tensor | None = None) -> _Step:
+        new, computed = list(scheduled.values()), [self.running[row].computed for row in scheduled]
+        bucket = self._bucket(len(new), sum(map(len, new)))
+        logits = self._run(bucket, bucket.line([*scheduled], computed, new), tokens)
+        return _Step({row: len(x) for row, x in scheduled.items()}, logits)
+
+    def _receive(self, chosen: Tensor) -> list[int]:
+        """The sampled tokens. If the next step needs nothing else, it is launched meanwhile."""
+        all_go_on = len(self.running) == sum(len(r.tokens) + 1 < r.length for r in self.sampled)
+        if not (self.captured and chosen.is_cuda and all_go_on):
+            return chosen.tolist()
+        on_host, arrived = chosen.to("cpu", non_blocking=True), torch.cuda.Event()
+        arrived.record()
+        self.ahead = self._launch({row: [0] for row in self.running}, chosen)
+        arrived.synchronize()
+        return on_host.tolist()
 
     def join(self, request: Request) -> None:
         """Gives the request a free row. The next steps prefill it."""
@@ -153,18 +204,16 @@ class Server:
 
     def step(self, sample: Sampler = greedy) -> list[Request]:
         """Adds a token to each request that is past its prompt. Returns those that have left."""
-        scheduled = self._schedule()
-        requests, new = [self.running[row] for row in scheduled], list(scheduled.values())
-        bucket = self._bucket(len(new), sum(map(len, new)))
-        logits = self._run(bucket, bucket.line([*scheduled], [r.computed for r in requests], new))
-        for request, tokens in zip(requests, new, strict=True):
-            request.computed += len(tokens)
+        (counts, logits), self.ahead = self.ahead or self._launch(self._schedule()), None
+        requests = [self.running[row] for row in counts]
+        for request, count in zip(requests, counts.values(), strict=True):
+            request.computed += count
 
         ready = [i for i, r in enumerate(requests) if r.computed == len(r.tokens)]
         self.sampled = [requests[i] for i in ready]
         if ready:
             chosen = sample(logits[: len(ready)] if ready[-1] < len(ready) else logits[ready])
-            for request, token in zip(self.sampled, chosen.tolist(), strict=True):
+            for request, token in zip(self.sampled, self._receive(chosen), strict=True):
                 request.tokens.append(token)
         finished = [row for row, r in self.running.items() if len(r.tokens) == r.length]
         self.free += finished
