@@ -55,6 +55,12 @@ def _register_fp8() -> None:
     class Deferred(QuantizationConfig):
         """vLLM asks every method whether it wants a checkpoint, but builds only the chosen one."""
 
+        def __new__(cls) -> Any:
+            """vLLM calls the class itself for a checkpoint that is not quantised."""
+            from .vllm.on_load import OnLoadConfig
+
+            return OnLoadConfig()
+
         @classmethod
         def override_quantization_method(
             cls, checkpoint: dict[str, Any], chosen: str | None, **_: Any
@@ -63,7 +69,7 @@ def _register_fp8() -> None:
 
         @staticmethod
         def get_config_filenames() -> list[str]:
-            raise ValueError(f"{QUANTIZATION}: expected a checkpoint in FP8, got a plain one")
+            return []
 
         @classmethod
         def from_config(cls, checkpoint: dict[str, Any]) -> Any:

@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import re
+from functools import partial
 
 import torch
+import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -92,3 +94,18 @@ def build(model_type):
             model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
             return model.float().eval()
     return None
+
+
+_WITH_EXPERTS = dict(
+    vocab_size=256, hidden_size=128, intermediate_size=128, moe_intermediate_size=128,
+    num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=2, num_experts_per_tok=2,
+    max_position_embeddings=128, initializer_range=0.05,
+)  # fmt: skip
+_DEEPSEEK = dict(
+    n_routed_experts=4, n_group=1, topk_group=1, first_k_dense_replace=1, kv_lora_rank=32,
+    q_lora_rank=32, qk_rope_head_dim=16, qk_nope_head_dim=16, v_head_dim=32,
+)  # fmt: skip
+EXPERT_MODELS = {
+    "qwen3_moe": partial(transformers.Qwen3MoeConfig, **_WITH_EXPERTS, num_experts=4, head_dim=64),
+    "deepseek_v3": partial(transformers.DeepseekV3Config, **_WITH_EXPERTS, **_DEEPSEEK),
+}

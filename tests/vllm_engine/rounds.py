@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+import torch
 from vllm import LLM, SamplingParams
 from vllm.v1.core.sched.scheduler import Scheduler
 
@@ -41,10 +42,15 @@ def run_round(llm, preempted, prompts, new_tokens, as_if_captured=False):
     )
 
 
+def fp8_weights_of(model):
+    return [name for name, x in model.named_parameters() if x.dtype == torch.float8_e4m3fn]
+
+
 def main(job, result):
     job, preempted = json.loads(Path(job).read_text()), count_preemptions()
     llm = LLM(**job["options"])
     results = {name: run_round(llm, preempted, **given) for name, given in job["rounds"].items()}
+    (results["FP8 weights"],) = llm.apply_model(fp8_weights_of)
     Path(result).write_text(json.dumps(results))
 
 

@@ -13,12 +13,15 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sdm_ops.models
+from sdm_ops.gemm.reference import dequantize
 from sdm_ops.tools import demo
 from sdm_ops.transformers import use_fp8_linear
 
+from ..integrations.toy_models import EXPERT_MODELS
 from ..models.tiny import tiny
 from ..processes import ROOT, python
 
@@ -141,6 +144,57 @@ def test_a_block_scaled_checkpoint_with_an_fp8_cache(tmp_path, variables):
         tmp_path, variables, rounds, model=tmp_path, skip_tokenizer_init=True, **options
     )
     assert_follows(model, rounds, results, 0.05)  # its cache is not rounded
+
+
+@torch.no_grad()
+def save_with_fp8_experts(model, folder):
+    """As published checkpoints are. The model keeps the values that were stored."""
+    for name, weight in model.named_parameters():
+        if ".experts." in name:
+            weight.copy_(dequantize(*sdm_ops.fp8_quantize(weight, 128, pow2=True), weight.dtype))
+    wide = [name for name, x in model.named_modules() if hasattr(x, "weight")]
+    model.save_pretrained(folder)
+    stored = load_file(folder / "model.safetensors")
+    for key in [key for key in stored if ".experts." in key]:
+        stored[key], stored[f"{key}_scale_inv"] = sdm_ops.fp8_quantize(stored[key], 128, pow2=True)
+    save_file(stored, folder / "model.safetensors")
+    model.config.quantization_config = transformers.FineGrainedFP8Config(
+        modules_to_not_convert=wide
+    )
+    model.config.save_pretrained(folder)
+
+
+# As its published configs have them. It also has a shared expert, and scales the routed ones.
+DEEPSEEK = dict(topk_method="noaux_tc", scoring_func="sigmoid", first_k_dense_replace=0)
+
+
+@pytest.mark.parametrize(("kind", "fields"), [("qwen3_moe", {}), ("deepseek_v3", DEEPSEEK)])
+def test_a_block_scaled_mixture_of_experts(tmp_path, variables, kind, fields):
+    config = EXPERT_MODELS[kind](num_hidden_layers=1, **fields)
+    model = AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
+    save_with_fp8_experts(model, tmp_path)
+    rounds = {"batch": standard_rounds(list(demo.read_text(None)))["batch"]}
+    options = dict(quantization="sdm_fp8", dtype="bfloat16", skip_tokenizer_init=True)
+    variables = variables | dict(VLLM_MLA_DISABLE=1)
+    results, log = run_engine(tmp_path, variables, rounds, model=tmp_path, **options)
+    assert "stays vLLM's own" not in log and len(results["FP8 weights"]) == 2
+    assert_follows(model, rounds, results, 0.05)
+
+
+def test_a_16_bit_mixture_of_experts_is_quantised_as_it_loads(tmp_path, variables):
+    """The router has a size that FP8 could take, and the dense layer's width is one it cannot."""
+    fields = dict(num_experts=16, mlp_only_layers=[1], intermediate_size=68, attention_bias=True)
+    config = EXPERT_MODELS["qwen3_moe"](**fields)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model.save_pretrained(tmp_path)
+    rounds = {"batch": standard_rounds(list(demo.read_text(None)))["batch"]}
+    options = dict(quantization="sdm_fp8", dtype="bfloat16", skip_tokenizer_init=True)
+    results, _ = run_engine(tmp_path, variables, rounds, model=tmp_path, **options)
+    names = sorted(name.removesuffix(".weight").split(".")[-1] for name in results["FP8 weights"])
+    assert names == ["o_proj", "o_proj", "qkv_proj", "qkv_proj", "w13_weight", "w2_weight"]
+    model.set_experts_implementation("sdm_ops")
+    assert len(use_fp8_linear(model)) == 8
+    assert_follows(model, rounds, results, 0.05)
 
 
 def free_port():

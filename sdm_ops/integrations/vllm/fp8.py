@@ -1,9 +1,10 @@
-"""Our FP8 product for the linear layers of a block-scaled checkpoint. Experts stay vLLM's own."""
+"""Our FP8 ops for the linear layers and the experts of a block-scaled checkpoint."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import (
     LinearBase,
     LinearMethodBase,
@@ -17,12 +18,20 @@ from vllm.model_executor.parameter import BlockQuantScaleParameter
 from ...gemm.inputs import BLOCK
 from ...gemm.linear_ops import _quantize_fp8_gemm
 from ..vllm_plugin import QUANTIZATION
+from .experts import BlockScaledExpertsMethod, can_run
 
 _BLOCK_SHAPE = [BLOCK, BLOCK]
 
 
+class RunsFp8Linear:
+    """The part of a method that does not depend on how the weight was loaded."""
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return _quantize_fp8_gemm(x, layer.weight, layer.weight_scale_inv, bias)
+
+
 @register_weight_loader_v2_supported_method
-class BlockScaledLinearMethod(LinearMethodBase):
+class BlockScaledLinearMethod(RunsFp8Linear, LinearMethodBase):
     def create_weights(
         self,
         layer: Any,
@@ -50,9 +59,6 @@ class BlockScaledLinearMethod(LinearMethodBase):
         layer.weight = nn.Parameter(layer.weight.data, requires_grad=False)
         layer.weight_scale_inv = nn.Parameter(layer.weight_scale_inv.data, requires_grad=False)
 
-    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return _quantize_fp8_gemm(x, layer.weight, layer.weight_scale_inv, bias)
-
 
 class BlockScaledConfig(Fp8Config):
     @classmethod
@@ -67,11 +73,15 @@ class BlockScaledConfig(Fp8Config):
         return super().from_config(config)
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
-        if isinstance(layer, LinearBase) and not is_layer_skipped(
+        if not isinstance(layer, LinearBase | RoutedExperts) or is_layer_skipped(
             prefix=prefix,
             ignored_layers=self.ignored_layers,
             fused_mapping=self.packed_modules_mapping,
             match_mode=self.ignored_layers_match_mode,
         ):
+            return super().get_quant_method(layer, prefix)
+        if isinstance(layer, LinearBase):
             return BlockScaledLinearMethod()
+        if can_run(layer, prefix):
+            return BlockScaledExpertsMethod(self, layer)
         return super().get_quant_method(layer, prefix)
