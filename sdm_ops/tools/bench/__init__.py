@@ -20,8 +20,12 @@ from . import (
     invariant,
     journal,
     memory,
+    mlp,
     model,
+    moe,
     prefill,
+    product,
+    sparse_attention,
     sweep,
     timing,
 )
@@ -41,7 +45,11 @@ FAMILIES: dict[str, Any] = {
     "prefill": prefill,
     "sweep": sweep,
     "gemm": gemm,
+    "product": product,
+    "moe": moe,
+    "mlp": mlp,
     "blocksparse": blocksparse,
+    "sparse_attention": sparse_attention,
     "model": model,
 }
 _COLUMNS = {
@@ -75,6 +83,9 @@ def _measure(case: Case, ceilings: Ceilings, sustained: bool = False) -> Row:
         "peak_mib": timing.memory_bytes(work.calls[0])[0] / 2**20,
         "kept_mib": timing.memory_bytes(work.forward)[1] / 2**20 if work.forward else None,
         "baselines_us": baselines_us,
+        "baselines_peak_mib": {
+            name: timing.memory_bytes(calls[0])[0] / 2**20 for name, calls in work.baselines.items()
+        },
         "speed_up": min(baselines_us.values()) / us if baselines_us else None,
         "peer_us": case.peer_us if peer_applies else None,
     }

@@ -2,20 +2,18 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from ...blocksparse import functions
 from ...blocksparse.layout import BlockLayout
 from ...runtime.sizes import ceil_div
-from .case import Case, Workload, cold_sets, normal, relative_error
+from .case import Case, Workload, normal, relative_error
 from .timing import COLD_BYTES
 
 PEER = "Triton 3.0 blocksparse"
-BASELINES = ("cuBLAS dense", "dense softmax", "FlexAttention")
+BASELINES = ("cuBLAS dense", "dense softmax")
 COLUMNS = ("us", "ceiling_share", "peak_mib", "error")
 _SIDE = 4096
 
@@ -31,7 +29,7 @@ def _sees_block(row: Tensor, column: Tensor) -> Tensor:
     return (row >= column) & ((row - column < 4) | (column % 8 == 0))
 
 
-def _local_and_strided(side: int) -> Tensor:
+def local_and_strided(side: int) -> Tensor:
     blocks = torch.arange(side, device="cuda")
     return _sees_block(blocks[:, None], blocks).expand(16, -1, -1)
 
@@ -72,7 +70,7 @@ def _product(
 
 
 def _softmax() -> Workload:
-    layout = BlockLayout(_local_and_strided(_SIDE // 64), 64)
+    layout = BlockLayout(local_and_strided(_SIDE // 64), 64)
     sets = [normal(2, layout.nnz, 64, 64) for _ in range(2)]
     calls = [partial(functions.blocksparse_softmax, x, layout, 0.5, True) for x in sets]
 
@@ -83,35 +81,6 @@ def _softmax() -> Workload:
 
     baseline = partial(torch.softmax, layout.unpack(sets[0]), -1)
     return Workload(calls, errors, 2e-3, 2 * sets[0].nbytes, {"dense softmax": [baseline]})
-
-
-def _attention(block: int) -> Workload:
-    """sdd, softmax and dsd in turn."""
-    layout = BlockLayout(_local_and_strided(_SIDE // block), block)
-    sets = cold_sets(lambda: tuple(normal(2, 16, _SIDE, 128) for _ in "qkv"))
-
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        scores = functions.blocksparse_sdd(q, k.mT, layout)
-        weights = functions.blocksparse_softmax(scores, layout, 128**-0.5, causal=True)
-        return functions.blocksparse_dsd(weights, v, layout)
-
-    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (query >= key) & _sees_block(query // block, key // block)
-
-    mask = create_block_mask(sees, None, None, _SIDE, _SIDE, "cuda", block)
-    flex: Callable[..., Any] = partial(
-        torch.compile(flex_attention, dynamic=False), block_mask=mask
-    )
-    calls, baseline = ([partial(f, *x) for x in sets] for f in (attend, flex))
-
-    def errors() -> dict[str, float]:
-        return {"out": relative_error(attend(*sets[0]), flex(*sets[0]))}
-
-    operations = (torch.bfloat16, 4 * 2 * layout.nnz * block**2 * 128)
-    least_bytes = 4 * sets[0][0].nbytes
-    return Workload(
-        calls, errors, 1e-2, least_bytes, {"FlexAttention": baseline}, operations=operations
-    )
 
 
 def _square(mode: str, block: int, density: float, us: float) -> Case:
@@ -132,8 +101,8 @@ _PEER_US = {
     ("sdd", 0.5): (2323, 590.4, 268.6, 153.0),
 }
 CASES = {
-    "dsd attention": Case(partial(_product, "dsd", 64, _local_and_strided, 2, 128), 74.7),
-    "sdd attention": Case(partial(_product, "sdd", 64, _local_and_strided, 2, 128), 101.4),
+    "dsd attention": Case(partial(_product, "dsd", 64, local_and_strided, 2, 128), 74.7),
+    "sdd attention": Case(partial(_product, "sdd", 64, local_and_strided, 2, 128), 101.4),
     **{
         f"{mode} block{block} density{density}": _square(mode, block, density, us)
         for (mode, density), times in _PEER_US.items()
@@ -142,5 +111,4 @@ CASES = {
     "dsd short rows": _uneven(False),
     "dsd short rows, one full": _uneven(True),
     "softmax attention": Case(_softmax),
-    "whole attention block128": Case(partial(_attention, 128)),
 }

@@ -50,7 +50,7 @@ def _cublas(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Callable[
     return lambda: scaled_mm(a, b.T, a_scale, b_scale.T, out_dtype=torch.bfloat16)
 
 
-def _dense(M: int, N: int, K: int) -> Workload:
+def dense(M: int, N: int, K: int) -> Workload:
     sets = cold_sets(lambda: _operands((M, K), (N, K)))
     calls = [partial(ops.fp8_gemm, *operands) for operands in sets]
     baselines: dict[str, Any] = {"cuBLAS bf16": _in_bfloat16(F.linear, (M, K), (N, K))}
@@ -62,8 +62,8 @@ def _dense(M: int, N: int, K: int) -> Workload:
 
 def _grouped(G: int, M: int, N: int, K: int) -> Workload:
     offsets = torch.arange(1, G + 1, dtype=torch.int32, device="cuda") * M
-    sets = cold_sets(lambda: _operands((G * M, K), (G, N, K)))
-    calls = [partial(ops.fp8_gemm_grouped, *(*operands, offsets)) for operands in sets]
+    sets = cold_sets(lambda: (*_operands((G * M, K), (G, N, K)), offsets))
+    calls = [partial(ops.fp8_gemm_grouped, *operands) for operands in sets]
     least_bytes, operations = G * ((M + N) * K + 2 * M * N), (E4M3, 2 * G * M * N * K)
     baselines = {}
     if _is_hopper():  # elsewhere it may synchronise, which a graph cannot hold
@@ -156,7 +156,7 @@ _GROUPED = {
 }
 CASES = {
     **{
-        f"dense M{M} N{N} K{K}": Case(partial(_dense, M, N, K), times[i], in_mean=M <= 128)
+        f"dense M{M} N{N} K{K}": Case(partial(dense, M, N, K), times[i], in_mean=M <= 128)
         for i, M in enumerate((1, 64, 128, 4096))
         for (N, K), times in _DENSE.items()
     },

@@ -89,7 +89,7 @@ def _prefill(T: int) -> Workload:
     prompts = torch.randint(ARCHITECTURE.vocab_size, (1, T))
     server, work = _checked_server(prompts, captured=True, compiled=True)
     server.free += server.running
-    server.running.clear()
+    server.running, server.ahead = {}, None
     prompt = prompts[0].tolist()
     matrices = (x for x in server.model.model.layers.modules() if isinstance(x, torch.nn.Linear))
     operations = sum(2 * T * x.weight.numel() for x in matrices)
