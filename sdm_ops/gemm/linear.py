@@ -71,10 +71,10 @@ def plan_fused_linear(
     if layer.scale:
         plan_linear(plan, y, source, layer, residual)
         return
-    x, activation, second, _, eps = _flattened(plan, source)
+    y, residual = _rows(plan, y), residual and _rows(plan, residual)
+    x, activation, second, _, eps = source = _flattened(plan, source)
     norm = (second, eps) if second and activation is Activation.RMS_NORM else None
     if has_few_rows(x) and (not second or (norm and second.dtype == x.dtype)):
-        y, residual = _rows(plan, y), residual and _rows(plan, residual)
         plan_few_rows(plan, y, x, [layer.weight], [layer.bias], norm=norm, residual=residual)
     else:
         plan.call(_in_pytorch, y, residual, layer.weight, layer.bias, *source)

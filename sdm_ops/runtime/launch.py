@@ -28,9 +28,10 @@ _MAX_CLUSTER = 8  # blocks
 def materialise(argument: Any, tensors: list[Any]) -> Any:
     """Replaces each `TensorSpec` by that view of its buffer."""
     if type(argument) is TensorSpec:
-        base = tensors[argument.buffer]
-        offset = base.storage_offset() + argument.offset // argument.itemsize
-        view = base.as_strided(argument.shape, argument.strides, offset)
+        view = tensors[argument.buffer]
+        if argument.offset or view.shape != argument.shape or view.stride() != argument.strides:
+            offset = view.storage_offset() + argument.offset // argument.itemsize
+            view = view.as_strided(argument.shape, argument.strides, offset)
         return view if view.dtype == argument.dtype else view.view(argument.dtype)
     if type(argument) in (tuple, list):
         return type(argument)([materialise(item, tensors) for item in argument])
