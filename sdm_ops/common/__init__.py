@@ -1,1 +1,1 @@
-"""What the planners of more than one family use."""
+"""What the planners and references of more than one family use."""

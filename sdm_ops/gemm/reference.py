@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..common.linear import linear_into
 from ..runtime.dtypes import E4M3
 from ..runtime.sizes import ceil_div, round_up
 from .inputs import (
@@ -96,7 +97,7 @@ def product_in_place(out: Tensor, x: Product[Tensor]) -> None:
 
 
 def _rows(x: Tensor) -> Tensor:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _quantized(x: Tensor, rule: ScaleRule = ACTIVATIONS) -> Quantized[Tensor]:
@@ -111,10 +112,12 @@ def activated(source: Source[Tensor]) -> Tensor:
     """As a matrix, in the dtype of `source.x`."""
     if source.second is None:
         return _rows(source.x)
-    wide = torch.promote_types(source.x.dtype, torch.float32)
-    if source.activation is Activation.RMS_NORM and source.second.dtype == source.x.dtype:
-        wide = source.x.dtype  # PyTorch widens it within one kernel
-    x, second = source.x.to(wide), source.second.to(wide)
+    x, second = source.x, source.second
+    if source.activation is Activation.RMS_NORM and second.dtype == x.dtype:
+        # PyTorch widens these within one kernel.
+        return F.rms_norm(_rows(x), x.shape[-1:], second.flatten(), source.eps)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    x, second = x.to(wide), second.to(wide)
     if source.activation is Activation.RMS_NORM:
         result = F.rms_norm(x, x.shape[-1:], second.flatten(), source.eps)
     elif source.third is None:
@@ -145,12 +148,10 @@ def fused_linear(
     if layer.scale is not None:
         linear(y, source, layer, residual)
         return
-    x, weight, bias, y = activated(source), layer.weight, layer.bias, _rows(y)
-    terms = [t for t in (bias, None if residual is None else _rows(residual)) if t is not None]
-    if terms:
-        torch.addmm(sum(terms[1:], terms[0]), x, weight.T, out=y)
-    else:
-        torch.mm(x, weight.T, out=y)
+    addend = layer.bias
+    if residual is not None:
+        addend = _rows(residual) if addend is None else _rows(residual) + addend
+    linear_into(_rows(y), activated(source), layer.weight, addend)
 
 
 def _transposed(x: Tensor, layer: Linear[Tensor]) -> tuple[Quantized[Tensor], Tensor | None]:

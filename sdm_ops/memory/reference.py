@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..common.linear import linear_into
 from .inputs import Gradients, Requests, Residuals, Tokens, first_columns, live_lengths
 
 
@@ -55,7 +56,7 @@ def project(out: Tensor, x: Tensor, weights: Sequence[Tensor], biases: Sequence[
     starts = first_columns([len(weight) for weight in weights])
     for first, end, weight, bias in zip(starts, starts[1:], weights, biases, strict=False):
         out[:, first + len(weight) : end] = 0
-        torch.addmm(bias, x, weight.T, out=out[:, first : first + len(weight)])
+        linear_into(out[:, first : first + len(weight)], x, weight, bias)
 
 
 def _mix(weights: Tensor, rows: Tensor) -> Tensor:

@@ -21,19 +21,21 @@ BF16 = torch.bfloat16
 
 
 @given(
-    st.sampled_from([1, 8, 9, 16, 17, 70]),
+    st.sampled_from([(), (1,), (8,), (3, 3), (2, 8), (17,), (2, 5, 7)]),
     st.sampled_from([(16, 16), (48, 144), (32, 4240)]),
     st.sampled_from([None, "norm_weight", "up"]),
     st.tuples(st.booleans(), st.booleans(), st.booleans()),
     st.sampled_from([BF16, torch.float16, torch.float32]),
     st.sampled_from(LAYOUTS),
 )
-def test_any_fused_linear(path, M, sizes, before, options, dtype, layout):
+def test_any_fused_linear(path, leading, sizes, before, options, dtype, layout):
     (N, K), (fp8, has_bias, has_residual) = sizes, options
-    given = dict(x=torch.randn(M, K), weight=torch.randn(N, K) * K**-0.5)
+    given = dict(x=torch.randn(*leading, K), weight=torch.randn(N, K) * K**-0.5)
     given |= dict(bias=torch.randn(N)) if has_bias else {}
-    given |= dict(residual=torch.randn(M, N)) if has_residual else {}
-    given |= {before: torch.randn(K if before == "norm_weight" else (M, K))} if before else {}
+    given |= dict(residual=torch.randn(*leading, N)) if has_residual else {}
+    given |= (
+        {before: torch.randn(K if before == "norm_weight" else (*leading, K))} if before else {}
+    )
     given = {name: t.to(dtype) for name, t in given.items()}
     wide = {name: t.double() for name, t in given.items()}
     if fp8:
@@ -52,6 +54,18 @@ def test_a_16_bit_layer_of_any_size(kernels):
     x, weight = torch.randn(3, 24).to(BF16), torch.randn(150, 24).to(BF16)
     y = sdm_ops.fused_linear(x.to(kernels.device), weight.to(kernels.device))
     assert_close(y, x.double() @ weight.double().T)
+
+
+@pytest.mark.parametrize("M", [5, 17, 70])
+@pytest.mark.parametrize("K", [72, 144, 200])
+def test_nan_stays_in_its_token(backend, M, K):
+    """PyTorch's own bfloat16 product fails this on a CPU with AMX."""
+    x, weight, bias = (torch.randn(shape).to(BF16) for shape in [(M, K), (48, K), (48,)])
+    x[1::2] = torch.nan
+    expected = F.linear(x.double(), weight.double(), bias.double())
+    x, weight, bias = (t.to(backend.device) for t in (x, weight, bias))
+    assert_close(sdm_ops.fused_linear(x, weight, bias=bias)[::2], expected[::2])
+    assert_close(torch.ops.sdm._memory_project(x, [weight], [bias])[::2, :48], expected[::2])
 
 
 @pytest.mark.parametrize("kind", [Activation.SCALED, Activation.SWIGLU, Activation.SWIGLU_BACKWARD])
