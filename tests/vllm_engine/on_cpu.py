@@ -17,6 +17,8 @@ def register():
     # That platform ignores the choice of a back end.
     backend = "sdm_ops.integrations.vllm.attention.PagedBackend"
     register_backend(AttentionBackendEnum.CPU_ATTN, backend)
+    # With AMX, vLLM would call kernels that only its CPU wheel has.
+    torch.cpu._is_amx_tile_supported = lambda: False
     if not hasattr(torch.ops._C, "init_cpu_memory_env"):  # which is in the CPU wheel
         _libraries.append(library := torch.library.Library("_C", "FRAGMENT"))
         library.define("init_cpu_memory_env(int[] nodes) -> ()")
