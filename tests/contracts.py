@@ -195,13 +195,14 @@ def _rotary(n, seed):
     return arguments
 
 
-def _sparse(op, sides, **extra):
+def _sparse(op, sides, block=16, **extra):
     """The seed turns the layout's heads, which keeps its sizes."""
     mask = torch.tensor([[[1, 0, 1], [0, 0, 0]], [[1, 1, 0], [0, 1, 1]]]).bool()
 
     def arguments(n, seed):
         return (
-            _example(op, seed, **sides, block=16, dtype=F16, Z=n, mask=mask.roll(seed, 0)) | extra
+            _example(op, seed, **sides, block=block, dtype=F16, Z=n, mask=mask.roll(seed, 0))
+            | extra
         )
 
     return arguments
@@ -502,12 +503,12 @@ CONTRACTS = {
     ),
     "sparse attention": Contract(
         "blocksparse_attention",
-        _sparse("blocksparse_attention", dict(Hq=2, Hkv=1, M=30, N=41, D=16), causal=False),
+        _sparse("blocksparse_attention", dict(Hq=2, Hkv=1, M=70, N=137, D=16), 64, causal=False),
         int32_only=("index",),
         bad_arguments=(
             *_BAD_LAYOUTS,
-            ("q", lambda a: dict(q=a["q"][:, :, :16])),
-            ("k", lambda a: dict(k=a["k"][:, :, :32], v=a["v"][:, :, :32])),
+            ("q", lambda a: dict(q=a["q"][:, :, :64])),
+            ("k", lambda a: dict(k=a["k"][:, :, :128], v=a["v"][:, :, :128])),
             ("q", lambda a: {name: a[name][..., :12] for name in "qkv"}),
             ("the layout", lambda a: dict(q=a["q"].repeat(1, 2, 1, 1))),
             ("scale", lambda a: dict(scale=float("nan"))),

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import sdm_ops
 from sdm_ops import BlockLayout
-from sdm_ops.blocksparse import items
+from sdm_ops.blocksparse import index, items
 from sdm_ops.common import accumulation
 from sdm_ops.tools.bench.timing import memory_bytes
 
@@ -128,6 +128,24 @@ def test_nan_reaches_only_the_blocks_that_see_it(path, block):
     out, _ = sdm_ops.blocksparse_attention(*(x.requires_grad_() for x in leaves), layout)
     for result in (out, *torch.autograd.grad(out, leaves, out)):
         assert result[:, :, :block].isfinite().all() and result[:, :, block:].isnan().all()
+
+
+@pytest.mark.parametrize("block", [16, 64])
+@pytest.mark.parametrize("column", [-1, 1])
+def test_a_damaged_index_gives_nan_in_its_own_head(gpu_path, block, column):
+    layout = BlockLayout(torch.ones(2, 1, 1, dtype=torch.bool, device=gpu_path.device), block)
+    leaves = [torch.randn(1, 2, block, 16).to(gpu_path.device, BF16) for _ in "qkv"]
+
+    def results():
+        out, _ = sdm_ops.blocksparse_attention(*(x.requires_grad_() for x in leaves), layout)
+        return out, *torch.autograd.grad(out, leaves, torch.ones_like(out))
+
+    good = results()
+    tables = index.tables(layout.index, index.Sizes(*layout.sizes))
+    tables["row_entries"][0, 0] = tables["column_entries"][0, 0] = column
+    for got, expected in zip(results(), good, strict=True):
+        assert got[:, 0].isnan().all()
+        assert_same_bits(got[:, 1], expected[:, 1])
 
 
 def test_keys_that_are_broadcast(path):
