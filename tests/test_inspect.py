@@ -21,9 +21,8 @@ ONLY_ON_HOPPER = {
 
 # Hopper has paths of its own, and no card has less shared memory than sm_89. Those that build few
 # forms differ little from the architecture before them.
-BREADTH = {"sm_89": [], "sm_90": []} | dict.fromkeys(
-    ("sm_86", "sm_103", "sm_121"), ("--quick", "--few")
-)
+BUILT_IN_FULL = "sm_89", "sm_90"
+BUILT_IN_FEW_FORMS = "sm_86", "sm_103", "sm_121"
 
 
 def kernels_in(folder):
@@ -31,10 +30,14 @@ def kernels_in(folder):
     return set(re.findall(r"\nKERNEL\(.*\)\n(\w+)", sources))
 
 
-@pytest.mark.parametrize("arch", KNOWN_CARDS)
+@pytest.mark.parametrize(
+    "arch",
+    [x if x in BUILT_IN_FULL else pytest.param(x, marks=pytest.mark.slow) for x in KNOWN_CARDS],
+)
 def test_every_kernel_builds_and_fits(arch):
     thorough = settings.default == settings.get_profile("thorough")
-    flags = [] if thorough else BREADTH.get(arch, ["--quick"])
+    flags = ["--quick", "--few"] if arch in BUILT_IN_FEW_FORMS else ["--quick"]
+    flags = [] if thorough or arch in BUILT_IN_FULL else flags
     records = python("-m", "tests.compile_all", arch, *flags)
     kernels = [json.loads(line) for line in records.splitlines()]
     absent = {"empty"} | (set() if arch == "sm_90" else ONLY_ON_HOPPER)

@@ -33,8 +33,21 @@ def _patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
     scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
 
+def _once_for_each_module(patch_language):
+    """The interpreter would patch all of the language again at each call within a kernel."""
+    scopes = {}
+
+    def patch(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch_language(function)
+        return scopes[function.__module__]
+
+    return patch
+
+
 @contextlib.contextmanager
 def mended_interpreter():
+    """For one launch."""
     # The interpreter spends much of its time on overflow checks, whose results it then drops.
     builder = interpreter.interpreter_builder
     options = dataclasses.replace(builder.options, sanitize_overflow=False)
@@ -43,5 +56,8 @@ def mended_interpreter():
         mock.patch.object(interpreter, "_convert_float", _convert_float),
         mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _dot),
         mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
+        mock.patch.object(
+            interpreter, "_patch_lang", _once_for_each_module(interpreter._patch_lang)
+        ),
     ):
         yield
