@@ -112,13 +112,11 @@ def activated(source: Source[Tensor]) -> Tensor:
     """As a matrix, in the dtype of `source.x`."""
     if source.second is None:
         return _rows(source.x)
-    x, second = source.x, source.second
-    if source.activation is Activation.RMS_NORM and second.dtype == x.dtype:
-        # PyTorch widens these within one kernel.
-        return F.rms_norm(_rows(x), x.shape[-1:], second.flatten(), source.eps)
-    wide = torch.promote_types(x.dtype, torch.float32)
-    x, second = x.to(wide), second.to(wide)
-    if source.activation is Activation.RMS_NORM:
+    x, second, is_norm = source.x, source.second, source.activation is Activation.RMS_NORM
+    if not (is_norm and second.dtype == x.dtype):  # which PyTorch widens within one kernel
+        wide = torch.promote_types(x.dtype, torch.float32)
+        x, second = x.to(wide), second.to(wide)
+    if is_norm:
         result = F.rms_norm(x, x.shape[-1:], second.flatten(), source.eps)
     elif source.third is None:
         result = F.silu(x) * second
