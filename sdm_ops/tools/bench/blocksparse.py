@@ -24,14 +24,11 @@ def _random(density: float, full_row: bool, side: int) -> Tensor:
     return mask
 
 
-def _sees_block(row: Tensor, column: Tensor) -> Tensor:
-    """Causally: the nearest four, and every eighth."""
-    return (row >= column) & ((row - column < 4) | (column % 8 == 0))
-
-
 def local_and_strided(side: int) -> Tensor:
-    blocks = torch.arange(side, device="cuda")
-    return _sees_block(blocks[:, None], blocks).expand(16, -1, -1)
+    """Causally: the nearest four, and every eighth."""
+    column = torch.arange(side, device="cuda")
+    row = column[:, None]
+    return ((row >= column) & ((row - column < 4) | (column % 8 == 0))).expand(16, -1, -1)
 
 
 def _product(
