@@ -106,7 +106,6 @@ count_blocks(MaskShape shape, Strided<const bool, 3> mask, MaskWord* words, int*
 // A block owns one of the four tables.
 KERNEL(SCAN_THREADS)
 scan_counts(MaskShape shape, int* row_starts, int* other_starts) {
-  __shared__ int total_of_warp[32];
   int* counts = blockIdx.x == Starts::BLOCKS
                     ? row_starts
                     : other_starts + (blockIdx.x - 1) * (shape.row_strips() + 1);
@@ -119,14 +118,9 @@ scan_counts(MaskShape shape, int* row_starts, int* other_starts) {
   for (int first = 0; first <= length; first += SCAN_THREADS) {
     const int i = first + threadIdx.x;
     const int own = i < length ? counts[i] : 0;
-    int warp_total = 0;
-    const int in_warp = inclusive_scan(own, warp_total) - own;
-    total_of_warp[threadIdx.x / 32] = warp_total;
-    __syncthreads();
-    const int total = total_of_warp[lane_id()];
-    const int warp_start = shfl(inclusive_scan(total, before) - total, threadIdx.x / 32);
+    const int end = block_inclusive_scan<SCAN_THREADS>(own, before);
     if (i <= length) {
-      counts[i] = warp_start + in_warp;
+      counts[i] = end - own;
     }
     __syncthreads();
   }

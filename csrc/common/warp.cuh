@@ -99,3 +99,18 @@ template <class T>
 T inclusive_scan(T x, T& carry) {
   return segmented_scan(x, false, carry);
 }
+
+// The same across a block of BLOCK_THREADS. Before the next call, they must pass another barrier.
+template <int BLOCK_THREADS>
+int block_inclusive_scan(int x, int& carry) {
+  __shared__ int total_of_warp[BLOCK_THREADS / 32];
+  int warp_total = 0;
+  const int in_warp = inclusive_scan(x, warp_total);
+  if (lane_id() == 0) {
+    total_of_warp[threadIdx.x / 32] = warp_total;
+  }
+  __syncthreads();
+  const int warp_end =
+      inclusive_scan(lane_id() < BLOCK_THREADS / 32 ? total_of_warp[lane_id()] : 0, carry);
+  return shfl(warp_end, threadIdx.x / 32) - warp_total + in_warp;
+}

@@ -78,10 +78,7 @@ inline void store_by_rows(const Patch& patch, const Strided<e4m3, 1>& data,
     }
     const float scale = scale_row_block(values);
     if (top + r < end && has_columns) {
-      store_e4m3<8>(data.at(top + r) + left, values);
-      if (left % TILE == 0) {
-        scales(top + r, left / TILE) = scale;
-      }
+      store_row_block(data, scales, top + r, left, values, scale);
     }
   }
 }

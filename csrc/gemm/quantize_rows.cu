@@ -99,10 +99,7 @@ normalize_or_gate(Strided<const Value, 1> x, Strided<const Second, 1> second, St
     }
     const float scale = scale_row_block(values);
     if (column < columns) {
-      store_e4m3<8>(data.at(r) + column, values);
-      if (column % SCALE_BLOCK == 0) {
-        scales(r, column / SCALE_BLOCK) = scale;
-      }
+      store_row_block(data, scales, r, column, values, scale);
     }
   });
 }

@@ -52,6 +52,15 @@ inline float scale_row_block(float (&x)[8]) {
   return scale;
 }
 
+// Stores a lane's eight of such values, from `column` on. The block's first lane stores the scale.
+inline void store_row_block(const Strided<e4m3, 1>& data, const Strided<float, 2>& scales, i64 row,
+                            int column, const float (&x)[8], float scale) {
+  store_e4m3<8>(data.at(row) + column, x);
+  if (column % SCALE_BLOCK == 0) {
+    scales(row, column / SCALE_BLOCK) = scale;
+  }
+}
+
 // Eight neighbouring values of any float type. Zeros unless loaded.
 template <class T>
 struct Eight {

@@ -78,7 +78,6 @@ KERNEL(THREADS)
 schedule_items(Pass sizes, const Task* tasks, int task_count, int longest, int slots, int workers,
                float entries_per_worker, EntryRange* ranges, Item* items, ItemQueue* queue) {
   __shared__ int next_of_step[STEPS];
-  __shared__ int total_of_warp[THREADS / 32];
   __shared__ int used_slots;
   next_of_step[threadIdx.x] = 0;
   used_slots = 0;
@@ -105,12 +104,9 @@ schedule_items(Pass sizes, const Task* tasks, int task_count, int longest, int s
   __syncthreads();
 
   const int own = next_of_step[threadIdx.x];
-  int warp_total = 0;
-  int end = shares + inclusive_scan(own, warp_total);
-  total_of_warp[threadIdx.x / 32] = warp_total;
   used_slots = 0;
-  __syncthreads();
-  end += __reduce_add_sync(ALL_LANES, lane_id() < threadIdx.x / 32 ? total_of_warp[lane_id()] : 0);
+  int before = shares;
+  const int end = block_inclusive_scan<THREADS>(own, before);
   next_of_step[threadIdx.x] = end - own;
   if (threadIdx.x == THREADS - 1) {
     *queue = {end, unsigned(workers), shares};

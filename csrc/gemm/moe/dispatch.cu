@@ -65,10 +65,7 @@ dispatch(Routing routing, Strided<const ExpertId, 2> ids, Strided<const Value, 1
     const float scale = scale_row_block(values);
     for (int j = 0; j < routing.top_k && column < columns; j++) {
       if (own_places[j] >= 0) {
-        store_e4m3<8>(data.at(own_places[j]) + column, values);
-        if (column % SCALE_BLOCK == 0) {
-          scales(own_places[j], column / SCALE_BLOCK) = scale;
-        }
+        store_row_block(data, scales, own_places[j], column, values, scale);
       }
     }
   }

@@ -39,7 +39,6 @@ KERNEL(THREADS)
 place_pairs(Routing routing, Strided<const ExpertId, 2> ids, const int* counts, int* offsets,
             int* places) {
   __shared__ int next_place[MAX_EXPERTS];
-  __shared__ int total_of_warp[THREADS / 32];
   const int expert = threadIdx.x;
   pdl_launch_dependents();
   pdl_wait();
@@ -51,15 +50,8 @@ place_pairs(Routing routing, Strided<const ExpertId, 2> ids, const int* counts, 
     total += count;
     from_here_on += segment >= blockIdx.x ? count : 0;
   }
-  int warp_total = 0;
-  int end = inclusive_scan(total, warp_total);
-  if (lane_id() == 0) {
-    total_of_warp[expert / 32] = warp_total;
-  }
-  __syncthreads();
-  for (int warp = 0; warp < expert / 32; warp++) {
-    end += total_of_warp[warp];
-  }
+  int all_pairs = 0;
+  const int end = block_inclusive_scan<THREADS>(total, all_pairs);
   next_place[expert] = end - from_here_on;
   if (blockIdx.x == 0 && expert < routing.experts) {
     offsets[expert] = end;
