@@ -114,6 +114,25 @@ struct Inputs {
   static int own_write() { return threadIdx.x; }
   static int own_read() { return THREADS - 1 - threadIdx.x; }
 
+  // Starts what `fetch` will read into L2, which a kernel may do before pdl_wait().
+  void prefetch(unsigned t, int value_column) const {
+    if (own_write() < W) {
+      prefetch_to_l2(k_idx.at(b, t, h, own_write()));
+      prefetch_to_l2(k.at(b, t, h, own_write()));
+      prefetch_to_l2(g.at(b, t, h, own_write()));
+    }
+    if (READS && own_read() < R) {
+      prefetch_to_l2(q_idx.at(b, t, h, own_read()));
+      prefetch_to_l2(q.at(b, t, h, own_read()));
+    }
+    if (threadIdx.x < SLAB && value_column < D) {
+      prefetch_to_l2(v.at(b, t, h, value_column));
+    }
+    if (threadIdx.x == 0) {
+      prefetch_to_l2(beta.at(b, t, h));
+    }
+  }
+
   // The other threads repeat an entry, so that no load waits for a branch.
   Fetched fetch(unsigned t, int value_column) const {
     const unsigned w = min(own_write(), W - 1);
@@ -298,9 +317,9 @@ memory_decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Sequence*
   const bool owns_output = READS && threadIdx.x < SLAB && own_column < D;
 
   const Inputs in = {k_idx, k, v, beta, g, q_idx, q, b, h, S, D, W, R};
-  // Never true. It keeps the divisions above before the wait, where they overlap the last kernel.
-  if (job >= gridDim.x) {
-    return;
+  in.prefetch(begin, own_column);
+  if (!RAGGED && threadIdx.x == 0) {
+    prefetch_to_l2(rows.at(b));
   }
   pdl_wait_then_launch();
   Fetched next = in.fetch(begin, own_column);
