@@ -13,8 +13,9 @@ EXPORT_SHARED_SIZE(SharedStorage);
 constexpr int PRODUCER_REGISTERS = 104;
 constexpr int CONSUMER_REGISTERS = (3 * 168 - PRODUCER_REGISTERS) / 2;
 
-// Small blocks leave a k-block's products running during the next, at the price of one stage.
-constexpr int K_BLOCKS_IN_FLIGHT = WGMMA && BLOCK < 64 ? 1 : 0;
+// Small blocks leave a k-block's products running during the next, at the price of one stage. So
+// does sdd by TMA, as timed.
+constexpr int K_BLOCKS_IN_FLIGHT = WGMMA && (BLOCK < 64 || (SDD && TMA)) ? 1 : 0;
 
 struct Consumer {
   SharedStorage& shared;
@@ -36,7 +37,7 @@ struct Consumer {
     NO_UNROLL
     for (int i = 0; i < k_blocks; i++) {
       pipe.consumer_wait();
-      if constexpr (WGMMA) {
+      if constexpr (WGMMA && !TMA) {
         fence_async_proxy();
       }
       const unsigned mask = shfl(shared.infos[pipe.stage].mask, 0);
@@ -84,26 +85,52 @@ struct Consumer {
   }
 };
 
+// A block's first load waits for its task, and then for that task's entries. So the producers start
+// the first of both tables into L2, a line each, while the previous kernel ends.
+inline void prefetch_index(const Task* tasks, const Entry* entries, const Problem& problem) {
+  const i64 byte = (i64(threadIdx.x % 128) * gridDim.x + blockIdx.x) * 128;
+  if (byte < problem.tasks * sizeof(Task)) {
+    prefetch_to_l2((const char*)tasks + byte);
+  }
+  if (byte < problem.entries * sizeof(Entry)) {
+    prefetch_to_l2((const char*)entries + byte);
+  }
+}
+
 KERNEL(128 * (CONSUMERS + 1), 1)
 blocksparse_matmul(Strided<Out, 4> out, Strided<float, 4> parts, Strided<const Value, 5> wide,
-                   Strided<const Value, 5> strip, const Task* tasks, const Entry* entries,
-                   int* tile_counter, Problem problem) {
+                   Strided<const Value, 5> strip, TENSOR_MAP wide_map, TENSOR_MAP strip_map,
+                   const Task* tasks, const Entry* entries, int* tile_counter, Problem problem) {
   SharedStorage& shared = *(SharedStorage*)aligned_shared;
-  // A stage is full after every producer thread's copies, and its TileInfo.
   if (threadIdx.x == 0) {
-    shared.pipeline.init(128 + 1, 4 * CONSUMERS);
+    shared.pipeline.init(PRODUCER_ARRIVALS, 4 * CONSUMERS);
   }
   __syncthreads();
   const int warpgroup = warpgroup_id();
   PipelineState<STAGES> pipe = {shared.pipeline};
   pdl_launch_dependents();
+  if (warpgroup == CONSUMERS) {
+    prefetch_index(tasks, entries, problem);
+  }
+  if constexpr (TMA) {
+    if (threadIdx.x == 32) {
+      prefetch_tensor_map(wide_map);
+      prefetch_tensor_map(strip_map);
+    }
+  }
   pdl_wait();
 
   if (warpgroup == CONSUMERS) {
     if constexpr (WGMMA) {
       setmaxnreg_dec<PRODUCER_REGISTERS>();
     }
-    Producer{shared, pipe, wide, strip, entries, problem}.run(tasks, tile_counter);
+    if constexpr (TMA) {
+      const TmaLoader loader = {wide_map, strip_map, problem};
+      Producer<TmaLoader>{shared, pipe, loader, entries, problem}.run(tasks, tile_counter);
+    } else {
+      const CpAsyncLoader loader = {wide, strip, problem};
+      Producer<CpAsyncLoader>{shared, pipe, loader, entries, problem}.run(tasks, tile_counter);
+    }
   } else {
     if constexpr (WGMMA) {
       setmaxnreg_inc<CONSUMER_REGISTERS>();

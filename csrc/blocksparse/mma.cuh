@@ -32,6 +32,11 @@ struct TileInfo {
   bool bad;       // the index is damaged, and the tile gives NaN
 };
 
+// A producer lane's share of a k-block's entries: one block column and one stored block, or -1.
+struct LaneEntry {
+  int column, block;
+};
+
 // Each tile of 64 x 64 has a row for whichever of lines and K is not contiguous.
 struct Stage {
   SwizzledTile<64> wide[WIDE / 64];

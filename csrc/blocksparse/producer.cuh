@@ -1,109 +1,24 @@
-// The producer warpgroup of matmul.cu: it takes tiles, and gathers their k-blocks into the pipeline
-// by cp.async. It never follows a damaged index out of bounds.
+// The producer of matmul.cu: it takes tiles, looks up their entries, and has a loader fill the
+// pipeline with their k-blocks. It never follows a damaged index out of bounds.
 //
-// Operands are [term, z, head or block, line, k]. With TERMS of 3 they are float32 values, split
-// into three bfloat16 from the largest to the smallest.
-//
-// Macros: those of shared_storage.cuh; TERMS.
+// Macros: those of shared_storage.cuh and cp_async_loader.cuh; TMA (which loader).
 #pragma once
+#include "blocksparse/cp_async_loader.cuh"
 #include "blocksparse/shared_storage.cuh"
-
-// A pass multiplies one term of each operand. Of nine pairs, the six largest give float32's
-// accuracy. Hexadecimal digit i, from the right, is the term of pass i: the small ones come first.
-constexpr int PASSES = TERMS == 3 ? 6 : 1;
-constexpr int WIDE_TERMS = TERMS == 3 ? 0x001012 : 0;
-constexpr int STRIP_TERMS = TERMS == 3 ? 0x010210 : 0;
+#include "blocksparse/tma_loader.cuh"
 
 constexpr int FIRST_PRODUCER_THREAD = 128 * CONSUMERS;
 
-using Operand = Strided<const Value, 5>;
+// A stage is full after its TileInfo, and after TMA's bytes or every producer thread's copies.
+constexpr int PRODUCER_ARRIVALS = 1 + (TMA ? 1 : CpAsyncLoader::THREADS);
 
-// These map a stage's lines, or its values of K, to an operand's. Those from `end` on are zeros.
-struct DenseAxis {
-  int first;
-  unsigned end;
-
-  unsigned operator()(unsigned i) const { return first + i; }
-};
-
-struct EntryAxis {
-  int lane_column;   // lane i has the first column of entry i
-  unsigned skipped;  // columns of a block that earlier k-blocks took
-  unsigned end;
-
-  unsigned operator()(unsigned i) const {
-    return shfl(lane_column, i / BLOCK) + skipped + i % BLOCK;
-  }
-};
-
-struct WithinBlockAxis {
-  unsigned skipped;
-  unsigned end = ~0u;
-
-  unsigned operator()(unsigned i) const { return skipped + i % BLOCK; }
-};
-
-// These give the matrix that a line and k of a stage come from, and may clear `present`.
-struct OneMatrix {
-  const Value* start;
-
-  const Value* operator()(int, int, bool&) const { return start; }
-};
-
-struct StoredBlocks {
-  const Value* lane_block;  // ordered as the bits of `mask`
-  unsigned mask;
-
-  const Value* operator()(unsigned line, unsigned k, bool& present) const {
-    const int lane = k / BLOCK * STRIP_BLOCKS + line / BLOCK;
-    present = mask >> lane & 1;
-    return shfl(lane_block, lane);
-  }
-};
-
-// Copies this thread's 16-byte pieces of one operand's tiles.
-template <bool K_MAJOR, int COUNT, class LineAxis, class KAxis, class Matrices>
-void copy_tiles(SwizzledTile<64> (&tiles)[COUNT], const Operand& x, LineAxis line_axis,
-                KAxis k_axis, Matrices matrix_of) {
-  constexpr int OWN_LINES = K_MAJOR ? COUNT * 4 : COUNT;
-  constexpr int OWN_KS = K_MAJOR ? 1 : 4;
-  const int piece = threadIdx.x % 8 * 8;
-  const int row = threadIdx.x % 128 / 8;
-  const unsigned pitch = x.strides[K_MAJOR ? 3 : 4] * sizeof(Value);
-  const auto stage_k = [&](int j) { return K_MAJOR ? piece : j * 16 + row; };
-  unsigned char* to = tiles[0].at(row, piece * 2);
-  unsigned ks[OWN_KS];
-  UNROLL
-  for (int j = 0; j < OWN_KS; j++) {
-    ks[j] = k_axis(stage_k(j));
-  }
-  UNROLL
-  for (int i = 0; i < OWN_LINES; i++) {
-    const int stage_line = K_MAJOR ? i * 16 + row : i * 64 + piece;
-    const unsigned line = line_axis(stage_line);
-    UNROLL
-    for (int j = 0; j < OWN_KS; j++) {
-      bool present = line < line_axis.end & ks[j] < k_axis.end;
-      const Value* in_first_row =
-          matrix_of(stage_line, stage_k(j), present) + (K_MAJOR ? ks[j] : line);
-      const char* from = (const char*)in_first_row + u64(K_MAJOR ? line : ks[j]) * pitch;
-      cp_async<16>(to + (i * OWN_KS + j) * 16 * 128, from, present);
-    }
-  }
-}
-
+template <class Loader>
 struct Producer {
   SharedStorage& shared;
   PipelineState<STAGES>& pipe;
-  const Operand& wide;
-  const Operand& strip;
+  Loader loader;
   const Entry* entries;
   const Problem& problem;
-
-  // A lane's share of a k-block's entries: one block column and one stored block, or -1.
-  struct LaneEntry {
-    int column, block;
-  };
 
   LaneEntry look_up(const Task& task, int k_block) const {
     constexpr int COLUMN_LANES = (SDD ? WIDE : const_max(BLOCK, BLOCK_K)) / BLOCK;
@@ -120,22 +35,15 @@ struct Producer {
                                          : entries[entry].blocks[lane % STRIP_BLOCKS]};
   }
 
-  void copy_stage(const TileInfo& info, int k_block, int column, int block, const Value* wide_start,
-                  const Value* strip_start) {
-    Stage& stage = shared.stages[pipe.stage];
-    const unsigned skipped = SDD ? 0 : k_block * BLOCK_K % BLOCK;
-    const EntryAxis along_entries = {column, skipped, unsigned(problem.columns)};
-    if constexpr (SDD) {
-      const DenseAxis along_k = {k_block * BLOCK_K, unsigned(problem.dense)};
-      const DenseAxis along_strip = {info.task.strip * STRIP, unsigned(problem.rows)};
-      copy_tiles<WIDE_K_MAJOR>(stage.wide, wide, along_entries, along_k, OneMatrix{wide_start});
-      copy_tiles<STRIP_K_MAJOR>(stage.strip, strip, along_strip, along_k, OneMatrix{strip_start});
+  void commit(const TileInfo& info) {
+    if (threadIdx.x == FIRST_PRODUCER_THREAD) {
+      shared.infos[pipe.stage] = info;
+      pipe.full().arrive();
+    }
+    if constexpr (TMA) {
+      pipe.advance();
     } else {
-      const DenseAxis along_dense = {info.first_wide, unsigned(problem.dense)};
-      copy_tiles<WIDE_K_MAJOR>(stage.wide, wide, along_dense, along_entries, OneMatrix{wide_start});
-      const StoredBlocks blocks = {strip_start + block * strip.strides[2], info.mask};
-      copy_tiles<STRIP_K_MAJOR>(stage.strip, strip, WithinBlockAxis{0}, WithinBlockAxis{skipped},
-                                blocks);
+      pipe.producer_commit();
     }
   }
 
@@ -147,28 +55,22 @@ struct Producer {
     info.k_blocks = k_blocks * PASSES;
     NO_UNROLL
     for (int pass = 0; pass < (k_blocks ? PASSES : 1); pass++) {
-      const Value* wide_start = wide.at(WIDE_TERMS >> pass * 4 & 3, info.z, task.head);
-      const Value* strip_start = strip.at(STRIP_TERMS >> pass * 4 & 3, info.z, SDD ? task.head : 0);
+      loader.start_pass(info, pass);
       LaneEntry next = look_up(task, 0);  // a k-block ahead, so that no copy waits for the index
       NO_UNROLL
       for (int k_block = 0; k_block < max(k_blocks, 1); k_block++) {
         const bool bad_column = next.column < -1 || next.column >= problem.columns / BLOCK;
         const bool bad_block = next.block >= problem.blocks;
-        const int column = (bad_column ? -1 : next.column) * BLOCK;
-        const int block = bad_block ? -1 : next.block;
-        info.mask = ballot(block >= 0);
+        const LaneEntry entry = {bad_column ? -1 : next.column, bad_block ? -1 : next.block};
+        info.mask = ballot(entry.block >= 0);
         info.bad |= ballot(bad_column || bad_block) != 0;
         if (!SDD) {
           next = look_up(task, k_block + 1);
         }
 
         pipe.producer_acquire();
-        copy_stage(info, k_block, column, block, wide_start, strip_start);
-        if (threadIdx.x == FIRST_PRODUCER_THREAD) {
-          shared.infos[pipe.stage] = info;
-          pipe.full().arrive();
-        }
-        pipe.producer_commit();
+        loader.load(shared.stages[pipe.stage], pipe.full(), info, k_block, entry);
+        commit(info);
       }
     }
   }
@@ -196,6 +98,9 @@ struct Producer {
 
   // With a `tile_counter` the blocks take tiles as they come free, and otherwise in turn.
   void run(const Task* tasks, int* tile_counter) {
+    if (threadIdx.x >= FIRST_PRODUCER_THREAD + Loader::THREADS) {
+      return;
+    }
     const int tiles = problem.Z * problem.dense_tiles * problem.tasks;
     int parity = 0;
     for (int tile = blockIdx.x; tile < tiles; parity ^= 1) {
@@ -207,16 +112,21 @@ struct Producer {
       if (threadIdx.x == FIRST_PRODUCER_THREAD) {
         shared.next_tile[parity] = gridDim.x + atomicAdd(tile_counter, 1);
       }
-      sync_warpgroups();
+      if constexpr (TMA) {
+        __syncwarp();
+      } else {
+        sync_warpgroups();
+      }
       tile = shfl(shared.next_tile[parity], 0);
     }
 
+    TileInfo end = {};
+    end.k_blocks = -1;
     pipe.producer_acquire();
-    if (threadIdx.x == FIRST_PRODUCER_THREAD) {
-      shared.infos[pipe.stage].k_blocks = -1;
-      pipe.full().arrive();
+    if (TMA && threadIdx.x == FIRST_PRODUCER_THREAD) {
+      pipe.full().arrive();  // in the loader's place
     }
-    pipe.producer_commit();
+    commit(end);
     cp_async_wait_all();
   }
 };

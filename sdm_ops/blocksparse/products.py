@@ -10,11 +10,13 @@ from ..runtime.cuda_kernel import cuda_kernel
 from ..runtime.device import Card
 from ..runtime.sizes import ceil_div, round_up
 from ..runtime.spec import MAX_ALIGNMENT, TensorSpec
+from ..runtime.tma import TensorMapSpec, tensor_map
 from .device_index import plan_fill_unused, table_specs
 from .index import SDD_TASK_COLUMNS, STRIP
 from .inputs import MAX_SIZE, Layout
 
 _NARROW_TILE_TIME = 0.64  # of a wide tile's, on an H100
+_TMA_TILE = 64  # a side, which lies within one block
 _LARGEST_TERM = 3.38e38  # larger floats would round to infinity in bfloat16
 
 
@@ -64,6 +66,18 @@ def _operand(plan: PlanBuilder, x: TensorSpec) -> tuple[TensorSpec, bool]:
         # The kernel holds a row's pitch in 32 bits.
         terms = (plan.aligned_rows(x) if x.strides[-2] <= MAX_SIZE else plan.clone(x))[None]
     return terms if k_major else terms.mT, k_major
+
+
+def _tensor_map(operand: TensorSpec, k_major: bool) -> TensorMapSpec | None:
+    """If the operand has one term, and one stride steps through all its matrices."""
+    by_rows = operand if k_major else operand.mT
+    terms, Z, matrices, *sides = by_rows.shape
+    if terms > 1 or 0 in by_rows.shape:
+        return None
+    joined = by_rows.try_view((Z * matrices, *sides))
+    if joined is None or 0 in joined.leading_strides():
+        return None
+    return tensor_map(joined, _TMA_TILE, l2_promotion=128)  # a neighbouring block may be absent
 
 
 def _choose_slabs(card: Card, tasks: int, wide_lines: int) -> int:
@@ -132,6 +146,8 @@ def _plan_matmul(
         parts = plan.empty((Z, schedule.slots, STRIP, dense), torch.float32, order)
     wide, wide_k_major = _operand(plan, wide)
     strip, strip_k_major = _operand(plan, strip)
+    wide_map, strip_map = _tensor_map(wide, wide_k_major), _tensor_map(strip, strip_k_major)
+    by_tma = bool(card.is_hopper and sizes.block >= _TMA_TILE and wide_map and strip_map)
     matmul = cuda_kernel(
         "blocksparse/matmul.cu",
         "blocksparse_matmul",
@@ -141,6 +157,7 @@ def _plan_matmul(
         Out=out.dtype,
         BLOCK=sizes.block,
         SDD=sdd,
+        TMA=by_tma,
         SLABS=slabs,
         WGMMA=card.is_hopper,
         WIDE_K_MAJOR=wide_k_major,
@@ -156,6 +173,8 @@ def _plan_matmul(
         parts=parts,
         wide=wide,
         strip=strip,
+        wide_map=wide_map if by_tma else None,
+        strip_map=strip_map if by_tma else None,
         tasks=schedule.tasks,
         entries=schedule.entries,
         # sdd's tiles are all alike, so they need no balancing.

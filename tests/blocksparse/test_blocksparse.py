@@ -96,6 +96,28 @@ def test_any_product(path, mode, blocks, free, flags, dtype, Z, layout):
     check(path.device, mode, *blocks, free, flags, dtype, Z, layout)
 
 
+@pytest.mark.parametrize("block", [64, 128])
+def test_tma_gives_the_bits_of_cp_async(kernels, block):
+    """TMA takes only operands whose batch and heads have one stride between them."""
+    if not kernels.executor.card.is_hopper:
+        pytest.skip("needs Hopper")
+    mask = random_mask(2, 3, 640 // block, density=0.4)
+    layout = BlockLayout(mask, block).to(kernels.device)
+    a, b = (torch.randn(2, 2, n, 72).bfloat16() for n in (3 * block, 640))
+    results = {}
+    for order in ("contiguous", "permuted"):
+        left, right = (relayout(x.to(kernels.device), order) for x in (a, b))
+        with mock.patch.object(kernels.executor, "launch", wraps=kernels.executor.launch) as launch:
+            scores = sdm_ops.blocksparse_sdd(left, right.mT, layout)
+            out = sdm_ops.blocksparse_dsd(scores, right, layout)
+        configs = [call.args[0].kernel.config for call in launch.call_args_list]
+        (by_tma,) = {config["TMA"] for config in configs if "TMA" in config}
+        results[by_tma] = scores, out
+    assert_close(scores, pack(a.double() @ b.double().mT, mask, block))
+    for by_tma, by_cp_async in zip(results[True], results[False], strict=True):
+        assert_same_bits(by_tma, by_cp_async)
+
+
 @pytest.mark.parametrize("mode", ["sdd", "dsd", "dds"])
 def test_every_combination_of_transposes(device, mode):
     for flags in itertools.product([False, True], repeat=3):

@@ -51,7 +51,7 @@ def _load(kernel):
 
 
 def _encode_map(tiling, address):
-    sizes, strides, rows = tiling
+    sizes, strides, rows, _ = tiling
     assert all(step % 16 == 0 for step in (address, *strides[1:])) and 0 < rows <= 256
     return struct.pack("8q", address, *sizes, *strides, rows).ljust(TENSOR_MAP_BYTES, b"\0")
 
