@@ -150,7 +150,7 @@ def test_a_step_that_raises_loses_no_request(plain, monkeypatch):
     server = Server(model, 1, 64, chunk=8)
     server.join(Request([1, 2, 3], 5))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(model.model, "forward", lambda *_: 1 / 0)
+        patch.setattr(model.model.embed_tokens, "forward", lambda *_: 1 / 0)
         server.step()
     (served,) = server.serve([])
     (expected,) = Server(model, 1, 64, chunk=8).serve([Request([1, 2, 3], 5)])

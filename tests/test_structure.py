@@ -11,7 +11,7 @@ MAY_IMPORT = {
     "runtime": [],
     "common": ["runtime"],
     **{family: ["runtime", "common"] for family in FAMILIES},
-    "hybrid": ["runtime", *FAMILIES],
+    "hybrid": ["runtime", "common", *FAMILIES],
     "models": ["runtime", *FAMILIES, "hybrid"],
     "integrations": ["runtime", *FAMILIES, "hybrid"],
     "tools": ["runtime", *FAMILIES, "hybrid", "models"],

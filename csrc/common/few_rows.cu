@@ -1,173 +1,169 @@
 // One or several 16-bit linear layers on up to 16 tokens, as in a decode step:
 //   out = residual + rms_norm(x) weight^T + bias
-// A block owns 16 rows of one weight, and its warps share K. Each lane copies what it will give
-// mma.sync by cp.async: beside a kernel that fills shared memory, L1 is too small to keep plain
-// loads in flight. Prefetching the rows into L2 only slows the previous kernel.
-// Bound by reading the rows.
+// A block owns 16 rows of one weight, and its warps take turns along K. Each warp has its own
+// pipeline of the weights (few_rows_pipeline.cuh), and reads x straight into registers.
+// Bound by reading the weights.
 //
-// Macros: Value (a 16-bit type); WARPS; TOKEN_TILES (of 8); HAS_NORM; LAYERS, and lists of their
-// WIDTHS and of their FIRST_COLUMNS in `out`, which are multiples of 16.
-#include "common/ptx_mma.cuh"
-#include "common/tensor.cuh"
-#include "common/warp.cuh"
+// Macros: those of few_rows_pipeline.cuh; TOKEN_TILES (of 8); HAS_NORM.
+#include "common/few_rows_pipeline.cuh"
 
 constexpr int THREADS = 32 * WARPS;
-constexpr int STEP = 32;  // of K: eight neighbouring values for a lane, which only reorders the sum
-constexpr int BATCH = 4;  // steps of a stage
-constexpr int STAGES = 16 / WARPS;  // 64 KiB
-
-struct alignas(16) Piece : Vec<Value, 8> {};
+constexpr int TOKENS = 8 * TOKEN_TILES;
+constexpr int BATCH = 4;  // the rounds of x that a lane loads at once
 
 struct SharedStorage {
-  Piece rows[STAGES][BATCH][2][THREADS];
-  float products[WARPS][8 * TOKEN_TILES][16];
-  float squares[WARPS][8 * TOKEN_TILES];
+  union {
+    Stages stages;
+    float sums[TOKENS][BLOCK_ROWS + 4];  // padded against bank conflicts
+  } of_warp[WARPS];
+  Mbarrier full[WARPS][STAGES];
+  float squares[WARPS][TOKENS];
 };
 EXPORT_SHARED_SIZE(SharedStorage);
 
-// This block's rows of its layer.
-struct Rows {
-  const Value* weight;
-  const Value* bias;
-  int count;  // none, in the padding between two layers
+// A lane's share of one step of x: a token of each tile.
+struct Operand {
+  Piece x[2][TOKEN_TILES];
+  Piece norm_weight[2];
 
-  Rows(const Several<const Value, LAYERS>& weights, const Several<const Value, LAYERS>& biases,
-       int K) {
-    constexpr int widths[] = {WIDTHS};
-    constexpr int first_columns[] = {FIRST_COLUMNS};
+  void load(const Strided<const Value, 1>& from, const Value* weight, int tokens, int round) {
     UNROLL
-    for (int layer = 0; layer < LAYERS; layer++) {
-      const int first = int(blockIdx.x) * 16 - first_columns[layer];
-      if (layer == 0 || first >= 0) {
-        weight = weights.data[layer] + i64(first) * K;
-        bias = biases.data[layer] ? biases.data[layer] + first : nullptr;
-        count = min(widths[layer] - first, 16);
+    for (int half = 0; half < 2; half++) {
+      const int k = step_start(round) + piece_in_step(half);
+      UNROLL
+      for (int t = 0; t < TOKEN_TILES; t++) {
+        const int token = t * 8 + lane_id() / 4;
+        x[half][t].load(from.at(token) + k, k < DEPTH && token < tokens);
+      }
+      if constexpr (HAS_NORM) {
+        norm_weight[half].load(weight + k, k < DEPTH);
+      }
+    }
+  }
+
+  // The norm's weight goes into x, and its factor for each token waits for the end.
+  void apply_norm_weight(float (&squares)[TOKEN_TILES]) {
+    UNROLL
+    for (int i = 0; i < 2 * TOKEN_TILES; i++) {
+      Piece& piece = x[i % 2][i / 2];
+      float weighted[PIECE];
+      UNROLL
+      for (int c = 0; c < PIECE; c++) {
+        squares[i / 2] += piece[c] * piece[c];
+        weighted[c] = piece[c] * norm_weight[i % 2][c];
+      }
+      piece.set(weighted);
+    }
+  }
+
+  void multiply(float (&sums)[TOKEN_TILES][4], const Fragment& weights) const {
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+      const int half = i / 2;
+      const int word = i % 2 * 2;
+      const unsigned* upper = weights.upper[half].words + word;
+      const unsigned* lower = weights.lower[half].words + word;
+      const unsigned a[4] = {upper[0], lower[0], upper[1], lower[1]};
+      UNROLL
+      for (int t = 0; t < TOKEN_TILES; t++) {
+        mma_sync<Value>(sums[t], a, x[half][t].words + word);
       }
     }
   }
 };
 
-struct Sums {
-  float products[TOKEN_TILES][4] = {};
+// A warp's part of the sums over K.
+struct Mainloop {
+  float sums[TOKEN_TILES][4] = {};
   float squares[TOKEN_TILES] = {};
 
-  // The norm's weight goes into x, and its factor for each token waits for the end.
-  void add(const Piece& upper, const Piece& lower, Piece x, const Piece& norm_weight, int tile) {
-    if constexpr (HAS_NORM) {
-      float weighted[8];
+  void run(const WeightPipeline& pipeline, const Strided<const Value, 1>& x,
+           const Value* norm_weight, int tokens) {
+    NO_UNROLL
+    for (int first = 0; first * WARPS * STEP < DEPTH; first += BATCH) {
+      Operand operands[BATCH];
       UNROLL
-      for (int c = 0; c < 8; c++) {
-        squares[tile] += x[c] * x[c];
-        weighted[c] = x[c] * norm_weight[c];
+      for (int i = 0; i < BATCH; i++) {
+        operands[i].load(x, norm_weight, tokens, first + i);
       }
-      x.set(weighted);
+      UNROLL
+      for (int i = 0; i < BATCH && step_start(first + i) < DEPTH; i++) {
+        if constexpr (HAS_NORM) {
+          operands[i].apply_norm_weight(squares);
+        }
+        operands[i].multiply(sums, pipeline.wait_and_read(first + i));
+        pipeline.refill(first + i);
+      }
     }
+  }
+
+  // The sums take the place of the warp's stages.
+  void share(SharedStorage& shared) const {
+    __syncwarp();
     UNROLL
-    for (int j = 0; j < 4; j += 2) {
-      const unsigned a[4] = {upper.words[j], lower.words[j], upper.words[j + 1],
-                             lower.words[j + 1]};
-      mma_sync<Value>(products[tile], a, x.words + j);
+    for (int t = 0; t < TOKEN_TILES; t++) {
+      UNROLL
+      for (int i = 0; i < 4; i++) {
+        const int token = t * 8 + lane_id() % 4 * 2 + i % 2;
+        shared.of_warp[warp_id()].sums[token][i / 2 * 8 + lane_id() / 4] = sums[t][i];
+      }
+      const float of_pair = squares[t] + shfl_xor(squares[t], 1);
+      shared.squares[warp_id()][t * 8 + lane_id() / 4] = of_pair + shfl_xor(of_pair, 2);
     }
+    __syncthreads();
+  }
+};
+
+// Adds up the warps' sums. A thread has one result, whose bias and residual it loads early.
+struct Epilogue {
+  const int token = threadIdx.x / BLOCK_ROWS;
+  const int row = threadIdx.x % BLOCK_ROWS;
+  const int column = blockIdx.x * BLOCK_ROWS + row;
+  Vec<Value, 1> bias, residual;
+
+  Epilogue(const BlockRows& rows, const Strided<const Value, 2>& residuals, int tokens) {
+    const bool exists = token < tokens && row < rows.count;
+    bias.load(rows.bias + row, exists && rows.bias);
+    residual.load(residuals.at(token, column), exists && residuals.data);
+  }
+
+  void store(const SharedStorage& shared, const Strided<Value, 1>& out, float eps) const {
+    float sum = 0.f;
+    float squares = 0.f;
+    UNROLL
+    for (int warp = 0; warp < WARPS; warp++) {
+      sum += shared.of_warp[warp].sums[token][row];
+      squares += shared.squares[warp][token];
+    }
+    sum *= HAS_NORM ? rsqrtf(squares / DEPTH + eps) : 1.f;
+    out.at(token)[column] = from_float<Value>(sum + bias[0] + residual[0]);
   }
 };
 
 // `residual` and any bias may be absent.
-KERNEL(THREADS, 512 / THREADS)
-few_rows_linear(Strided<Value, 1> out, Strided<const Value, 1> x,
+KERNEL(THREADS, 2)
+few_rows_linear(Strided<Value, 1> out, Strided<const Value, 1> x, TENSOR_MAPS<LAYERS> weight_maps,
                 Several<const Value, LAYERS> weights, Several<const Value, LAYERS> biases,
                 const Value* norm_weight, float eps, Strided<const Value, 2> residual, int tokens,
-                int K, int columns) {
-  SharedStorage& shared = *(SharedStorage*)dynamic_shared;
-  const int warp = threadIdx.x / 32;
-  const int group = lane_id() / 4;
+                int columns) {
+  SharedStorage& shared = *(SharedStorage*)aligned_shared;
   pdl_launch_dependents();
-  const Rows rows(weights, biases, K);
-  // These go first, or each would wait behind all the rows for GPU memory.
+  const BlockRows rows(weight_maps, weights, biases);
+  // These go first, or each would wait behind the weights for GPU memory.
   if (HAS_NORM && threadIdx.x == 0) {
-    prefetch_range_to_l2(norm_weight, K * sizeof(Value));
+    prefetch_range_to_l2(norm_weight, DEPTH * sizeof(Value));
   }
   if (rows.bias && int(threadIdx.x) < rows.count) {
     prefetch_to_l2(rows.bias + threadIdx.x);
   }
-  pdl_wait();
+  const WeightPipeline pipeline = {shared.of_warp[warp_id()].stages, shared.full[warp_id()], rows};
+  pipeline.start_and_wait_for_previous_kernel();
 
-  const auto k_of = [&](int round, int i) {
-    return ((round * WARPS + warp) * BATCH + i) * STEP + lane_id() % 4 * 8;
-  };
-  const auto copy_rows = [&](int round) {
-    UNROLL
-    for (int i = 0; i < 2 * BATCH; i++) {
-      const int row = group + i % 2 * 8;
-      const int k = k_of(round, i / 2);
-      cp_async<16>(&shared.rows[round % STAGES][i / 2][i % 2][threadIdx.x],
-                   rows.weight + i64(row) * K + k, k < K && row < rows.count);
-    }
-    cp_async_commit();
-  };
-  UNROLL
-  for (int round = 0; round < STAGES; round++) {
-    copy_rows(round);
-  }
-
-  Sums sums;
-  const int rounds = ceil_div(K, WARPS * BATCH * STEP);
-  for (int round = 0; round < rounds; round++) {
-    Piece own_x[BATCH][TOKEN_TILES], own_norm[BATCH];
-    UNROLL
-    for (int i = 0; i < BATCH; i++) {
-      const int k = k_of(round, i);
-      UNROLL
-      for (int tile = 0; tile < TOKEN_TILES; tile++) {
-        own_x[i][tile].load(x.at(tile * 8 + group) + k, k < K && tile * 8 + group < tokens);
-      }
-      if constexpr (HAS_NORM) {
-        own_norm[i].load(norm_weight + k, k < K);
-      }
-    }
-    cp_async_wait<STAGES - 1>();
-    UNROLL
-    for (int i = 0; i < BATCH; i++) {
-      const auto& halves = shared.rows[round % STAGES][i];
-      const Piece upper = halves[0][threadIdx.x], lower = halves[1][threadIdx.x];
-      UNROLL
-      for (int tile = 0; tile < TOKEN_TILES; tile++) {
-        sums.add(upper, lower, own_x[i][tile], own_norm[i], tile);
-      }
-    }
-    __syncwarp();  // keeps the compiler from moving the next copies before these reads
-    if (round + STAGES < rounds) {
-      copy_rows(round + STAGES);
-    } else {
-      cp_async_commit();
-    }
-  }
-  cp_async_wait_all();
-
-  UNROLL
-  for (int tile = 0; tile < TOKEN_TILES; tile++) {
-    UNROLL
-    for (int i = 0; i < 4; i++) {
-      shared.products[warp][tile * 8 + lane_id() % 4 * 2 + i % 2][group + i / 2 * 8] =
-          sums.products[tile][i];
-    }
-    const float of_pair = sums.squares[tile] + shfl_xor(sums.squares[tile], 1);
-    shared.squares[warp][tile * 8 + group] = of_pair + shfl_xor(of_pair, 2);
-  }
-  __syncthreads();
-
-  const int row = threadIdx.x % 16;
-  const int column = blockIdx.x * 16 + row;
-  for (int token = threadIdx.x / 16; token < tokens && column < columns; token += THREADS / 16) {
-    float sum = 0.f;
-    float sum_of_squares = 0.f;
-    UNROLL
-    for (int other = 0; other < WARPS; other++) {
-      sum += shared.products[other][token][row];
-      sum_of_squares += shared.squares[other][token];
-    }
-    sum *= HAS_NORM ? rsqrtf(sum_of_squares / K + eps) : 1.f;
-    sum += rows.bias && row < rows.count ? to_float(rows.bias[row]) : 0.f;
-    sum += residual.data ? to_float(residual(token, column)) : 0.f;
-    out.at(token)[column] = from_float<Value>(sum);
+  const Epilogue epilogue(rows, residual, tokens);
+  Mainloop mainloop;
+  mainloop.run(pipeline, x, norm_weight, tokens);
+  mainloop.share(shared);
+  if (epilogue.token < tokens && epilogue.column < columns) {
+    epilogue.store(shared, out, eps);
   }
 }

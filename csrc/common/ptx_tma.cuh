@@ -8,6 +8,12 @@ struct alignas(128) TensorMap {
 };
 #define TENSOR_MAP const __grid_constant__ TensorMap
 
+template <int N>
+struct TensorMaps {
+  TensorMap of[N];
+};
+#define TENSOR_MAPS const __grid_constant__ TensorMaps
+
 struct TmaCoordinates {
   int column, row, batch;
 };

@@ -72,6 +72,9 @@ inline void consume(Mainloop mainloop, const Output& output,
                     const Strided<const GroupIndex, 1>& grouping, const Problem& problem) {
   SharedStorage& shared = mainloop.shared;
   pdl_wait();
+  if (CONSTANT_WEIGHTS && threadIdx.x == 0) {
+    shared.preload.previous_kernel_ended.arrive();
+  }
   int phase = 0;
   for (int k_blocks = mainloop.wait_for_tile(); k_blocks >= 0;
        k_blocks = mainloop.wait_for_tile(), phase ^= 1) {
@@ -102,6 +105,9 @@ fp8_gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3
     // A stage is full after the lane that issues TMA, and every lane that copies scales.
     shared.pipeline.init(1 + 32, CONSUMER_WARPS * MULTICAST);
     shared.epilogue.init();
+    if constexpr (CONSTANT_WEIGHTS) {
+      shared.preload.init();
+    }
   }
   if (!GATED && !leaves_sms_free) {
     pdl_launch_dependents();
@@ -133,7 +139,9 @@ fp8_gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3
     const Scheduler scheduler = {problem, grouping};
     Producer producer = {
         shared, pipe, a, b, a_scale, b_scale, problem.N, bool(evict_weights_first), loads_scales};
-    if ((MODE == DENSE || MODE == EXPERTS) && prefetched_k_blocks && !loads_scales) {
+    if (CONSTANT_WEIGHTS && !loads_scales) {
+      producer.preload_weights(scheduler);
+    } else if ((MODE == DENSE || MODE == EXPERTS) && prefetched_k_blocks && !loads_scales) {
       producer.prefetch_weights(scheduler, prefetched_k_blocks);
     }
     pdl_wait();

@@ -28,6 +28,9 @@ struct Operand {
 // The weights that one TMA load takes.
 constexpr int LOADED_COLUMNS = GATED ? COLUMNS / 2 : COLUMNS / MULTICAST;
 
+// For each block: together, about what keeps an H100's memory busy.
+constexpr int PRELOAD_BYTES_IN_FLIGHT = 32 * 1024;
+
 // A warp's copies of the scales of COUNT lines, `spacing` apart, one k-block after another.
 template <int COUNT>
 struct ScaleLoader {
@@ -68,6 +71,37 @@ struct Producer {
   int N;
   bool evict_weights_first;
   bool loads_scales;
+  int preloaded;  // k-blocks of the present tile, whose weights have been asked for
+
+  // Fills the first stages with constant weights, for as long as the previous kernel runs. All at
+  // once, they would queue in front of that kernel's few loads, on each of which it waits.
+  void preload_weights(const Scheduler& scheduler) {
+    constexpr int STAGES_IN_FLIGHT = PRELOAD_BYTES_IN_FLIGHT / sizeof(shared.rows[0]);
+    scheduler.for_each_tile([&](const Tile& tile) {
+      if (lane_id() < tile.k_blocks) {
+        prefetch_to_l2(b_scale.at(0, tile.weight / BLOCK_K, tile.first_k_block + lane_id()));
+      }
+      NO_UNROLL
+      for (int i = 0; i < min(tile.k_blocks, STAGES); i++) {
+        if (i >= STAGES_IN_FLIGHT) {
+          if (ballot(shared.preload.previous_kernel_ended.test_wait(0))) {
+            break;
+          }
+          shared.preload.landed[i - STAGES_IN_FLIGHT].wait(0);
+        }
+        if (elect_one()) {
+          arrive_expect_bytes(shared.preload.landed[i], sizeof(shared.rows[i]));
+          tma_load(&shared.rows[i], b, {(tile.first_k_block + i) * BLOCK_K, tile.weight, 0},
+                   shared.preload.landed[i], evict_weights_first);
+        }
+        preloaded++;
+      }
+      return false;
+    });
+    if (lane_id() >= preloaded && lane_id() < STAGES) {
+      shared.preload.landed[lane_id()].arrive();
+    }
+  }
 
   // Before pdl_wait(), the previous kernel may yet write the weights. L2 stays coherent, so they
   // can go that far.
@@ -93,6 +127,9 @@ struct Producer {
       if (tile.k_blocks > 0) {
         row_loader.load_next(shared.row_scales[pipe.stage]);
         column_loader.load_next(shared.column_scales[pipe.stage]);
+      }
+      if constexpr (CONSTANT_WEIGHTS) {  // preloaded weights count towards `full` through this warp
+        shared.preload.landed[pipe.stage].wait(0);
       }
       pipe.producer_commit();
     }
@@ -125,6 +162,11 @@ struct Producer {
       if (i == 0) {
         shared.tiles[pipe.stage] = tile;
       }
+      if (CONSTANT_WEIGHTS && i < preloaded) {
+        arrive_expect_bytes(pipe.full(), COLUMNS * BLOCK_K);
+        load_columns(tile, columns, k_block);
+        continue;
+      }
       arrive_expect_bytes(pipe.full(), tile.k_blocks > 0 ? (ROWS + COLUMNS) * BLOCK_K : 0);
       if (tile.k_blocks <= 0) {
         continue;
@@ -132,6 +174,7 @@ struct Producer {
       tma_load(&shared.rows[pipe.stage], rows.map, rows.at(k_block), pipe.full(), rows.evict_first);
       load_columns(tile, columns, k_block);
     }
+    preloaded = 0;
   }
 
   // A tile with no k-blocks still takes a stage, which carries its description.

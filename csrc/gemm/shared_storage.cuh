@@ -1,6 +1,7 @@
 // The shared memory of gemm.cu, with as many pipeline stages as fit.
 //
-// Macros: those of epilogue.cuh; SHARED_BUDGET (bytes).
+// Macros: those of epilogue.cuh; SHARED_BUDGET (bytes); CONSTANT_WEIGHTS (no kernel that may still
+// be running writes them; only with SWAP_AB).
 #pragma once
 #include "gemm/epilogue.cuh"
 
@@ -16,6 +17,20 @@ constexpr int COLUMNS_PER_SCALE = SWAP_AB || MODE == WGRAD ? 1 : const_min(WGMMA
 // Scales of single columns are permuted, so that a lane reads four of its own at once.
 constexpr bool PERMUTED_SCALES = COLUMNS_PER_SCALE == 1 && WGMMA_N > 8;
 
+// With CONSTANT_WEIGHTS, the first stages get their weights while the previous kernel runs.
+template <int STAGE_COUNT>
+struct Preload {
+  Mbarrier landed[STAGE_COUNT];  // completes once: at the end of the preload, if that left it out
+  Mbarrier previous_kernel_ended;
+
+  void init() {
+    for (Mbarrier& barrier : landed) {
+      barrier.init(1);
+    }
+    previous_kernel_ended.init(1);
+  }
+};
+
 template <int STAGE_COUNT>
 struct StagedStorage {
   SwizzledTile<ROWS> rows[STAGE_COUNT];
@@ -23,6 +38,7 @@ struct StagedStorage {
   Epilogue epilogue;
   Tile tiles[STAGE_COUNT];  // each comes with its first k-block
   Pipeline<STAGE_COUNT> pipeline;
+  Preload<CONSTANT_WEIGHTS ? STAGE_COUNT : 1> preload;
   alignas(16) float row_scales[STAGE_COUNT][ROWS];
   alignas(16) float column_scales[STAGE_COUNT][COLUMNS / COLUMNS_PER_SCALE];
 };

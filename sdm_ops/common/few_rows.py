@@ -7,9 +7,13 @@ from ..runtime.cuda_kernel import cuda_kernel
 from ..runtime.dtypes import HALVES
 from ..runtime.sizes import ceil_div
 from ..runtime.spec import TensorSpec
+from ..runtime.tma import tensor_map
+from .linear import Layers
 
 _MAX_TOKENS = 16
 _BLOCK_ROWS = 16
+_THREADS = 256
+_STAGES = {1: 4, 2: 3}  # of 16 KiB, by the tiles of 8 tokens: the best in a decode step on an H100
 
 
 def has_few_rows(x: TensorSpec) -> bool:
@@ -22,40 +26,41 @@ def plan_few_rows(
     plan: PlanBuilder,
     out: TensorSpec,
     x: TensorSpec,
-    weights: Sequence[TensorSpec],
-    biases: Sequence[TensorSpec | None],
+    layers: Layers[TensorSpec],
     first_columns: Sequence[int] = (0,),
-    norm: tuple[TensorSpec, float] | None = None,
-    residual: TensorSpec | None = None,
 ) -> None:
-    """Each layer's result starts at its column of `out`. `norm` is RMSNorm's weight and eps."""
+    """Each layer's result starts at its column of `out`."""
     (tokens, K), columns = x.shape, out.shape[1]
-    blocks = ceil_div(columns, _BLOCK_ROWS)
-    warps = 4 if blocks > 2 * plan.card.sms else 8  # enough loads in flight for each SM
+    token_tiles, by_tma = ceil_div(tokens, 8), plan.card.is_hopper
+    weights = tuple(plan.aligned_rows(plan.contiguous(weight)) for weight in layers.weights)
+    none_is_copied = weights == tuple(layers.weights)  # a copy has only just been written
     kernel = cuda_kernel(
         "common/few_rows.cu",
         "few_rows_linear",
-        threads=32 * warps,
+        threads=_THREADS,
         pdl=True,
         Value=x.dtype,
-        WARPS=warps,
-        TOKEN_TILES=ceil_div(tokens, 8),
-        HAS_NORM=norm is not None,
+        DEPTH=K,
+        TOKEN_TILES=token_tiles,
+        STAGES=_STAGES[token_tiles],
+        TMA=by_tma,
+        CONSTANT_WEIGHTS=layers.constant_weights and none_is_copied,
+        HAS_NORM=layers.norm_weight is not None,
         LAYERS=len(weights),
         WIDTHS=",".join(str(weight.shape[0]) for weight in weights),
         FIRST_COLUMNS=",".join(map(str, first_columns)),
     )
     launch = kernel(
-        blocks,
+        ceil_div(columns, _BLOCK_ROWS),
         out=out,
         x=plan.aligned_rows(x),
-        weights=tuple(plan.aligned_rows(plan.contiguous(weight)) for weight in weights),
-        biases=tuple(bias and plan.contiguous(bias) for bias in biases),
-        norm_weight=norm and plan.aligned_rows(norm[0]),
-        eps=norm[1] if norm else 0.0,
-        residual=residual,
+        weight_maps=tuple(tensor_map(w[None], _BLOCK_ROWS) if by_tma else None for w in weights),
+        weights=weights,
+        biases=tuple(bias and plan.contiguous(bias) for bias in layers.biases),
+        norm_weight=layers.norm_weight and plan.aligned_rows(layers.norm_weight),
+        eps=layers.eps,
+        residual=layers.residual,
         tokens=tokens,
-        K=K,
         columns=columns,
     )
     plan.launch(launch)

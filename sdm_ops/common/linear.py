@@ -1,7 +1,23 @@
-"""A linear layer in plain PyTorch, for the references that multiply 16-bit operands as they are."""
+"""Linear layers that multiply their operands as they are: their record, and plain PyTorch."""
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from ..runtime.spec import TensorLike
+
+
+class Layers(NamedTuple, Generic[TensorLike]):
+    """Linear layers on one input, and what stands before and after them."""
+
+    weights: Sequence[TensorLike]
+    biases: Sequence[TensorLike | None]
+    norm_weight: TensorLike | None = None  # of an RMSNorm of the input
+    eps: float = 0.0
+    residual: TensorLike | None = None  # of a single layer
+    constant_weights: bool = False  # no kernel that may still be running writes them
 
 
 def linear_into(out: Tensor, x: Tensor, weight: Tensor, addend: Tensor | None) -> None:
@@ -14,3 +30,14 @@ def linear_into(out: Tensor, x: Tensor, weight: Tensor, addend: Tensor | None) -
         torch.mm(x, weight.T, out=out)
     else:
         torch.addmm(addend, x, weight.T, out=out)
+
+
+def mark_weights_constant(model: nn.Module) -> None:
+    """Promises that no kernel writes a linear layer's weight while the model runs."""
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            vars(module)["_has_constant_weight"] = True
+
+
+def has_constant_weight(layer: nn.Linear) -> bool:
+    return getattr(layer, "_has_constant_weight", False)

@@ -85,6 +85,7 @@ def _plan_hopper(
         SPLIT_K=tile.split_k,
         SWAP_AB=tile.swap_ab,
         SHARED_BUDGET=plan.card.shared_bytes,
+        CONSTANT_WEIGHTS=x.constant_weights and tile.swap_ab,
         MODE=x.mode,
         HAS_BIAS=x.bias is not None,
         HAS_RESIDUAL=x.residual is not None,
@@ -122,6 +123,8 @@ def plan_product(
         return
     require_fp8(plan.card)
     out, a, b = batched(out), _operand(plan, x.a), _operand(plan, x.b)
+    if b.buffer != x.b.buffer:  # a copy, which has just been written
+        x = x._replace(constant_weights=False)
     x = Product(x.mode, a, batched(x.a_scale), b, batched(x.b_scale), *x[5:])
     groups = out.shape[0] if x.mode is Mode.WGRAD else b.shape[0]
     problem = Problem(a.shape[1], out.shape[2], a.shape[2], groups)

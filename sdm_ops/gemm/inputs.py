@@ -69,6 +69,7 @@ class Product(NamedTuple, Generic[TensorLike]):
     # With this, the result is SwiGLU of the product, in e4m3, and this gets its scales.
     gated_scale: TensorLike | None = None
     follows_gated: bool = False  # such a product of the same groups, so `grouping` is final
+    constant_weights: bool = False  # as for `fused_linear`
 
 
 class Source(NamedTuple, Generic[TensorLike]):
@@ -89,6 +90,7 @@ class Linear(NamedTuple, Generic[TensorLike]):
     bias: TensorLike | None = None
     offsets: TensorLike | None = None
     max_sms: int = 0
+    is_constant: bool = False  # no kernel that may still be running writes the weight
 
     def transposed_length(self, rows: int) -> int:
         """That of the rows of an input's transpose, where each group starts on a new block."""
@@ -265,7 +267,7 @@ def check_grouped_linear(check: Checker, x: Tensor, layer: Linear[Tensor]) -> No
 def check_fused_linear(
     check: Checker, source: Source[Tensor], layer: Linear[Tensor], residual: Tensor | None
 ) -> None:
-    x, (weight, scale, bias, _, _) = source.x, layer
+    x, (weight, scale, bias, *_) = source.x, layer
     if scale is None:
         check.tensor("x", x, None, FLOATS)
         if not x.dim():

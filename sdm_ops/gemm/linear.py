@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..common.few_rows import has_few_rows, plan_few_rows
+from ..common.linear import Layers
 from ..runtime.builder import PlanBuilder
 from ..runtime.dtypes import E4M3
 from ..runtime.sizes import ceil_div
@@ -38,11 +39,14 @@ def _multiply(
     layer: Linear[TensorSpec],
     residual: TensorSpec | None = None,
 ) -> None:
-    weight, scale, bias, offsets, max_sms = layer
+    weight, scale, bias, offsets, max_sms, is_constant = layer
     b = Quantized(weight, scale) if scale else quantized(plan, weight, WEIGHTS)
     mode = Mode.OFFSETS if offsets else Mode.DENSE
     residual = residual and plan.unit_stride(_rows(plan, residual))
-    product = Product(mode, *x, *b, offsets, bias, residual=residual, max_sms=max_sms)
+    product = Product(
+        mode, *x, *b, offsets, bias,
+        residual=residual, max_sms=max_sms, constant_weights=is_constant,
+    )  # fmt: skip
     plan_product(plan, _rows(plan, y), product)
 
 
@@ -73,9 +77,10 @@ def plan_fused_linear(
         return
     y, residual = _rows(plan, y), residual and _rows(plan, residual)
     x, activation, second, _, eps = source = _flattened(plan, source)
-    norm = (second, eps) if second and activation is Activation.RMS_NORM else None
-    if has_few_rows(x) and (not second or (norm and second.dtype == x.dtype)):
-        plan_few_rows(plan, y, x, [layer.weight], [layer.bias], norm=norm, residual=residual)
+    norm = second if activation is Activation.RMS_NORM else None
+    if has_few_rows(x) and (not second or (norm and norm.dtype == x.dtype)):
+        layers = Layers([layer.weight], [layer.bias], norm, eps, residual, layer.is_constant)
+        plan_few_rows(plan, y, x, layers)
     else:
         plan.call(_in_pytorch, y, residual, layer.weight, layer.bias, *source)
 

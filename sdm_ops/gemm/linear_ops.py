@@ -198,6 +198,7 @@ def fused_linear(
     norm_weight: Tensor | None = None,
     eps: float = 1e-6,
     up: Tensor | None = None,
+    constant_weights: bool = False,
 ) -> Tensor:
     """A linear layer for serving, with what stands before and after it. It has no gradient.
 
@@ -215,6 +216,8 @@ def fused_linear(
         norm_weight: `[K]`, of any float dtype.
         eps: That of the norm.
         up: Like `x`, which is then the gate. It excludes `norm_weight`.
+        constant_weights: A promise that `weight` is not written by the kernels just before this
+            call, as in a server. For a few tokens it is then read while they run. No bit changes.
 
     Returns:
         `[..., N]` in `x`'s dtype.
@@ -235,7 +238,7 @@ def fused_linear(
         source = Source(x, Activation.RMS_NORM, norm_weight, eps=eps)
     elif up is not None:
         source = Source(x, Activation.SWIGLU, up)
-    layer = Linear(weight, weight_scale_inv, bias)
+    layer = Linear(weight, weight_scale_inv, bias, is_constant=constant_weights)
     inputs.check_fused_linear(call.check, source, layer, residual)
     y = call.empty((*x.shape[:-1], weight.shape[0]), x.dtype)
     call.fill(reference.fused_linear, plan_fused_linear, y, source, layer, residual)

@@ -132,7 +132,7 @@ def activated(source: Source[Tensor]) -> Tensor:
 def linear(
     y: Tensor, source: Source[Tensor], layer: Linear[Tensor], residual: Tensor | None = None
 ) -> None:
-    weight, scale, bias, offsets, _ = layer
+    weight, scale, bias, offsets, *_ = layer
     a = _quantized(activated(source))
     b = _quantized(weight, WEIGHTS) if scale is None else Quantized(weight, scale)
     mode = Mode.DENSE if offsets is None else Mode.OFFSETS

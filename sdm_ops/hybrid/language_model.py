@@ -5,6 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from ..common.linear import mark_weights_constant
 from .architecture import Architecture
 from .layers import Decoder, Rotation
 from .training import TrainingMixer
@@ -27,8 +28,13 @@ class LanguageModel(nn.Module):
         rotation = Rotation.at(positions, self.architecture)
         return self.lm_head(self.model(x, rotation, [mixer] * len(self.model.layers))).float()
 
-    def freeze(self, dtype: torch.dtype) -> Self:
-        """Ends training: FP8 layers keep only FP8 weights, and the rest become `dtype`."""
+    def freeze_weights(self) -> None:
+        """FP8 layers keep only FP8 weights. A decode step may now read any weight early."""
         for layer in self.model.layers:
             layer.mlp.freeze()
+        mark_weights_constant(self)
+
+    def freeze(self, dtype: torch.dtype) -> Self:
+        """Ends training. The weights that do not stay in FP8 become `dtype`."""
+        self.freeze_weights()
         return self.to(dtype).requires_grad_(False).eval()

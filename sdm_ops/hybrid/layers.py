@@ -1,6 +1,6 @@
 """The hybrid's layers. Each use supplies a `Mixer`, by which tokens reach each other."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -18,8 +18,8 @@ class Mixer(Protocol):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, rotation: "Rotation", /) -> Tensor:
         """RoPE, and causal attention in the model's window, on `[B, T, heads, head_dim]`."""
 
-    def remember(self, memory: SparseDeltaMemory, x: Tensor, /) -> Tensor:
-        """The whole memory layer, on `[B, T, hidden_size]`."""
+    def remember(self, memory: SparseDeltaMemory, x: Tensor, norm: nn.RMSNorm, /) -> Tensor:
+        """`x + memory(norm(x))`, on `[B, T, hidden_size]`."""
 
 
 class Rotation(NamedTuple):
@@ -99,7 +99,7 @@ class HybridLayer(nn.Module):
 
     def forward(self, x: Tensor, rotation: Rotation, mixer: Mixer) -> Tensor:
         if self.memory is not None:
-            x = x + mixer.remember(self.memory, self.input_layernorm(x))
+            x = mixer.remember(self.memory, x, self.input_layernorm)
         elif self.self_attn is not None:
             x = self.self_attn(x, self.input_layernorm, rotation, mixer)
         return self.mlp(x, self.post_attention_layernorm)
@@ -116,16 +116,10 @@ class Decoder(nn.Module):
         self.layers: Any = nn.ModuleList(HybridLayer(architecture, i) for i in indices)
         self.norm = nn.RMSNorm(architecture.hidden_size, architecture.rms_norm_eps)
 
-    def forward(
-        self,
-        x: Tensor,
-        rotation: Rotation,
-        mixers: Iterable[Mixer],
-        run_layer: Callable[..., Tensor] = HybridLayer.__call__,
-    ) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation, mixers: Iterable[Mixer]) -> Tensor:
         """From embeddings `[B, T, hidden_size]`, with one mixer for each layer."""
         for layer, mixer in zip(self.layers, mixers, strict=True):
-            x = run_layer(layer, x, rotation, mixer)
+            x = layer(x, rotation, mixer)
         return self.norm(x)
 
 

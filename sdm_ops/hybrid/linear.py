@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..common.linear import has_constant_weight
 from ..gemm.layer import FP8Linear
 from ..gemm.linear_ops import fused_linear
 from ..runtime.torch_internals import is_plain
@@ -34,7 +35,8 @@ def apply_linear(
         scale = getattr(layer, "weight_scale_inv", None)
         weight, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
         assert eps is not None
-        return fused_linear(x, layer.weight, scale, layer.bias, residual, weight, eps, up)
+        constant = has_constant_weight(layer)
+        return fused_linear(x, layer.weight, scale, layer.bias, residual, weight, eps, up, constant)
     if norm is not None:
         x = norm(x)
     y = layer(x if up is None else F.silu(x) * up)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..attention.ops import append_kv, append_kv_rotary, paged_attention
 from ..memory.layer import SparseDeltaMemory
@@ -50,11 +50,12 @@ class ServingMixer(NamedTuple):
         )  # fmt: skip
         return out[None].to(q.dtype)
 
-    def remember(self, memory: SparseDeltaMemory, x: Tensor) -> Tensor:
+    def remember(self, memory: SparseDeltaMemory, x: Tensor, norm: nn.RMSNorm) -> Tensor:
         batch, (pool,) = self.batch, self.state
-        tokens, gate = memory.project_in(x if batch.cu_seqlens is not None else x.transpose(0, 1))
+        by_request = x if batch.cu_seqlens is not None else x.transpose(0, 1)
+        tokens, gate = memory.project_in(by_request, norm=norm)
         y = memory_step(pool, batch.rows, *tokens, batch.cu_seqlens, max_seqlen=batch.max_seqlen)
-        return memory.project_out(y, gate).view(x.shape)
+        return memory.project_out(y, gate, residual=by_request).view(x.shape)
 
 
 def new_states(

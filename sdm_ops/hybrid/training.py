@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
@@ -119,5 +119,5 @@ class TrainingMixer:
             out = _sdpa_in_strips(q, k, v, self.first_keys, self.reach)
         return out.transpose(1, 2)
 
-    def remember(self, memory: SparseDeltaMemory, x: Tensor) -> Tensor:
-        return memory(x, self.cu_seqlens)
+    def remember(self, memory: SparseDeltaMemory, x: Tensor, norm: nn.RMSNorm) -> Tensor:
+        return x + memory(norm(x), self.cu_seqlens)

@@ -10,7 +10,7 @@ from ..runtime.checks import error_message
 from .config import MemoryConfig
 from .inputs import PROJECTION_ALIGNMENT, Tokens, first_columns
 from .ops import memory_scan, memory_step, product_key_topk
-from .projections import Projection, fused, init_normal, initial_decays
+from .projections import Projection, can_fuse_norm, fused, init_normal, initial_decays
 from .scores import Activation, batch_norm, widened
 from .state import RequestState
 from .statistics import MemoryStatistics, measure
@@ -185,12 +185,15 @@ class SparseDeltaMemory(RequestState):
         live = F.pad(rows, (1, 1), value=-1)[request][None, :, None] >= 0
         return self._output(y, gate, live, serving=True)
 
-    def project_in(self, x: Tensor, serving: bool = True) -> tuple[Tokens[Tensor], Tensor | None]:
+    def project_in(
+        self, x: Tensor, serving: bool = True, norm: nn.RMSNorm | None = None
+    ) -> tuple[Tokens[Tensor], Tensor | None]:
         """The half of the layer before the op, for callers that run the op themselves.
 
         Args:
             x: `[B, T, dim]`.
             serving: Whether to compute as `step` does, with no gradient, or as `forward` does.
+            norm: Is applied to `x` first: in the projections' launch, when serving a few tokens.
 
         Returns:
             `tokens`, a named tuple of the ops' arguments from `k_idx` to `q`, and what
@@ -206,12 +209,20 @@ class SparseDeltaMemory(RequestState):
         """
         self._check(x)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not serving):
-            return self._project(x, None, serving)
+            return self._project(x, None, serving, norm)
 
-    def project_out(self, y: Tensor, gate: Tensor | None, serving: bool = True) -> Tensor:
-        """The half after the op: from its `y [B, T, H, D]` to `[B, T, dim]`, padding included."""
+    def project_out(
+        self, y: Tensor, gate: Tensor | None, serving: bool = True, residual: Tensor | None = None
+    ) -> Tensor:
+        """The half after the op: from its `y [B, T, H, D]` to `[B, T, dim]`, padding included.
+
+        A `residual` of that shape is added to the result.
+        """
+        if residual is not None and residual.shape != (shape := (*y.shape[:2], self.config.dim)):
+            expected, got = f"of shape {list(shape)}", list(residual.shape)
+            raise ValueError(error_message("project_out", "residual", expected, got))
         with torch.set_grad_enabled(torch.is_grad_enabled() and not serving):
-            return self._output(y, gate, None, serving)
+            return self._output(y, gate, None, serving, residual)
 
     def _check(self, x: Tensor) -> None:
         if x.dim() != 3 or x.shape[-1] != self.config.dim:
@@ -224,13 +235,18 @@ class SparseDeltaMemory(RequestState):
             return self.Wo.bias.new_zeros(self.config.dim // H).expand(H, S, -1)
         return self.memory.view(H, S, -1)
 
-    def _input_projections(self, x: Tensor, serving: bool) -> tuple[_Projected, Tensor | None]:
+    def _input_projections(
+        self, x: Tensor, serving: bool, norm: nn.RMSNorm | None
+    ) -> tuple[_Projected, Tensor | None]:
         """Also returns the write and read scores as one tensor, if they lie side by side."""
         layers = [self.Wk_write, self.Wq_read, self.Wv_write, self.a_proj, self.b_proj]
         if self.Wog is not None:
             layers.append(self.Wog)
-        joined = fused(x, layers) if serving else None
+        if norm is not None and not can_fuse_norm(norm, x):
+            x, norm = norm(x), None
+        joined = fused(x, layers, norm) if serving else None
         if joined is None:
+            x = x if norm is None else norm(x)
             return _Projected(*[layer(x) for layer in layers]), None
         widths = [layer.out_features for layer in layers]
         parts = zip(first_columns(widths), widths, strict=False)
@@ -251,11 +267,11 @@ class SparseDeltaMemory(RequestState):
         return reads == writes and not config.query_batchnorm
 
     def _project(
-        self, x: Tensor, live: Tensor | None, serving: bool
+        self, x: Tensor, live: Tensor | None, serving: bool, norm: nn.RMSNorm | None = None
     ) -> tuple[Tokens[Tensor], Tensor | None]:
         """The op's arguments, and the output gate's logits."""
         config, H = self.config, self.config.num_heads
-        projected, both_scores = self._input_projections(x, serving)
+        projected, both_scores = self._input_projections(x, serving, norm)
         if both_scores is not None and self._selects_alike():  # one top-k then serves for both
             both = self._select(both_scores, config.num_writes, self._write_act)
             k_idx, q_idx = both.slots.chunk(2, -2)
@@ -281,10 +297,20 @@ class SparseDeltaMemory(RequestState):
             y = self.readings_norm(y.flatten(0, 1)).view_as(y)
         return y.flatten(-2)
 
-    def _output(self, y: Tensor, gate: Tensor | None, live: Tensor | None, serving: bool) -> Tensor:
+    def _output(
+        self,
+        y: Tensor,
+        gate: Tensor | None,
+        live: Tensor | None,
+        serving: bool,
+        residual: Tensor | None = None,
+    ) -> Tensor:
         y = self._join_heads(y)
         if gate is not None:
             y = y * gate.sigmoid()
-        joined = fused(y, [self.Wo]) if serving else None
-        y = self.Wo(y) if joined is None else joined[..., : self.config.dim]
+        joined = fused(y, [self.Wo], residual=residual) if serving else None
+        if joined is not None:
+            y = joined[..., : self.config.dim]
+        else:
+            y = self.Wo(y) if residual is None else residual + self.Wo(y)
         return y if live is None else y.where(live, 0)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..common.linear import Layers
 from ..runtime.autograd import Formula
 from ..runtime.call import Call
 from ..runtime.op import LIBRARY, define, op
@@ -325,10 +326,21 @@ def memory_write(
 
 @op(title="SparseDeltaMemory.step")
 def _memory_project(
-    call: Call, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]
+    call: Call,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    norm_weight: Tensor | None = None,
+    eps: float = 0.0,
+    residual: Tensor | None = None,
+    constant_weights: bool = False,
 ) -> Tensor:
-    """Several linear layers on `x [tokens, dim]`, side by side from `inputs.first_columns` on."""
+    """Several linear layers on `x [tokens, dim]`, side by side from `inputs.first_columns` on.
+
+    The optional arguments are those of `fused_linear`. A `residual` is for a single layer.
+    """
+    layers = Layers(weights, biases, norm_weight, eps, residual, constant_weights)
     width = inputs.first_columns([weight.shape[0] for weight in weights])[-1]
     out = call.empty((x.shape[0], width), x.dtype)
-    call.fill(reference.project, plan_project, out, x, weights, biases)
+    call.fill(reference.project, plan_project, out, x, layers)
     return out

@@ -1,10 +1,12 @@
 """Plans several linear layers on the same few tokens as one launch, since launches bound a step."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import triton.language as tl
+from torch import Tensor
 
 from ..common.few_rows import has_few_rows, plan_few_rows
+from ..common.linear import Layers
 from ..runtime.builder import PlanBuilder
 from ..runtime.dtypes import HALVES
 from ..runtime.sizes import ceil_div
@@ -55,21 +57,21 @@ def fused_projection(  # type: ignore[no-untyped-def]
     tl.store(out, acc.to(out.dtype.element_ty), i < tokens)
 
 
-def plan_project(
-    plan: PlanBuilder,
-    out: TensorSpec,
-    x: TensorSpec,
-    weights: Sequence[TensorSpec],
-    biases: Sequence[TensorSpec],
+def _in_pytorch(out: Tensor, x: Tensor, *layers: Any) -> None:
+    reference.project(out, x, Layers(*layers))
+
+
+def _normalize(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+    out.copy_(reference.normalized(x, weight, eps))
+
+
+def _plan_in_triton(
+    plan: PlanBuilder, out: TensorSpec, x: TensorSpec, layers: Layers[TensorSpec]
 ) -> None:
-    tokens, K = x.shape
-    widths = tuple(weight.shape[0] for weight in weights)
-    if has_few_rows(x):
-        plan_few_rows(plan, out, x, weights, biases, first_columns(widths)[:-1])
-        return
-    if x.dtype not in HALVES or tokens > _MAX_TOKENS:
-        plan.call(reference.project, out, x, weights, biases)
-        return
+    (tokens, K), widths = x.shape, tuple(weight.shape[0] for weight in layers.weights)
+    if layers.norm_weight:
+        given, x = x, plan.empty(x.shape, x.dtype)
+        plan.call(_normalize, x, given, layers.norm_weight, layers.eps)
     x = plan.aligned_rows(x)
     block_m, block_n, block_k = 64, 32, 128
     launch = fused_projection(
@@ -78,8 +80,8 @@ def plan_project(
         stages=4,
         out=out,
         x=x,
-        weights=tuple(map(plan.contiguous, weights)),
-        biases=tuple(map(plan.contiguous, biases)),
+        weights=tuple(map(plan.contiguous, layers.weights)),
+        biases=tuple(bias and plan.contiguous(bias) for bias in layers.biases),
         tokens=tokens,
         out_stride=out.strides[0],
         x_stride=x.strides[0],
@@ -91,3 +93,17 @@ def plan_project(
         BLOCK_K=block_k,
     )
     plan.launch(launch)
+    if layers.residual:
+        plan.call(reference.add_residual, out, layers.residual)
+
+
+def plan_project(
+    plan: PlanBuilder, out: TensorSpec, x: TensorSpec, layers: Layers[TensorSpec]
+) -> None:
+    if has_few_rows(x):
+        starts = first_columns([weight.shape[0] for weight in layers.weights])
+        plan_few_rows(plan, out, x, layers, starts[:-1])
+    elif x.dtype in HALVES and x.shape[0] <= _MAX_TOKENS:
+        _plan_in_triton(plan, out, x, layers)
+    else:
+        plan.call(_in_pytorch, out, x, *layers)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..common.linear import has_constant_weight
 from ..runtime.torch_internals import is_plain
 from .ops import _memory_project
 
@@ -36,9 +37,21 @@ def _suits(parameter: Tensor, x: Tensor) -> bool:
     return type(parameter) is nn.Parameter and same_kind
 
 
-def fused(x: Tensor, layers: Sequence[Any]) -> Tensor | None:
+def can_fuse_norm(norm: nn.RMSNorm, x: Tensor) -> bool:
+    if not is_plain(norm, nn.RMSNorm) or norm.eps is None:
+        return False
+    return _suits(norm.weight, x) and norm.weight.shape == x.shape[-1:]
+
+
+def fused(
+    x: Tensor,
+    layers: Sequence[Any],
+    norm: nn.RMSNorm | None = None,
+    residual: Tensor | None = None,
+) -> Tensor | None:
     """The layers' results on `x [B, T, dim]`, side by side from `inputs.first_columns` on.
 
+    `norm`, which must pass `can_fuse_norm`, comes before them, and `residual` after a single one.
     It is None if something has wrapped, hooked or cast a layer, which must then be called itself.
     """
     if x.is_meta or not all(is_plain(layer, Projection) for layer in layers):
@@ -49,5 +62,11 @@ def fused(x: Tensor, layers: Sequence[Any]) -> Tensor | None:
     weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
     if not all(_suits(parameter, x) for parameter in (*weights, *biases)):
         return None
-    joined = _memory_project(x.flatten(0, 1), weights, biases)
+    if residual is not None and (residual.dtype != x.dtype or residual.device != x.device):
+        return None
+    norm_weight, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
+    assert eps is not None
+    rows = None if residual is None else residual.flatten(0, 1)
+    constant = all(has_constant_weight(layer) for layer in layers)
+    joined = _memory_project(x.flatten(0, 1), weights, biases, norm_weight, eps, rows, constant)
     return joined.view(*x.shape[:2], joined.shape[-1])

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..common.linear import linear_into
+from ..common.linear import Layers, linear_into
 from .inputs import Gradients, Requests, Residuals, Tokens, first_columns, live_lengths
 
 
@@ -52,11 +52,23 @@ def topk_backward(out: Tensor, d_values: Tensor, slots: Tensor, factors: Sequenc
     out.copy_(d_scores)
 
 
-def project(out: Tensor, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> None:
-    starts = first_columns([len(weight) for weight in weights])
-    for first, end, weight, bias in zip(starts, starts[1:], weights, biases, strict=False):
-        out[:, first + len(weight) : end] = 0
+def normalized(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return x if weight is None else torch.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+def add_residual(out: Tensor, residual: Tensor | None) -> None:
+    if residual is not None:
+        out[:, : residual.shape[1]] += residual
+
+
+def project(out: Tensor, x: Tensor, layers: Layers[Tensor]) -> None:
+    x = normalized(x, layers.norm_weight, layers.eps)
+    starts = first_columns([len(weight) for weight in layers.weights])
+    for first, end, weight, bias in zip(starts, starts[1:], *layers[:2], strict=False):
+        if first + len(weight) < end:
+            out[:, first + len(weight) : end] = 0
         linear_into(out[:, first : first + len(weight)], x, weight, bias)
+    add_residual(out, layers.residual)
 
 
 def _mix(weights: Tensor, rows: Tensor) -> Tensor:

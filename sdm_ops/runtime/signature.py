@@ -8,6 +8,7 @@
 | `Strided<T, N>`          | The same, with N or more dimensions              |
 | `Several<T, N>`          | A sequence of N of them, where N is a macro      |
 | `TENSOR_MAP`             | A `TensorMapSpec`, or None                       |
+| `TENSOR_MAPS<N>`         | A sequence of N of those                         |
 | A struct of `int`        | A NamedTuple with the same fields, in that order |
 
 A table of records, such as `TokenInfo*`, is any tensor of 4-byte elements.
@@ -16,7 +17,7 @@ A table of records, such as `TokenInfo*`, is any tensor of 4-byte elements.
 import functools
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -98,17 +99,6 @@ class _Tensor:
             self.strides.pack_into(packing.data, self.offset + _WORD, *value.strides[: self.rank])
 
 
-class _Several:
-    def __init__(self, offset: int, dtype: torch.dtype, count: int) -> None:
-        self.offset = offset
-        self.size = count * _WORD
-        self.addresses = [_Tensor(offset + i * _WORD, (dtype,), 0) for i in range(count)]
-
-    def pack(self, values: Any, packing: Packing) -> None:
-        for address, value in zip(self.addresses, values, strict=True):
-            address.pack(value, packing)
-
-
 class _TensorMap:
     size = TENSOR_MAP_BYTES
 
@@ -120,6 +110,22 @@ class _TensorMap:
             packing.tensor_maps[self.offset] = value
         elif value is not None:
             raise TypeError("it is a tensor map")
+
+
+class _Several:
+    """An array of `count` parameters, each as `make` gives it for an offset."""
+
+    def __init__(
+        self, offset: int, make: Callable[[int], _Tensor | _TensorMap], count: int
+    ) -> None:
+        item_size = make(offset).size
+        self.offset = offset
+        self.size = count * item_size
+        self.items = [make(offset + i * item_size) for i in range(count)]
+
+    def pack(self, values: Any, packing: Packing) -> None:
+        for item, value in zip(self.items, values, strict=True):
+            item.pack(value, packing)
 
 
 _Parameter = _Scalar | _Tensor | _Several | _TensorMap
@@ -154,7 +160,10 @@ def _parameter(path: str, c_type: str, offset: int, macros: Mapping[str, Any]) -
     if c_type == "TENSOR_MAP":
         return _TensorMap(offset)
     if several := re.fullmatch(r"Several<(\w+),(\w+)>", c_type):
-        return _Several(offset, macros[several[1]], macros[several[2]])
+        address = functools.partial(_Tensor, dtypes=(macros[several[1]],), rank=0)
+        return _Several(offset, address, macros[several[2]])
+    if maps := re.fullmatch(r"TENSOR_MAPS<(\w+)>", c_type):
+        return _Several(offset, _TensorMap, macros[maps[1]])
     if tensor := re.fullmatch(r"Strided<(\w+),(\d)>|(.*)\*", c_type):
         element = tensor[1] or tensor[3]
         dtype = macros.get(element) or _DTYPES.get(element)

@@ -430,16 +430,20 @@ def fp8_gemm_masked_out(
     return {"out": draw.normal(BF16, G, M, N), **fp8_gemm_masked(draw, G, M, N, K, expected_rows)}
 
 
-@_example({}, dict(M=16, fp8=False), dict(swiglu=True))
+@_example(
+    {}, dict(M=16, fp8=False, constant_weights=True), dict(swiglu=True, constant_weights=True)
+)
 def fused_linear(
-    draw: Draw, M: int = 1, N: int = 4096, K: int = 4096, fp8: bool = True, swiglu: bool = False
-) -> Arguments:
+    draw: Draw, M: int = 1, N: int = 4096, K: int = 4096, fp8: bool = True, swiglu: bool = False,
+    constant_weights: bool = False,
+) -> Arguments:  # fmt: skip
     """With RMSNorm, unless with SwiGLU."""
     arguments = {"x": draw.normal(BF16, M, K), "weight": draw.normal(BF16, N, K, std=K**-0.5)}
     if fp8:
         arguments |= _quantize_fp8_gemm(draw, M, N, K)
     before = {"up": draw.normal(BF16, M, K)} if swiglu else {"norm_weight": draw.normal(BF16, K)}
-    return arguments | before | {"residual": draw.normal(BF16, M, N)}
+    after = {"residual": draw.normal(BF16, M, N)}
+    return arguments | before | after | {"constant_weights": constant_weights}
 
 
 @_example(differentiable=["x", "weight"])

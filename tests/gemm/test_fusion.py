@@ -12,7 +12,9 @@ from torch import nn
 import sdm_ops
 from sdm_ops.gemm import linear, reference
 from sdm_ops.gemm.inputs import Activation
+from sdm_ops.runtime.device import KNOWN_CARDS
 from sdm_ops.runtime.op import OPS
+from sdm_ops.tools.inspect.plans import plans_of
 
 from ..compare import LAYOUTS, assert_close, assert_same_bits, relative_error, relayout
 from .oracle import dequantize, make_operand
@@ -24,12 +26,12 @@ BF16 = torch.bfloat16
     st.sampled_from([(), (1,), (8,), (3, 3), (2, 8), (17,), (2, 5, 7)]),
     st.sampled_from([(16, 16), (48, 144), (32, 4240)]),
     st.sampled_from([None, "norm_weight", "up"]),
-    st.tuples(st.booleans(), st.booleans(), st.booleans()),
+    st.tuples(*[st.booleans()] * 4),
     st.sampled_from([BF16, torch.float16, torch.float32]),
     st.sampled_from(LAYOUTS),
 )
 def test_any_fused_linear(path, leading, sizes, before, options, dtype, layout):
-    (N, K), (fp8, has_bias, has_residual) = sizes, options
+    (N, K), (fp8, has_bias, has_residual, constant) = sizes, options
     given = dict(x=torch.randn(*leading, K), weight=torch.randn(N, K) * K**-0.5)
     given |= dict(bias=torch.randn(N)) if has_bias else {}
     given |= dict(residual=torch.randn(*leading, N)) if has_residual else {}
@@ -41,13 +43,39 @@ def test_any_fused_linear(path, leading, sizes, before, options, dtype, layout):
     if fp8:
         given["weight"], given["weight_scale_inv"] = make_operand(N, K, block_rows=128)
         wide["weight"] = dequantize(given["weight"], given["weight_scale_inv"], 128)
-    y = sdm_ops.fused_linear(**{n: relayout(t.to(path.device), layout) for n, t in given.items()})
+    given = {name: relayout(t.to(path.device), layout) for name, t in given.items()}
+    y = sdm_ops.fused_linear(**given, constant_weights=constant)
 
     h = F.silu(wide["x"]) * wide["up"] if before == "up" else wide["x"]
     h = F.rms_norm(h, (K,), wide["norm_weight"], 1e-6) if before == "norm_weight" else h
     expected = F.linear(h, wide["weight"], wide.get("bias")) + wide.get("residual", 0)
     assert y.dtype == dtype
     assert_close(y, expected, torch.float8_e4m3fn if fp8 else None)
+
+
+@pytest.mark.parametrize(("tokens", "fp8"), [(1, False), (11, False), (3, True)])
+def test_constant_weights_change_no_bit(kernels, tokens, fp8):
+    """There are more tiles than SMs, and more steps than stages."""
+    N, K = kernels.executor.card.sms * (144 if fp8 else 36), 4240
+    x, weight = torch.randn(tokens, K).to(BF16), (torch.randn(N, K).to(BF16),)
+    weight = make_operand(N, K, block_rows=128) if fp8 else weight
+    expected = x.double() @ (dequantize(*weight, 128) if fp8 else weight[0].double()).T
+    operands = [t.to(kernels.device) for t in (x, *weight)]
+    y = sdm_ops.fused_linear(*operands, constant_weights=True)
+    assert_close(y, expected, torch.float8_e4m3fn if fp8 else None)
+    assert_same_bits(y, sdm_ops.fused_linear(*operands))
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_weight_that_the_op_copies_is_not_read_early(dtype, transposed):
+    x, weight = torch.empty(1, 128, dtype=BF16, device="meta"), torch.empty(128, 128, device="meta")
+    scale = None if dtype == BF16 else weight[:1, :1]
+    weight = weight.to(dtype).T if transposed else weight.to(dtype)
+    ((_, plan),) = plans_of(
+        lambda: sdm_ops.fused_linear(x, weight, scale, constant_weights=True), KNOWN_CARDS["sm_90"]
+    )
+    assert plan.launches()[-1].kernel.config["CONSTANT_WEIGHTS"] == (not transposed)
 
 
 def test_a_16_bit_layer_of_any_size(kernels):

@@ -1,5 +1,6 @@
 """Carrying a bank from call to call, the layer's halves, and its statistics."""
 
+import copy
 import math
 
 import pytest
@@ -43,6 +44,26 @@ def test_the_halves_make_the_layer(device):
     y, _ = sdm_ops.memory_scan(layer.memory.view(2, 49, 6), *tokens)
     assert_same_bits(out := layer.project_out(y, gate, serving=False), layer(x))
     assert out.requires_grad and not layer.project_in(x)[0].v.requires_grad
+
+
+@pytest.mark.parametrize(("tokens", "hooked"), [(3, False), (3, True), (40, False), (130, False)])
+def test_the_halves_take_a_norm_and_a_residual(backend, tokens, hooked):
+    layer = SparseDeltaMemory(MemoryConfig(24, 2, 49, 5, 3, output_gate=True)).bfloat16()
+    norm, x = torch.nn.RMSNorm(24, 0.5).bfloat16(), torch.randn(1, tokens, 24).bfloat16()
+    for parameter in (norm.weight, layer.Wv_write.bias, layer.Wo.bias):
+        torch.nn.init.normal_(parameter)
+    if hooked:
+        norm.register_forward_hook(lambda module, inputs, y: -y)
+        layer.Wo.register_forward_hook(lambda module, inputs, y: -y)
+    exact, exact_norm = (copy.deepcopy(module).double() for module in (layer, norm))
+    v = exact.Wv_write(exact_norm(x.double()))
+    out = x.double() + exact.Wo(x.double())
+
+    layer, norm, x = (each.to(backend.device) for each in (layer, norm, x))
+    assert_close(layer.project_in(x, norm=norm)[0].v.flatten(2), v)
+    assert_close(layer.project_out(x.unflatten(2, (2, 12)), None, residual=x), out)
+    with pytest.raises(ValueError, match="residual of shape"):
+        layer.project_out(x.unflatten(2, (2, 12)), None, residual=x[0])
 
 
 @pytest.mark.parametrize("key_weighted_decay", [False, True])

@@ -107,5 +107,4 @@ class HybridForVllm(LanguageModel):
         if missing:
             raise _checkpoint_error(", ".join(sorted(missing)), "one without")
         self.stored = {}
-        for layer in self.model.layers:
-            layer.mlp.freeze()
+        self.freeze_weights()

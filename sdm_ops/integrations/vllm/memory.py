@@ -80,11 +80,11 @@ class MemoryMixer(nn.Module, AttentionLayerBase):
         )
         return FullAttentionManager.layer_config(spec)
 
-    def remember(self, memory: SparseDeltaMemory, x: Tensor) -> Tensor:
-        tokens, gate = memory.project_in(x)
+    def remember(self, memory: SparseDeltaMemory, x: Tensor, norm: nn.RMSNorm) -> Tensor:
+        tokens, gate = memory.project_in(x, norm=norm)
         y = torch.empty_like(tokens.v, memory_format=torch.contiguous_format)
         getattr(torch.ops.vllm, MEMORY_OP)(y, *tokens, self.name)
-        return memory.project_out(y, gate)
+        return memory.project_out(y, gate, residual=x)
 
     def advance(self, tokens: Tokens[Tensor], batch: Any) -> Tensor:
         """It appends before it restores, since a prefix may be one that this very step computes."""

@@ -126,11 +126,10 @@ class Server:
         decoder = self.model.model
         with distinct_sizes():
             x, rotation, batch = self.unpack(decoder, self.page_table, inputs, *bucket)
-            x = decoder(
-                x, rotation, [ServingMixer(batch, state) for state in self.states], self.run_layer
-            )
+            for layer, state in zip(decoder.layers, self.states, strict=True):
+                x = self.run_layer(layer, x, rotation, ServingMixer(batch, state))
         last = x[0] if batch.cu_seqlens is None else x[0, batch.cu_seqlens[1:] - 1]
-        return apply_linear(self.model.lm_head, last).float()
+        return apply_linear(self.model.lm_head, last, norm=decoder.norm).float()
 
     def _run(self, bucket: _Bucket, line: list[int], tokens: Tensor | None) -> Tensor:
         """`tokens`, on the device, take the place of those in the line."""

@@ -3,8 +3,10 @@
 #include "common/ptx_async.cuh"
 
 // As `_encode_map` in __init__.py packs it: columns, rows, batch, with the strides in bytes.
-struct TensorMap { const unsigned char* data; long long sizes[3], strides[3], height; };
+struct TensorMap { const unsigned char* data; long long sizes[3], strides[3], height, padding[8]; };
 #define TENSOR_MAP TensorMap
+template <int N> struct TensorMaps { TensorMap of[N]; };
+#define TENSOR_MAPS TensorMaps
 struct TmaCoordinates { int column, row, batch; };
 
 template <class T> T* in_block(T* own, int rank) {
