@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ..runtime.builder import PlanBuilder
 from ..runtime.cuda_kernel import cuda_kernel
+from ..runtime.device import Card
 from ..runtime.dtypes import HALVES
 from ..runtime.sizes import ceil_div
 from ..runtime.spec import TensorSpec
@@ -13,13 +14,19 @@ from .linear import Layers
 _MAX_TOKENS = 16
 _BLOCK_ROWS = 16
 _THREADS = 256
-_STAGES = {1: 4, 2: 3}  # of 16 KiB, by the tiles of 8 tokens: the best in a decode step on an H100
+_STAGE_BYTES = 16 * 1024
+_STAGES = {1: 4, 2: 3}  # by the tiles of 8 tokens: the best in a decode step on an H100
 
 
 def has_few_rows(x: TensorSpec) -> bool:
     """Whether `x [tokens, K]` suits the kernel."""
     tokens, K = x.shape
     return x.dtype in HALVES and tokens <= _MAX_TOKENS and K > 0 and K % 8 == 0
+
+
+def _shared_padding(card: Card, stages: int) -> int:
+    """Keeps a third block off each SM. On an H100 it made one token up to 40% slower."""
+    return max(0, card.shared_bytes_each(3) - stages * _STAGE_BYTES)
 
 
 def plan_few_rows(
@@ -52,6 +59,7 @@ def plan_few_rows(
     )
     launch = kernel(
         ceil_div(columns, _BLOCK_ROWS),
+        _shared_padding(plan.card, _STAGES[token_tiles]),
         out=out,
         x=plan.aligned_rows(x),
         weight_maps=tuple(tensor_map(w[None], _BLOCK_ROWS) if by_tma else None for w in weights),

@@ -91,6 +91,9 @@ class MemoryMixer(nn.Module, AttentionLayerBase):
         journal, rows = self.kv_cache[:, 0], self.step.rows[: batch.num_reqs]
         self.memory.append_journal(journal, batch.slot_mapping[: tokens.v.shape[1]], tokens)
         for requests, lengths, total in self.step.restores:
+            if not total:  # which spares the host the checks of a restore
+                self.memory.reset_rows(self.pool, rows[requests])
+                continue
             table = batch.block_table_tensor[requests]
             self.memory.restore_rows(self.pool, rows[requests], journal, table, lengths, total)
         commit = None if self.step.commits else torch.zeros_like(rows)
