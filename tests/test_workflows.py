@@ -285,5 +285,7 @@ def capture_first_calls():
 
 @pytest.mark.gpu
 def test_the_very_first_call_can_be_the_captured_one():
-    code = "from tests.test_workflows import capture_first_calls as run; run(); print('done')"
+    """It skips Python's shutdown, which can abort if autograd's thread is still tidying up."""
+    code = "from tests.test_workflows import capture_first_calls as run; run()"
+    code += "; import os; print('done', flush=True); os._exit(0)"
     assert python("-c", code).strip() == "done"
