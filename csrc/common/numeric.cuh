@@ -48,6 +48,14 @@ unsigned pack(float low, float high) {
   }
 }
 
+// For each element of two such words, the larger magnitude or a NaN, with any sign. From sm_86 on.
+template <class T>
+unsigned larger_magnitudes(unsigned a, unsigned b) {
+  return is_same<T, f16>    ? max_abs_f16_pairs(a, b)
+         : is_same<T, bf16> ? max_abs_bf16_pairs(a, b)
+                            : max_abs_f32(a, b);
+}
+
 inline float to_float(float x) { return x; }
 template <class T>
 float to_float(T x) {

@@ -47,6 +47,17 @@ inline float max_keeping_nan(float a, float b) {
   return a;
 }
 
+// clang-format off
+#define DEFINE_MAX_ABS(name, type)                                                          \
+  inline unsigned name(unsigned a, unsigned b) {                                            \
+    asm("max.NaN.xorsign.abs." type " %0, %0, %1;" : "+r"(a) : "r"(b));                     \
+    return a;                                                                               \
+  }
+DEFINE_MAX_ABS(max_abs_f16_pairs, "f16x2")
+DEFINE_MAX_ABS(max_abs_bf16_pairs, "bf16x2")
+DEFINE_MAX_ABS(max_abs_f32, "f32")
+// clang-format on
+
 inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

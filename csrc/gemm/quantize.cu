@@ -16,6 +16,20 @@ struct Quantized {
   int rows, columns, padded_columns;
 };
 
+// Where a thread's 8 x 8 values start in the tile.
+struct Corner {
+  unsigned row, column;
+};
+
+// Sixteen neighbouring lanes share their rows, as row_amax needs.
+inline Corner corner_by_rows() { return {threadIdx.x / 16 * 8, threadIdx.x % 16 * 8}; }
+
+// A warp takes 32 rows of 64 columns: of 16-bit columns, it reads as long a piece as it writes.
+inline Corner corner_by_squares() {
+  const unsigned warp = threadIdx.x / 32;
+  return {warp % 4 * 32 + threadIdx.x % 4 * 8, warp / 4 * 64 + threadIdx.x / 4 % 8 * 8};
+}
+
 // A thread's 8 x 8 values. A line is a row, or with BY_COLUMNS a column.
 template <bool BY_COLUMNS>
 struct Patch {
@@ -31,7 +45,7 @@ struct Patch {
         const int row = top + (BY_COLUMNS ? j : i);
         const int column = left + (BY_COLUMNS ? i : j);
         const bool inside = row < rows && column < columns;
-        // By columns, a warp takes only 32 bytes of each line, and the other warps the rest.
+        // By columns, a warp takes only a piece of each line, and the other warps the rest.
         if constexpr (BY_COLUMNS) {
           load_with_l2_prefetch<16>(lines[i][j / VEC].words, x.at(batch, row, column), inside);
         } else {
@@ -95,8 +109,9 @@ float tile_amax(const Values& patch) {
 template <bool BY_COLUMNS>
 void quantize_tile(const Strided<const Value, 3>& x, const Quantized& out, unsigned batch,
                    int tile_row, int tile_column, ScaleRule rule) {
-  const int top = tile_row * TILE + threadIdx.x / 16 * 8;
-  const int left = tile_column * TILE + threadIdx.x % 16 * 8;
+  const Corner corner = BY_COLUMNS && !SCALE_PER_ROW ? corner_by_squares() : corner_by_rows();
+  const int top = tile_row * TILE + corner.row;
+  const int left = tile_column * TILE + corner.column;
   Patch<BY_COLUMNS> patch;
   patch.load(x, batch, top, left, out.rows, out.columns);
 

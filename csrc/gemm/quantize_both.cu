@@ -1,6 +1,7 @@
 // Quantises a matrix to e4m3 twice, from one read: with a scale for each 128 values of a row, and
 // transposed, with one for each 128 values of a column. A weight gradient takes the second form.
-// A block owns 128 x 128 values and a thread 8 x 8. Bound by GPU memory.
+// A block owns 128 x 128 values and a thread 8 x 8. Bound by GPU memory, but only just: between
+// FP8 products the clock is low, so each scale is worked out once, and each sigmoid.
 //
 // Macros: ACTIVATION; Value (the type given), Second, Third; Offset (the type of `offsets`).
 #include "gemm/activation.cuh"
@@ -8,163 +9,221 @@
 
 constexpr int THREADS = 256;
 constexpr int TILE = SCALE_BLOCK;
+constexpr int PATCHES = TILE / 8;  // along a side of a tile
+
+// SwiGLU's backward gives two tiles from one read: of gate's gradient, and of up's.
+constexpr int RESULTS = ACTIVATION == SWIGLU_BACKWARD ? 2 : 1;
+
+// What their patches leave registers for.
+constexpr int BLOCKS_PER_SM = RESULTS == 1 ? 3 : sizeof(Value) == 2 ? 2 : 1;
 
 // The rows that become one block of 128 columns in the transpose, whose rest is zeros.
 struct RowRange {
   int begin, end;
 };
 
-// A thread's 8 x 8 values.
-struct Patch {
-  Eight<Value> rows[8];
+// A thread's 8 x 8 values, by rows, and where they start in the tile.
+using Patch = Eight<Value>[8];
+inline int patch_top() { return threadIdx.x / PATCHES * 8; }
+inline int patch_left() { return threadIdx.x % PATCHES * 8; }
 
-  // `columns` is the width of `x`. With SWIGLU_BACKWARD the result has twice that.
-  void load(const Strided<const Value, 1>& x, const Strided<const Second, 1>& second,
-            const Strided<const Third, 1>& third, int top, int end, int left, int columns,
-            bool is_up) {
-    constexpr int BATCH = ACTIVATION == IDENTITY ? 8 : 4;  // rows in flight
+// Where a tile starts in its matrix, and how much of it lies inside. Either count may pass TILE.
+struct Extent {
+  int top, left;
+  int rows, columns;
+
+  bool has_patch_row(int r) const { return patch_top() + r < rows && patch_left() < columns; }
+};
+
+struct Source {
+  const Strided<const Value, 1>& x;
+  const Strided<const Second, 1>& second;
+  const Strided<const Third, 1>& third;
+
+  void load(Patch (&patches)[RESULTS], const Extent& tile) const {
+    constexpr int BATCH = ACTIVATION == IDENTITY ? 8 : 4 / RESULTS;  // rows in flight
+    const int top = tile.top + patch_top();
+    const int left = tile.left + patch_left();
     UNROLL
     for (int first = 0; first < 8; first += BATCH) {
+      Eight<Value> givens[BATCH];
       Eight<Second> seconds[BATCH];
       Eight<Third> thirds[BATCH];
       float row_factors[BATCH];
       UNROLL
       for (int i = 0; i < BATCH; i++) {
-        const int row = top + first + i;
-        const bool inside = row < end && left < columns;
-        rows[first + i].load(x.at(row) + left, inside);
+        const int r = first + i;
+        const bool inside = tile.has_patch_row(r);
+        givens[i].load(x.at(top) + left + r * x.strides[0], inside);
         if constexpr (ACTIVATION != IDENTITY) {
-          seconds[i].load(second.at(row) + left, inside);
+          seconds[i].load(second.at(top) + left + r * second.strides[0], inside);
         }
         if constexpr (ACTIVATION == SWIGLU_BACKWARD) {
-          thirds[i].load(third.at(row) + left, inside && !is_up);
+          thirds[i].load(third.at(top) + left + r * third.strides[0], inside);
         }
-        row_factors[i] = ACTIVATION == SCALED && inside ? to_float(third(row)) : 0.f;
+        row_factors[i] = ACTIVATION == SCALED && inside ? to_float(third(top + r)) : 0.f;
       }
       UNROLL
-      for (int i = 0; i < BATCH && ACTIVATION != IDENTITY; i++) {
-        float values[8];
-        UNROLL
-        for (int c = 0; c < 8; c++) {
-          const float given = rows[first + i][c];
-          values[c] = ACTIVATION == SCALED   ? given * row_factors[i] * seconds[i][c]
-                      : ACTIVATION == SWIGLU ? swiglu(given, seconds[i][c])
-                      : is_up ? swiglu(seconds[i][c], given)
-                              : given * thirds[i][c] * silu_derivative(seconds[i][c]);
-        }
-        rows[first + i].set(values);
+      for (int i = 0; i < BATCH; i++) {
+        activate(patches, first + i, givens[i], seconds[i], thirds[i], row_factors[i]);
       }
     }
   }
-};
 
-struct SharedStorage {
-  alignas(16) float amax_of_warp[THREADS / 32][TILE];
-  alignas(16) float scales[TILE];
-  alignas(16) float reciprocals[TILE];
-  // Eight bytes from each thread. The pieces of a row are permuted against bank conflicts.
-  u64 transposed[TILE][TILE / 8];
-};
-
-inline void store_by_rows(const Patch& patch, const Strided<e4m3, 1>& data,
-                          const Strided<float, 2>& scales, int top, int end, int left,
-                          bool has_columns) {
-  UNROLL
-  for (int r = 0; r < 8; r++) {
-    float values[8];
+  static void activate(Patch (&patches)[RESULTS], int r, const Eight<Value>& given,
+                       const Eight<Second>& second, const Eight<Third>& third, float row_factor) {
+    if constexpr (ACTIVATION == IDENTITY) {
+      patches[0][r] = given;
+      return;
+    }
+    float values[8], of_up[8];
     UNROLL
     for (int c = 0; c < 8; c++) {
-      values[c] = patch.rows[r][c];
+      if constexpr (ACTIVATION == SWIGLU_BACKWARD) {
+        values[c] = given[c] * third[c] * silu_derivative(second[c]);
+        of_up[c] = swiglu(second[c], given[c]);
+      } else {
+        values[c] =
+            ACTIVATION == SCALED ? given[c] * row_factor * second[c] : swiglu(given[c], second[c]);
+      }
     }
-    const float scale = scale_row_block(values);
-    if (top + r < end && has_columns) {
-      store_row_block(data, scales, top + r, left, values, scale);
+    patches[0][r].set(values);
+    if constexpr (ACTIVATION == SWIGLU_BACKWARD) {
+      patches[RESULTS - 1][r].set(of_up);
     }
   }
+};
+
+struct alignas(8) Divisor {
+  float scale, reciprocal;
+
+  float into(float x) const { return divide(x, scale, reciprocal); }
+};
+
+// A line is one of the tile's rows, or from TILE on one of its columns.
+struct SharedStorage {
+  alignas(16) float amax_of_patch[PATCHES][2 * TILE + 4];  // padded against bank conflicts
+  alignas(16) Divisor of_line[2 * TILE];
+  // Eight bytes from each thread. The pieces of a row are permuted against bank conflicts.
+  u64 transposed[TILE][PATCHES];
+};
+
+// Each thread finds the scale of one line, and returns it.
+inline float find_scales(SharedStorage& shared, const Patch& patch) {
+  Eight<Value> of_column = patch[0];
+  UNROLL
+  for (int r = 1; r < 8; r++) {
+    of_column.keep_larger_magnitudes(patch[r]);
+  }
+  UNROLL
+  for (int i = 0; i < 8; i++) {
+    shared.amax_of_patch[patch_left() / 8][patch_top() + i] = patch[i].largest_in_magnitude();
+    shared.amax_of_patch[patch_top() / 8][TILE + patch_left() + i] = of_column[i];
+  }
+  __syncthreads();
+  float amax = 0.f;
+  UNROLL
+  for (int i = 0; i < PATCHES; i++) {
+    amax = max_keeping_nan(amax, fabsf(shared.amax_of_patch[i][threadIdx.x]));
+  }
+  const float scale = ScaleRule().scale_for(amax);
+  shared.of_line[threadIdx.x] = {scale, 1.f / scale};
+  __syncthreads();
+  return scale;
 }
 
-inline void find_column_scales(SharedStorage& shared, const Patch& patch) {
+// One of the two forms, which may be absent.
+struct Quantized {
+  const Strided<e4m3, 1>& data;
+  const Strided<float, 2>& scales;
+
+  void store_scale(const Extent& tile, int row, float scale) const {
+    if (data.data && row < tile.rows) {
+      scales(tile.top + row, tile.left / TILE) = scale;
+    }
+  }
+};
+
+// Stores the first form, and lays out the second in shared memory.
+inline void quantize_patch(SharedStorage& shared, const Patch& patch, const Quantized& out,
+                           const Extent& tile) {
+  Divisor of_column[8];
   UNROLL
   for (int c = 0; c < 8; c++) {
-    float amax = 0.f;
+    of_column[c] = shared.of_line[TILE + patch_left() + c];
+  }
+  u64 column_bytes[8] = {};
+  e4m3* to = out.data.at(tile.top + patch_top()) + tile.left + patch_left();
+  UNROLL
+  for (int top = 0; top < 8; top += 2) {
     UNROLL
-    for (int r = 0; r < 8; r++) {
-      amax = max_keeping_nan(amax, fabsf(patch.rows[r][c]));
+    for (int r = top; r < top + 2; r++, to += out.data.strides[0]) {
+      const Divisor of_row = shared.of_line[patch_top() + r];
+      float values[8];
+      UNROLL
+      for (int c = 0; c < 8; c++) {
+        values[c] = of_row.into(patch[r][c]);
+      }
+      if (out.data.data && tile.has_patch_row(r)) {
+        store_e4m3<8>(to, values);
+      }
     }
-    amax = max_keeping_nan(amax, shfl_xor(amax, 16));
-    if (lane_id() < 16) {
-      shared.amax_of_warp[threadIdx.x / 32][lane_id() * 8 + c] = amax;
+    UNROLL
+    for (int c = 0; c < 8; c++) {
+      const float upper = of_column[c].into(patch[top][c]);
+      const float lower = of_column[c].into(patch[top + 1][c]);
+      column_bytes[c] |= u64(round_to_e4m3_pair(upper, lower)) << 8 * top;
     }
   }
-  __syncthreads();
-  if (threadIdx.x < TILE) {
-    float amax = 0.f;
-    UNROLL
-    for (int warp = 0; warp < THREADS / 32; warp++) {
-      amax = max_keeping_nan(amax, shared.amax_of_warp[warp][threadIdx.x]);
-    }
-    shared.scales[threadIdx.x] = ScaleRule().scale_for(amax);
-    shared.reciprocals[threadIdx.x] = 1.f / shared.scales[threadIdx.x];
-  }
-  __syncthreads();
-}
-
-inline void transpose(SharedStorage& shared, const Patch& patch) {
   UNROLL
   for (int c = 0; c < 8; c++) {
-    const int column = threadIdx.x % 16 * 8 + c;
-    u64 bytes = 0;
-    UNROLL
-    for (int r = 0; r < 8; r += 2) {
-      const auto scaled = [&](int row) {
-        return divide(patch.rows[row][c], shared.scales[column], shared.reciprocals[column]);
-      };
-      bytes |= u64(round_to_e4m3_pair(scaled(r), scaled(r + 1))) << 8 * r;
-    }
-    shared.transposed[column][threadIdx.x / 16 ^ column / 8] = bytes;
+    shared.transposed[patch_left() + c][(patch_top() ^ patch_left()) / 8] = column_bytes[c];
   }
   __syncthreads();
 }
 
-// `ranges` is absent without groups. `data` may be absent too. The rows of `transposed_data` have
-// `padded_rows` values.
-KERNEL(THREADS, 3)
+// `tile` is where it lies in the transpose.
+inline void store_transposed(const SharedStorage& shared, const Quantized& out,
+                             const Extent& tile) {
+  e4m3* to = out.data.at(tile.top + patch_top()) + tile.left + patch_left();
+  UNROLL
+  for (int r = 0; r < 8; r++, to += out.data.strides[0]) {
+    if (tile.has_patch_row(r)) {
+      *(u64*)to = shared.transposed[patch_top() + r][(patch_top() ^ patch_left()) / 8];
+    }
+  }
+}
+
+// `ranges` is absent without groups. `data` may be absent too. `columns` is the width of `x`, and
+// the rows of `transposed_data` have `padded_rows` values.
+KERNEL(THREADS, BLOCKS_PER_SM)
 quantize_both(Strided<const Value, 1> x, Strided<const Second, 1> second,
               Strided<const Third, 1> third, const RowRange* ranges, Strided<e4m3, 1> data,
               Strided<float, 2> scales, Strided<e4m3, 1> transposed_data,
               Strided<float, 2> transposed_scales, int rows, int columns, int padded_rows) {
-  // The two halves of a gradient are neighbouring blocks, which share their reads in L2.
-  constexpr int HALVES = ACTIVATION == SWIGLU_BACKWARD ? 2 : 1;
   __shared__ SharedStorage shared;
   const unsigned across = ceil_div(columns, TILE);
-  const int tile_row = blockIdx.x / HALVES / across;
-  const int first_column = blockIdx.x / HALVES % across * TILE;
-  const bool is_up = blockIdx.x % HALVES;
-  const int first_out = first_column + (is_up ? columns : 0);
+  const int tile_row = blockIdx.x / across;
+  const int left = blockIdx.x % across * TILE;
   pdl_launch_dependents();
   pdl_wait();
 
   const RowRange range = ranges ? ranges[tile_row] : RowRange{tile_row * TILE, rows};
-  const int top = range.begin + threadIdx.x / 16 * 8;
-  const int left = threadIdx.x % 16 * 8;
-  Patch patch;
-  patch.load(x, second, third, top, range.end, first_column + left, columns, is_up);
-  if (data.data) {
-    store_by_rows(patch, data, scales, top, range.end, first_out + left,
-                  first_column + left < columns);
-  }
-
-  find_column_scales(shared, patch);
-  transpose(shared, patch);
-  if (threadIdx.x < TILE && first_column + threadIdx.x < columns) {
-    transposed_scales(first_out + threadIdx.x, tile_row) = shared.scales[threadIdx.x];
-  }
+  Extent tile = {range.begin, left, range.end - range.begin, columns - left};
+  const Quantized by_rows = {data, scales}, by_columns = {transposed_data, transposed_scales};
+  Patch patches[RESULTS];
+  Source{x, second, third}.load(patches, tile);
   UNROLL
-  for (int column = threadIdx.x / 16; column < TILE; column += THREADS / 16) {
-    if (first_column + column < columns && tile_row * TILE + left < padded_rows) {
-      *(u64*)(transposed_data.at(first_out + column) + tile_row * TILE + left) =
-          shared.transposed[column][threadIdx.x % 16 ^ column / 8];
+  for (int i = 0; i < RESULTS; i++, tile.left += columns) {
+    const Extent turned = {tile.left, tile_row * TILE, tile.columns, padded_rows - tile_row * TILE};
+    const float own_scale = find_scales(shared, patches[i]);
+    if (threadIdx.x < TILE) {
+      by_rows.store_scale(tile, threadIdx.x, own_scale);
+    } else {
+      by_columns.store_scale(turned, threadIdx.x - TILE, own_scale);
     }
+    quantize_patch(shared, patches[i], by_rows, tile);
+    store_transposed(shared, by_columns, turned);
   }
 }
 

@@ -65,6 +65,7 @@ inline void store_row_block(const Strided<e4m3, 1>& data, const Strided<float, 2
 template <class T>
 struct Eight {
   static constexpr int VEC = 16 / sizeof(T);
+  static constexpr int WORDS = 8 * sizeof(T) / 4;
   Vec<T, VEC> parts[8 / VEC];
 
   void load(const T* from, bool predicate) {
@@ -82,4 +83,26 @@ struct Eight {
   }
 
   float operator[](int i) const { return parts[i / VEC][i % VEC]; }
+
+  // These two work on packed values. They keep a NaN, and leave the signs unspecified.
+  void keep_larger_magnitudes(const Eight& other) {
+    UNROLL
+    for (int i = 0; i < WORDS; i++) {
+      parts[i / 4].words[i % 4] = larger_magnitudes<T>(word(i), other.word(i));
+    }
+  }
+
+  float largest_in_magnitude() const {
+    unsigned largest = word(0);
+    UNROLL
+    for (int i = 1; i < WORDS; i++) {
+      largest = larger_magnitudes<T>(largest, word(i));
+    }
+    if constexpr (sizeof(T) == 2) {
+      largest = larger_magnitudes<T>(largest, largest >> 16);
+    }
+    return unpack<T>(largest, 0);
+  }
+
+  unsigned word(int i) const { return parts[i / 4].words[i % 4]; }
 };

@@ -144,7 +144,7 @@ def plan_quantize_both(
     )
     is_gradient = activation is Activation.SWIGLU_BACKWARD
     launch = kernel(
-        tiles_down * ceil_div(columns, BLOCK) * (2 if is_gradient else 1),
+        tiles_down * ceil_div(columns, BLOCK),
         x=plan.aligned_rows(x),
         second=second and _like(plan, second, x),
         third=third and (_like(plan, third, x) if is_gradient else third),

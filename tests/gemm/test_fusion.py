@@ -96,15 +96,17 @@ def test_nan_stays_in_its_token(backend, M, K):
     assert_close(torch.ops.sdm._memory_project(x, [weight], [bias])[::2, :48], expected[::2])
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("kind", [Activation.SCALED, Activation.SWIGLU, Activation.SWIGLU_BACKWARD])
-def test_the_training_quantiser_computes_its_input(kernels, kind):
-    x, second, third = torch.randn(3, 150, 128).to(kernels.device, BF16)
+def test_the_training_quantiser_computes_its_input(kernels, kind, dtype):
+    torch.manual_seed(0)
+    x, second, third = torch.randn(3, 150, 256).to(kernels.device, dtype)
     if kind is Activation.SCALED:
         second, third = second[0].float(), third[:, :1].float()
     source = linear.Source(x, kind, second, None if kind is Activation.SWIGLU else third)
     stored = reference.activated(source)
     weight = torch.randn(stored.shape[1], 32, device=kernels.device)
-    inputs = torch.randn(150, 32, device=kernels.device).to(BF16)
+    inputs = torch.randn(150, 32, device=kernels.device).to(dtype)
     backward = torch.ops.sdm._fp8_linear_backward
     got = backward(x, inputs, weight, True, None, *source[1:4])
     for a, b in zip(got, backward(stored, inputs, weight, True), strict=True):

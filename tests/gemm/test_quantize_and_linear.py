@@ -49,6 +49,23 @@ def test_zeros_and_values_that_are_not_finite(backend, pow2, min_amax):
     torch.testing.assert_close(dequantize(data, scale).float(), expected, equal_nan=True)
 
 
+@given(st.sampled_from([1, 7, 128, 150]), st.sampled_from([16, 272]), DTYPES, st.integers(0, 2**16))
+def test_the_kept_transpose_is_quantised_as_any_operand(backend, M, K, dtype, seed):
+    torch.manual_seed(seed)
+    x = (torch.randn(M, K) * torch.logspace(-7, 3, K)).to(dtype)
+    bad_row, bad_columns = seed % M, torch.randperm(K)[:2]
+    x[bad_row, bad_columns] = torch.tensor([torch.nan, -torch.inf], dtype=dtype)
+    weight = torch.ones(16, K, device=backend.device)
+    y, data, scale = torch.ops.sdm._fp8_linear_forward(x.to(backend.device), weight, None)
+    data, scale = data.cpu()[:, :M], scale.cpu().view(-1, K).T
+    assert y.isnan().any(1).nonzero().tolist() == [[bad_row]]
+    is_bad = scale.isnan().any(1)
+    assert set(is_bad.nonzero()[:, 0].tolist()) == set(bad_columns.tolist())
+    expected, expected_scale = quantize(x.T[~is_bad], min_amax=0)
+    assert_same_bits(data[~is_bad], expected.view(torch.uint8))
+    assert_same_bits(scale[~is_bad], expected_scale)
+
+
 def rounded(x, block_rows=1):
     return dequantize(*quantize(x, block_rows, min_amax=0), block_rows)
 

@@ -185,6 +185,12 @@ inline unsigned multiply_f16_pairs(unsigned a, unsigned b) {
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_log2(float x) { return log2f(x); }
 inline float max_keeping_nan(float a, float b) { return a != a || a > b ? a : b; }
+// The sign is that of the product, as on a GPU, so that code which relies on it fails here too.
+inline unsigned max_abs_f32(unsigned a, unsigned b) { return max(a << 1, b << 1) >> 1 | (a ^ b) & 0x80000000; }
+inline unsigned max_abs_f16_pairs(unsigned a, unsigned b) {
+  return max_abs_f32(a << 16, b << 16) >> 16 | max_abs_f32(a & 0xffff0000, b & 0xffff0000);
+}
+inline unsigned max_abs_bf16_pairs(unsigned a, unsigned b) { return max_abs_f16_pairs(a, b); }
 inline void prefetch_to_l2(const void*) {}
 inline void prefetch_range_to_l2(const void*, unsigned) {}
 inline float fast_reciprocal(float x) { return 1.f / x; }
