@@ -22,17 +22,30 @@ struct TmaEpilogue {
     Mbarrier read;
   };
   alignas(16) Out staged[ROWS][PITCH];
-  Mailbox mailboxes[CONSUMERS];
+  Mailbox mailboxes[CONSUMERS];  // one for each 64 rows
+
+  // Calls visit(mailbox) for each 64 rows in which this consumer has a part.
+  template <class Visit>
+  void for_own_mailboxes(Visit visit) {
+    visit(mailboxes[threadIdx.x / 128]);
+    if constexpr (SPLIT_COLUMNS) {
+      visit(mailboxes[1 - threadIdx.x / 128]);
+    }
+  }
+
+  void wait_until_read(int phase) {
+    for_own_mailboxes([&](Mailbox& mailbox) { mailbox.read.wait(phase ^ 1); });
+  }
 
   void init() {
     for (Mailbox& mailbox : mailboxes) {
-      mailbox.written.init(/*warps*/ 4);
+      mailbox.written.init(/*warps*/ SPLIT_COLUMNS ? 8 : 4);
       mailbox.read.init(1);
     }
   }
 
   void store(const Accumulators& acc, const Tile& tile, const Strided<Out, 2>&, int, int phase) {
-    mailboxes[threadIdx.x / 128].read.wait(phase ^ 1);
+    wait_until_read(phase);
     UNROLL
     for (int j = 0; j < COLUMNS / 8; j += 2) {
       unsigned pairs[4];
@@ -40,12 +53,12 @@ struct TmaEpilogue {
       for (int i = 0; i < 4; i++) {
         const float* x = acc[j + i / 2][i % 2];
         if constexpr (sizeof(Out) == 4) {
-          *(float2*)&staged[lane_row(i % 2)][lane_column(j + i / 2)] = {x[0], x[1]};
+          *(float2*)&staged[lane_row(i % 2, j)][lane_column(j + i / 2)] = {x[0], x[1]};
         }
         pairs[i] = pack<Out>(x[0], x[1]);
       }
       if constexpr (sizeof(Out) == 2) {
-        stmatrix<false>(&staged[threadIdx.x / 32 * 16 + lane_id() % 16][j * 8 + lane_id() / 16 * 8],
+        stmatrix<false>(&staged[warp_row(j) + lane_id() % 16][warp_column(j) + lane_id() / 16 * 8],
                         pairs);
       }
     }
@@ -54,18 +67,17 @@ struct TmaEpilogue {
 
   // `end` tells the store warp that no tile is left.
   void finish(const Tile& end, int phase) {
-    mailboxes[threadIdx.x / 128].read.wait(phase ^ 1);
+    wait_until_read(phase);
     post(end);
   }
 
   void post(const Tile& tile) {
-    Mailbox& mailbox = mailboxes[threadIdx.x / 128];
     if (threadIdx.x % 128 == 0) {
-      mailbox.tile = tile;
+      mailboxes[threadIdx.x / 128].tile = tile;
     }
     __syncwarp();
     if (lane_id() == 0) {
-      mailbox.written.arrive();
+      for_own_mailboxes([](Mailbox& mailbox) { mailbox.written.arrive(); });
     }
   }
 

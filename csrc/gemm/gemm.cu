@@ -1,12 +1,12 @@
 // Block-scaled FP8 products on Hopper: out = a b^T.
 //
-// Blocks are persistent and warp-specialised. The first CONSUMERS warpgroups each own 64 rows of a
-// tile. After them come two producer warps, and a store warp for each consumer.
+// Blocks are persistent and warp-specialised. The first CONSUMERS warpgroups share out a tile.
+// After them come two producer warps, and a store warp for each consumer.
 // Bound by the bandwidth of shared memory for many tokens, and by reading the weights for few.
 //
 // Macros: those of shared_storage.cuh; HAS_BIAS, Bias (its type); HAS_RESIDUAL.
-#include "gemm/mainloop.cuh"
 #include "gemm/producer.cuh"
+#include "gemm/wgrad_mainloop.cuh"
 
 EXPORT_SHARED_SIZE(SharedStorage);
 
@@ -16,7 +16,7 @@ constexpr int THREADS = 32 * (CONSUMER_WARPS + PRODUCER_WARPS + CONSUMERS);
 
 // Three warpgroups start with 168 registers a thread, too few for wide accumulators and a product.
 constexpr bool MOVE_REGISTERS = CONSUMERS == 2 && COLUMNS + WGMMA_N > 192;
-constexpr int PRODUCER_REGISTERS = 56;
+constexpr int PRODUCER_REGISTERS = SPLIT_COLUMNS ? 40 : 56;  // its consumers hold two products
 constexpr int CONSUMER_REGISTERS = (3 * 168 - PRODUCER_REGISTERS) / 2;
 
 // Where the results go, and what is added to them. GATED has `hidden` in place of `out`.
@@ -68,7 +68,9 @@ inline void mask_other_groups(Accumulators& acc, const Tile& tile,
   }
 }
 
-inline void consume(Mainloop mainloop, const Output& output,
+using ChosenMainloop = Conditional<SPLIT_COLUMNS, WgradMainloop, Mainloop>;
+
+inline void consume(ChosenMainloop mainloop, const Output& output,
                     const Strided<const GroupIndex, 1>& grouping, const Problem& problem) {
   SharedStorage& shared = mainloop.shared;
   pdl_wait();
@@ -81,7 +83,7 @@ inline void consume(Mainloop mainloop, const Output& output,
     const Tile tile = shared.tiles[mainloop.pipe.stage];
     Accumulators acc;
     initialise(acc, tile, output, problem.N);
-    mainloop.run(acc, k_blocks);
+    multiply_tile(mainloop, acc, k_blocks);
     if constexpr (MODE == ROW_GROUPS) {
       mask_other_groups(acc, tile, grouping, problem);
     }
@@ -150,9 +152,13 @@ fp8_gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3
     if constexpr (MOVE_REGISTERS) {
       setmaxnreg_inc<CONSUMER_REGISTERS>();
     }
-    const unsigned rows =
-        wgmma_descriptor(shared.rows) + warp / 4 * SwizzledTile<64>::DESCRIPTOR_STRIDE;
-    const unsigned columns = wgmma_descriptor(shared.columns);
+    unsigned rows = wgmma_descriptor(shared.rows);
+    unsigned columns = wgmma_descriptor(shared.columns);
+    if constexpr (SPLIT_COLUMNS) {
+      columns += warp / 4 * SwizzledTile<OWN_COLUMNS>::DESCRIPTOR_STRIDE;
+    } else {
+      rows += warp / 4 * SwizzledTile<64>::DESCRIPTOR_STRIDE;
+    }
     consume({shared, pipe, rows, columns}, {out, bias, residual, hidden, hidden_scale}, grouping,
             problem);
   }

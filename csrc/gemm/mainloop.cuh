@@ -10,15 +10,12 @@
 constexpr int ROW_SCALES = SWAP_AB && MODE != WGRAD ? 1 : 2;
 constexpr int COLUMN_SCALES = COLUMNS_PER_SCALE == 1 ? WGMMA_N / 4 : WGMMA_N / COLUMNS_PER_SCALE;
 
-// The column scales for which a lane has registers while the product is still running.
-constexpr int PRELOADED_SCALES = COLUMN_SCALES <= 32 ? COLUMN_SCALES : 12;
-constexpr bool ALL_PRELOADED = PRELOADED_SCALES == COLUMN_SCALES;
-
 // Issuing a wgmma waits for the tensor cores, so each instruction after a wave's last one lengthens
 // the loop. The scales are therefore read between two of its four: after this one, as timed.
-constexpr int PRELOAD_AFTER = WGMMA_N <= 128 ? 0 : ALL_PRELOADED ? 1 : 3;
+constexpr int PRELOAD_AFTER = WGMMA_N <= 128 ? 0 : 1;
 
-using Scales = float[ROW_SCALES][COLUMN_SCALES];
+using ColumnScales = float[COLUMN_SCALES];
+using Scales = ColumnScales[ROW_SCALES];
 using Product = float[WGMMA_N / 2];
 
 struct Mainloop {
@@ -40,14 +37,29 @@ struct Mainloop {
     }
   }
 
-  // Reads those from FIRST to END into scales[0].
-  template <int FIRST, int END>
-  void read_column_scales(Scales& scales, int stage, int first_column) const {
+  bool has_next_landed() const {
+    PipelineState<STAGES> next = pipe;
+    next.advance();
+    return next.full().test_wait(next.phase);
+  }
+
+  // Starts the k-th of a k-block's four wgmma. The row and column count from the consumer's first.
+  void multiply(Product& product, int stage, int row, int column, int k) const {
+    constexpr int LINE_STRIDE = SwizzledTile<1>::DESCRIPTOR_STRIDE;
+    constexpr int K_STRIDE = 2;  // one wgmma's 32 bytes, in a descriptor's units
+    const unsigned rows = row_descriptor + (stage * ROWS + row) * LINE_STRIDE + k * K_STRIDE;
+    const unsigned columns =
+        column_descriptor + (stage * COLUMNS + column) * LINE_STRIDE + k * K_STRIDE;
+    // A is the tokens and B the weights, or the reverse with SWAP_AB.
+    wgmma<e4m3>(product, rows, columns, /*accumulate=*/k);
+  }
+
+  void read_column_scales(ColumnScales& scales, int stage, int first_column) const {
     UNROLL
-    for (int i = FIRST; i < END; i++) {
+    for (int i = 0; i < COLUMN_SCALES; i++) {
       const int unpermuted = COLUMNS_PER_SCALE == 1 ? lane_column(0) + i : i;
       const int at = PERMUTED_SCALES ? i / 4 * 16 + lane_id() % 4 * 4 + i % 4 : unpermuted;
-      scales[0][i] = shared.column_scales[stage][first_column / COLUMNS_PER_SCALE + at];
+      scales[i] = shared.column_scales[stage][first_column / COLUMNS_PER_SCALE + at];
     }
   }
 
@@ -76,9 +88,6 @@ struct Mainloop {
 
   // Adds one k-block to `acc`, and releases its stage. Returns whether the next one has landed.
   bool multiply_k_block(Accumulators& acc) {
-    constexpr int ROW_STRIDE = SwizzledTile<1>::DESCRIPTOR_STRIDE;
-    constexpr int K_STRIDE = 2;  // one wgmma's 32 bytes, in a descriptor's units
-    PipelineState<STAGES> next = pipe;
     const int stage = pipe.stage;
     float row_scales[ROW_SCALES];
     bool next_has_landed;
@@ -91,11 +100,7 @@ struct Mainloop {
       wgmma_fence();
       UNROLL
       for (int k = 0; k < 4; k++) {
-        const unsigned rows = row_descriptor + stage * ROWS * ROW_STRIDE + k * K_STRIDE;
-        const unsigned columns =
-            column_descriptor + (stage * COLUMNS + first_column) * ROW_STRIDE + k * K_STRIDE;
-        // A is the tokens and B the weights, or the reverse with SWAP_AB.
-        wgmma<e4m3>(product, rows, columns, /*accumulate=*/k);
+        multiply(product, stage, 0, first_column, k);
         if (k != PRELOAD_AFTER) {
           continue;
         }
@@ -105,46 +110,22 @@ struct Mainloop {
             row_scales[half] = shared.row_scales[stage][lane_row(half)];
           }
         }
-        read_column_scales<0, PRELOADED_SCALES>(scales, stage, first_column);
+        read_column_scales(scales[0], stage, first_column);
         if (is_last_wave) {
-          next.advance();
-          next_has_landed = next.full().test_wait(next.phase);
+          next_has_landed = has_next_landed();
         }
       }
       wgmma_commit();
-      if constexpr (ALL_PRELOADED) {
-        multiply_scales(scales, row_scales);
-        fence_operand(scales);
-      }
+      multiply_scales(scales, row_scales);
+      fence_operand(scales);
       wgmma_wait<0>();
       fence_operand(product);
-      if constexpr (!ALL_PRELOADED) {
-        read_column_scales<PRELOADED_SCALES, COLUMN_SCALES>(scales, stage, first_column);
-        multiply_scales(scales, row_scales);
-      } else if (is_last_wave) {
+      if (is_last_wave) {
         release_stage();
       }
       promote(acc, product, scales, first_column);
     }
-    if constexpr (!ALL_PRELOADED) {
-      release_stage();
-    }
     return next_has_landed;
-  }
-
-  // The tile's first stage has landed.
-  void run(Accumulators& acc, int k_blocks) {
-    if (k_blocks == 0) {
-      release_stage();
-    }
-    bool has_landed = true;
-    NO_UNROLL
-    for (int i = 0; i < k_blocks; i++) {
-      if (!has_landed) {
-        pipe.consumer_wait();
-      }
-      has_landed = multiply_k_block(acc);
-    }
   }
 
   // The next tile's k-blocks, or -1. Through a shuffle, the compiler knows that loops are uniform.
@@ -153,3 +134,19 @@ struct Mainloop {
     return shfl(shared.tiles[pipe.stage].k_blocks, 0);
   }
 };
+
+// Adds a tile's k-blocks to `acc`, with any kind of Mainloop. The first of them has landed.
+template <class Loop>
+void multiply_tile(Loop& loop, Accumulators& acc, int k_blocks) {
+  if (k_blocks == 0) {
+    loop.release_stage();
+  }
+  bool has_landed = true;
+  NO_UNROLL
+  for (int i = 0; i < k_blocks; i++) {
+    if (!has_landed) {
+      loop.pipe.consumer_wait();
+    }
+    has_landed = loop.multiply_k_block(acc);
+  }
+}

@@ -8,8 +8,8 @@
 // A thread has registers for the accumulators and for one wgmma's product beside them, so the
 // widest tile takes its columns in two waves.
 constexpr int MAX_WGMMA_N = 192;
-constexpr int WAVES = COLUMNS <= MAX_WGMMA_N ? 1 : 2;
-constexpr int WGMMA_N = COLUMNS / WAVES;
+constexpr int WAVES = OWN_COLUMNS <= MAX_WGMMA_N ? 1 : 2;
+constexpr int WGMMA_N = OWN_COLUMNS / WAVES;
 
 // Neighbouring columns that share a scale in every tile.
 constexpr int COLUMNS_PER_SCALE = SWAP_AB || MODE == WGRAD ? 1 : const_min(WGMMA_N & -WGMMA_N, 128);

@@ -36,17 +36,21 @@ class Tile(NamedTuple):
         # The widest tile lacks registers for a scale for each column, and room to stage float32.
         if self.block_n > 192 and (mode is Mode.WGRAD or out_itemsize > 2):
             return False
+        # Multicast goes with the widest tile that a product can have.
+        if self.multicast > 1 and self.block_n <= 192:
+            return mode is Mode.WGRAD
         # A run of row_groups starts on a multiple of 128.
         return mode is not Mode.ROW_GROUPS or (self.block_m == BLOCK and self.split_k == 1)
 
 
-# For a given N and K, one tile is used of each of the first three heights, and there are eight of
-# the last. So any M takes one of eleven kernels.
+# For a given N and K, one tile is used of each of the first three heights, and eight of the last
+# suit a product. So any M takes one of eleven kernels.
 _HEIGHTS = (16, 32, 64, 128)
 TILES = [
     *(Tile(height, 64, split_k=split_k) for height in _HEIGHTS for split_k in (1, 2, 3, 6)),
     *(Tile(height, 128) for height in _HEIGHTS),
     Tile(128, 192),
+    Tile(128, 192, multicast=2),
     Tile(128, 256),
     Tile(128, 256, multicast=2),
 ]
@@ -71,7 +75,7 @@ class CostModel(NamedTuple):
     # One k-block.
     multiply_fixed: float = 0.12
     multiply_per_area: float = 0.3
-    wgrad_per_area: float = 0.57  # bound by promoting with a scale for each column
+    wgrad_per_area: float = 0.36  # in place of that, as each column has a scale to promote by
     load_per_line: float = 1.8e-3  # of 128 bytes
     load_per_unshared_line: float = 1.6e-3  # where no other block reads the same weights
     load_per_multicast_line: float = 1.4e-3
@@ -92,9 +96,8 @@ class CostModel(NamedTuple):
         tile_count = tiles_down * ceil_div(work.N, tile.block_n)
         waves = ceil_div(tile_count, _clusters_for_choice(card, tile))
 
-        multiplying = self.multiply_fixed + self.multiply_per_area * area
-        if work.mode is Mode.WGRAD:
-            multiplying = max(multiplying, self.wgrad_per_area * area)
+        per_area = self.wgrad_per_area if work.mode is Mode.WGRAD else self.multiply_per_area
+        multiplying = self.multiply_fixed + per_area * area
         if tile.multicast > 1:
             per_line = self.load_per_multicast_line
         else:

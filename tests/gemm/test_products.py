@@ -185,6 +185,25 @@ def test_any_weight_gradient(path, M, N, K, ends, layout, shape):
         check_wgrad(path.device, M, N, K, ends, layout)
 
 
+WIDE_WGRAD_TILES = [tile for tile in tiles.candidates(Mode.WGRAD, 128, 4) if tile.block_n >= 128]
+
+
+@pytest.mark.parametrize("tile", WIDE_WGRAD_TILES, ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_consumers_that_split_a_weight_gradient_by_columns(kernels, tile, dtype):
+    """On a GPU, with several tiles for each SM and more k-blocks than stages."""
+    M, N, K = (2064, 7184, 1040) if kernels.device == "cuda" else (272, 400, 144)
+    a, b = make_operand(M, K), make_operand(N, K, seed=1)
+    dy, x = (dequantize(*t).T.to(kernels.device, dtype) for t in (a, b))
+    weight = torch.zeros(M, N, dtype=dtype, device=kernels.device)
+    with forced(kernels, tile):
+        check_wgrad(kernels.device, M, N, K, ends=[0, 128, K])
+        results = [torch.ops.sdm._fp8_linear_backward(dy, x, weight, False)[1] for _ in range(2)]
+    operands = (dequantize(*sdm_ops.fp8_quantize(t.T, min_amax=0.0)) for t in (dy, x))
+    assert_product(results[0], *operands)
+    assert_same_bits(*results)
+
+
 def test_sm_80_is_told_that_it_has_no_fp8(kernels):
     x = torch.ones(16, 16, device=kernels.device)
     operand = sdm_ops.fp8_quantize(x)
@@ -208,7 +227,7 @@ def test_a_sweep_of_m_builds_at_most_a_dozen_kernels(N, steps):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", tiles.TILES, ids=str)
+@pytest.mark.parametrize("shape", [t for t in tiles.TILES if t.suits(Mode.DENSE, 2)], ids=str)
 def test_every_tile_is_right_and_repeats(kernels, shape):
     """With more tiles than SMs."""
     with forced(kernels, shape):
