@@ -285,7 +285,7 @@ def capture_first_calls():
 
 @pytest.mark.gpu
 def test_the_very_first_call_can_be_the_captured_one():
-    """It skips Python's shutdown, which can abort if autograd's thread is still tidying up."""
+    """It pauses before Python's shutdown, which can abort if autograd's thread is still busy."""
     code = "from tests.test_workflows import capture_first_calls as run; run()"
-    code += "; import os; print('done', flush=True); os._exit(0)"
+    code += "; import time; time.sleep(1); print('done')"
     assert python("-c", code).strip() == "done"
