@@ -2,7 +2,8 @@
 // for each warp. A stage holds one step of the block's rows.
 //
 // TMA marks what it loads to leave L2 first, so that a decode step's weights do not push out what
-// its short kernels need. Other cards than Hopper use cp.async.
+// its short kernels need. That costs a lone layer whose weights could have stayed there. Other
+// cards than Hopper use cp.async.
 //
 // Macros: Value (a 16-bit type); DEPTH (K); STAGES; TMA; CONSTANT_WEIGHTS (no kernel that may still
 // be running writes them); LAYERS, and lists of their WIDTHS and of their FIRST_COLUMNS in `out`,
