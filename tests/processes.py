@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -26,3 +27,11 @@ def python(*arguments, cwd=ROOT, **variables):
     )
     assert done.returncode == 0, done.stdout
     return done.stdout
+
+
+def pause_before_exit():
+    """PyTorch aborts if one of its threads, gloo's or autograd's, frees a tensor during shutdown.
+
+    They do so just after handing over a result. `all_reduce` alone shows it, with no op of ours.
+    """
+    time.sleep(1)

@@ -16,7 +16,7 @@ from sdm_ops import BlockLayout, BlockSparseMatmul, FP8Linear, MemoryConfig, Spa
 
 from .compare import assert_close, assert_same_bits, relative_error
 from .contracts import CONTRACTS
-from .processes import python
+from .processes import pause_before_exit, python
 from .test_contract import Caller, effects, make, tensors_of
 
 BF16 = torch.bfloat16
@@ -281,11 +281,10 @@ def capture_first_calls():
         graph.replay()
         for a, b in zip(got, effects(contract, make(contract, "cuda")), strict=True):
             assert_same_bits(a, b)
+    pause_before_exit()
 
 
 @pytest.mark.gpu
 def test_the_very_first_call_can_be_the_captured_one():
-    """It pauses before Python's shutdown, which can abort if autograd's thread is still busy."""
-    code = "from tests.test_workflows import capture_first_calls as run; run()"
-    code += "; import time; time.sleep(1); print('done')"
+    code = "from tests.test_workflows import capture_first_calls as run; run(); print('done')"
     assert python("-c", code).strip() == "done"

@@ -37,6 +37,7 @@ from .conftest import kernels_for
 from .contracts import CONTRACTS
 from .gemm.oracle import make_operand
 from .integrations.test_experts import experts_of, layer_inputs, pair
+from .processes import pause_before_exit
 
 CHECKS = {}
 CONFIG = MemoryConfig(12, 3, 25, 4, 3, output_gate=True, normalize_readings=True)
@@ -390,6 +391,7 @@ def main(rank, directory):
             faults[name] = traceback.format_exc()
     (directory / f"{rank}.json").write_text(json.dumps(faults))
     dist.destroy_process_group()
+    pause_before_exit()
 
 
 if __name__ == "__main__":

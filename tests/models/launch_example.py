@@ -12,6 +12,8 @@ from accelerate.utils import DistributedType
 from torch.distributed.tensor import DTensor
 from transformers import Trainer
 
+from ..processes import pause_before_exit
+
 
 def allow_fsdp_on_cpus():
     """accelerate would quietly fall back to DDP."""
@@ -54,3 +56,4 @@ if __name__ == "__main__":
     allow_fsdp_on_cpus()
     record_the_run()
     runpy.run_path("docs/examples/train.py", run_name="__main__")
+    pause_before_exit()
