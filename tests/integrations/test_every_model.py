@@ -12,7 +12,7 @@ from sdm_ops.gemm.reference import dequantize
 from sdm_ops.transformers import PagedCache, use_fp8_linear
 
 from ..compare import relative_error
-from .toy_models import MODEL_TYPES, VOCABULARY, build
+from .toy_models import MODEL_TYPES, VOCABULARY, build, load_fp8
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -81,13 +81,14 @@ def check_fp8(stock, folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(FP8Linear, "forward", exact)
         assert relative_error(logits(converted), expected) < 1e-4
-        try:
-            loaded = type(stock).from_pretrained(folder, attn_implementation="eager")
-        except ValueError as error:  # it can dequantise no checkpoint whose weights it must split
-            assert "you can only have one to many" in str(error)
-            return
-        use_fp8_linear(loaded)
-        assert relative_error(logits(loaded), expected) < 1e-4
+        for widened in (False, True):
+            try:
+                loaded = load_fp8(type(stock), folder, dequantize=widened)
+            except ValueError as error:  # it loads no FP8 checkpoint of a type that it must split
+                assert "you can only have one to many" in str(error)
+                continue
+            use_fp8_linear(loaded)
+            assert relative_error(logits(loaded), expected) < 1e-4
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)

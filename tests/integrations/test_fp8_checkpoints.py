@@ -16,6 +16,7 @@ from sdm_ops.transformers import use_fp8_linear
 
 from ..compare import assert_same_bits, relative_error
 from .test_transformers import batch, pair
+from .toy_models import load_fp8
 
 E4M3 = torch.float8_e4m3fn
 
@@ -64,9 +65,10 @@ def test_a_state_dict_with_those_layers_in_fp8_still_loads():
     assert relative_error(model.read.weight, weight) < 0.04
 
 
+@pytest.mark.parametrize("dequantize", [False, True])
 @pytest.mark.parametrize(("width", "block"), [(96, 128), (256, 128), (192, 64), (144, 16)])
 @torch.no_grad()
-def test_a_converted_model_survives_saving(tmp_path, width, block):
+def test_a_converted_model_survives_saving(tmp_path, width, block, dequantize):
     (model, _), ids = pair(intermediate_size=width), batch()["input_ids"]
     model.model.layers[0].mlp.up_proj.weight[-16:] *= 4  # so that a misplaced scale shows
     names = use_fp8_linear(model, skip=["lm_head", "1.mlp.up_proj"])
@@ -77,10 +79,23 @@ def test_a_converted_model_survives_saving(tmp_path, width, block):
     assert config.quantization_config["quant_method"] == "fp8"
     assert config.quantization_config["weight_block_size"] == [block, block]
     for folder in (tmp_path, tmp_path / "again"):
-        loaded = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+        loaded = load_fp8(AutoModelForCausalLM, folder, dequantize)
         assert use_fp8_linear(loaded, skip=["lm_head", "1.mlp.up_proj"]) == names
         assert relative_error(loaded(ids).logits, model(ids).logits) < 1e-3
         loaded.save_pretrained(tmp_path / "again")
+
+
+@pytest.mark.parametrize("dequantize", [False, True])
+@torch.no_grad()
+def test_a_converted_head_that_was_tied_survives_saving(tmp_path, dequantize):
+    (model, _), ids = pair(tie_word_embeddings=True), batch()["input_ids"]
+    assert "lm_head" in use_fp8_linear(model, skip=())
+    expected = model(ids).logits
+    for folder in (tmp_path / "first", tmp_path / "again"):
+        model.save_pretrained(folder)
+        model = load_fp8(AutoModelForCausalLM, folder, dequantize)
+        assert "lm_head" in use_fp8_linear(model, skip=())
+        assert relative_error(model(ids).logits, expected) < 1e-3
 
 
 def as_loaded_on_a_gpu(model, block):

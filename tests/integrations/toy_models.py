@@ -4,11 +4,13 @@ import contextlib
 import copy
 import re
 from functools import partial
+from unittest import mock
 
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 MODEL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 VOCABULARY = 128
@@ -94,6 +96,16 @@ def build(model_type):
             model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
             return model.float().eval()
     return None
+
+
+def load_fp8(model_class, folder, dequantize):
+    """On any machine. transformers dequantises where it finds no GPU, and else keeps FP8 layers."""
+
+    def choose(quantizer, *args, **kwargs):
+        quantizer.quantization_config.dequantize = dequantize
+
+    with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment", choose):
+        return model_class.from_pretrained(folder, attn_implementation="eager")
 
 
 _WITH_EXPERTS = dict(

@@ -1,7 +1,8 @@
 """Hugging Face's format for block-scaled FP8 checkpoints, from and to frozen `FP8Linear` layers."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -59,8 +60,10 @@ def _stored_in_fp8(model: Any) -> dict[str, Any]:
     """The frozen layers whose scales come back from this type of checkpoint.
 
     Some types fuse, split or permute a weight, or rename it without its scales. Such a weight is
-    stored dequantised.
+    stored dequantised. So is a head that was tied, which loading compares with the embedding.
     """
+    is_tied = getattr(model.config, "tie_word_embeddings", False)
+    tied_head = model.get_output_embeddings() if is_tied else None
     on_loading = get_model_conversion_mapping(model, add_legacy=False)
     on_saving = [transform.reverse_transform() for transform in reversed(on_loading)]
 
@@ -70,7 +73,8 @@ def _stored_in_fp8(model: Any) -> dict[str, Any]:
             return False
         return _renamed(scale, on_loading) == f"{_renamed(weight, on_loading)}_scale_inv"
 
-    return {name: layer for name, layer in _frozen_layers(model).items() if survives(name)}
+    layers = _frozen_layers(model).items()
+    return {name: layer for name, layer in layers if layer is not tied_head and survives(name)}
 
 
 def _holds_fp8(module: nn.Module) -> bool:
@@ -89,15 +93,30 @@ def _stored_block(layers: Sequence[Any]) -> tuple[int, int]:
     return side, side
 
 
+def _pattern_for(name: str, in_fp8: Collection[str], on_loading: Sequence[Any]) -> str:
+    """The plainest entry of `modules_to_not_convert` that means this module, and none in FP8.
+
+    Loading renames an entry as it would a key, and reads it as a pattern for a name's start or end.
+    """
+    for entry in (name, f"{name}$"):
+        pattern = entry
+        for transform in on_loading:
+            pattern, _ = transform.rename_source_key(pattern)
+        spares_others = all(should_convert_module(other, [pattern]) for other in in_fp8)
+        if spares_others and not should_convert_module(name, [pattern]):
+            return entry
+    return f"{re.escape(name)}$"  # which no renaming of a dotted path matches
+
+
 def _describe(model: Any) -> FineGrainedFP8Config | None:
     modules, stored = dict(model.named_modules()), _stored_in_fp8(model)
     if any(_holds_fp8(x) and not isinstance(x, FP8Linear) for x in modules.values()):
         return model.hf_quantizer.quantization_config  # transformers' own layers fix the format
     if not _frozen_layers(model):
         return None
-    # Each name is read as a pattern, for the start or the end of another.
+    on_loading = get_model_conversion_mapping(model)
     wide = [
-        name if all(should_convert_module(other, [name]) for other in stored) else f"{name}$"
+        _pattern_for(name, stored, on_loading)
         for name, module in modules.items()
         if (isinstance(module, nn.Linear) or name.endswith(".experts")) and name not in stored
     ]
