@@ -18,15 +18,6 @@ struct alignas(16) Step {
   float weight, decay;
 };
 
-// Asks GPU memory for a run's row long before its batch, so that more rows are on their way than
-// registers could hold. Narrower vectors may lack the alignment for it.
-inline void prefetch_row(const Step& step, int first_column, int width) {
-  if (VEC * sizeof(Bank) == 16 && step.from) {
-    const int columns = min(32 * VEC, width - first_column);
-    prefetch_range_to_l2(step.from + first_column, columns * sizeof(Bank));
-  }
-}
-
 // Takes `count` steps on this lane's columns of `row`, which carries a run from one call to the
 // next.
 inline void apply_steps(float (&row)[VEC], const Step* steps, int count, int column, bool inside) {
@@ -108,7 +99,6 @@ update(ChunkShape shape, int n, int width, const TokenInfo* tokens, const Update
     Step step = {nullptr, nullptr, nullptr, 0.f, 1.f};
     if (first + lane < end) {
       step = step_of(first + lane);
-      prefetch_row(step, slab * 32 * VEC, width);
     }
     __syncwarp();
     steps[lane] = step;

@@ -12,7 +12,7 @@ from ...runtime.builder import PlanBuilder
 from ...runtime.cuda_kernel import CudaKernel, cuda_kernel
 from ...runtime.spec import TensorSpec
 
-_TASK_WRITES = 32  # about what a warp of update.cu gets, as a token has about as many reads
+TASK_ENTRIES = 64
 _MIN_HOT_CHUNK = 1024  # in a shorter one, no run is long enough to be worth a launch
 _WRITES_PER_HOT_ROW = 128  # so that there is room for every run that is longer
 
@@ -64,8 +64,7 @@ class Chunking:
         self.writes = writes  # of a token, padded
         self.reads = reads
         self.entries = shape.C * (writes + reads)  # of a chunk
-        self.task_entries = _TASK_WRITES * (2 if reads else 1)
-        self.tasks = self.entries // self.task_entries
+        self.tasks = self.entries // TASK_ENTRIES
         self.groups = self.entries // 32
         self.operand = operand
         self.has_hot_runs = shape.C >= _MIN_HOT_CHUNK
@@ -78,7 +77,7 @@ class Chunking:
             name or file.rpartition("/")[2],
             WRITES=self.writes,
             READS=self.reads,
-            TASK_ENTRIES=self.task_entries,
+            TASK_ENTRIES=TASK_ENTRIES,
             **options,
         )
 
