@@ -35,9 +35,9 @@ def exported_shared_bytes(binary: bytes) -> int:
     return int(found[1]) if found else 0
 
 
-def run_nvrtc(source: str, arch: str, line_info: bool = False) -> Binary:
+def run_nvrtc(source: str, arch: str, **more_options: bool) -> Binary:
     core = cuda_core()
-    options = core.ProgramOptions(arch=arch, lineinfo=line_info or None, **_NVRTC_OPTIONS)
+    options = core.ProgramOptions(arch=arch, **_NVRTC_OPTIONS, **more_options)
     log = io.StringIO()
     cubin = bytes(core.Program(source, "c++", options).compile("cubin", logs=log).code)
     return Binary(cubin, exported_shared_bytes(cubin), {"log": log.getvalue()})
@@ -56,9 +56,17 @@ def nvrtc_version() -> str:
     return b".".join(re.findall(rb"versionILi(\d+)ELi(\d+)ELi(\d+)E", cubin)[0]).decode()
 
 
-def compile_cuda(title: str, source: str, card: Card, line_info: bool = False) -> Binary:
-    key = f"NVRTC {nvrtc_version()} {_NVRTC_OPTIONS} {card.arch} {line_info}\n{source}"
-    return cached(f"{title} for {card.arch}", key, lambda: run_nvrtc(source, card.arch, line_info))
+def _inspection_options() -> dict[str, bool]:
+    """From 12.9 on, NVRTC may take a binary from the driver's cache, and then has no log of it."""
+    has_cache = tuple(map(int, nvrtc_version().split("."))) >= (12, 9)
+    return {"lineinfo": True, "no_cache": has_cache}
+
+
+def compile_cuda(title: str, source: str, card: Card, for_inspection: bool = False) -> Binary:
+    """`for_inspection` adds line numbers, and makes sure of the assembler's log."""
+    options = _inspection_options() if for_inspection else {}
+    key = f"NVRTC {nvrtc_version()} {_NVRTC_OPTIONS | options} {card.arch}\n{source}"
+    return cached(f"{title} for {card.arch}", key, lambda: run_nvrtc(source, card.arch, **options))
 
 
 @functools.cache

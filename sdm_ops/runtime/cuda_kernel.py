@@ -55,8 +55,8 @@ class CudaKernel:
         defines = "".join(f"#define {macro} {value}\n" for macro, value in self.config.items())
         return defines + expand_includes(self.path, sources)
 
-    def compile(self, card: Card, line_info: bool = False) -> Binary:
-        return compile_cuda(repr(self), self.source(), card, line_info)
+    def compile(self, card: Card, for_inspection: bool = False) -> Binary:
+        return compile_cuda(repr(self), self.source(), card, for_inspection)
 
     def __call__(self, blocks: int, shared_bytes: int = 0, /, **arguments: Any) -> Launch:
         return self._launch(blocks, shared_bytes, arguments)

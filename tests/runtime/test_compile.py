@@ -3,6 +3,7 @@
 import multiprocessing
 import re
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 from sdm_ops.runtime import compile as compiler
 from sdm_ops.runtime.cuda_kernel import cuda_kernel
 from sdm_ops.runtime.device import KNOWN_CARDS
+from sdm_ops.runtime.driver import cuda_core
 
 from ..processes import ROOT, python
 
@@ -87,6 +89,24 @@ def test_another_patch_release_of_nvrtc_compiles_again(cache, monkeypatch):
     monkeypatch.setattr(compiler, "nvrtc_version", lambda: version + "1")
     KERNEL.compile(CARD)
     assert len(files_in(cache)) == 2
+
+
+def test_a_kernel_that_the_driver_has_cached_is_still_inspected(cache):
+    """Only a machine with a GPU has that cache."""
+    for _ in range(2):
+        assert " registers" in KERNEL.compile(CARD, for_inspection=True).listings["log"]
+        shutil.rmtree(cache)
+
+
+@pytest.mark.parametrize(
+    ("version", "bypasses"), [("12.8.93", False), ("12.9.41", True), ("13.0.88", True)]
+)
+def test_inspecting_bypasses_that_cache_where_nvrtc_knows_it(cache, monkeypatch, version, bypasses):
+    monkeypatch.setattr(compiler, "nvrtc_version", lambda: version)
+    with mock.patch.object(cuda_core(), "Program", wraps=cuda_core().Program) as program:
+        KERNEL.compile(CARD, for_inspection=True)
+    options = program.call_args.args[2]
+    assert (b"--no-cache" in options.as_bytes("nvrtc")) == bypasses
 
 
 def test_a_file_in_the_working_directory_is_not_compiled(cache, tmp_path, monkeypatch):

@@ -35,7 +35,7 @@ class KernelReport(NamedTuple):
 
 def _report(kernel: Kernel, card: Card, launch_shared_bytes: int, launches: int) -> KernelReport:
     if isinstance(kernel, CudaKernel):
-        binary = kernel.compile(card, line_info=True)
+        binary = kernel.compile(card, for_inspection=True)
         registers, stack, static = listings.ptxas_usage(binary.listings["log"], kernel.name)
     else:
         binary = kernel.compile(card)
