@@ -36,9 +36,9 @@ class Tile(NamedTuple):
         # The widest tile lacks registers for a scale for each column, and room to stage float32.
         if self.block_n > 192 and (mode is Mode.WGRAD or out_itemsize > 2):
             return False
-        # Multicast goes with the widest tile that a product can have.
+        # Multicast goes with the widest tile that a product can have. In float32 it is slower.
         if self.multicast > 1 and self.block_n <= 192:
-            return mode is Mode.WGRAD
+            return mode is Mode.WGRAD and out_itemsize == 2
         # A run of row_groups starts on a multiple of 128.
         return mode is not Mode.ROW_GROUPS or (self.block_m == BLOCK and self.split_k == 1)
 
