@@ -15,6 +15,15 @@ def make_operand(*shape, block_rows=1, seed=0, device="cpu"):
     return data.clamp(-448, 448).to(E4M3), (scale + 0.2) / 100
 
 
+def make_exact_operand(*shape, seed=0):
+    """Of -448, 0 and 448, which quantise to themselves and which the tensor cores sum exactly.
+
+    Among millions of short sums, their rounding would put a few past `assert_product`'s limit.
+    """
+    data, scale = make_operand(*shape, seed=seed)
+    return (data.float().sign() * 448).to(E4M3), scale
+
+
 def dequantize(data, scale, block_rows=1):
     rows, columns = (torch.arange(n, device=data.device) for n in data.shape[-2:])
     return data.double() * scale.double()[..., rows[:, None] // block_rows, columns // 128]

@@ -15,9 +15,9 @@ from sdm_ops.gemm.inputs import Mode
 from sdm_ops.runtime.device import KNOWN_CARDS
 from sdm_ops.runtime.op import OPS
 
-from ..compare import LAYOUTS, assert_same_bits, relayout
+from ..compare import LAYOUTS, assert_close, assert_same_bits, relayout
 from ..conftest import kernels_for
-from .oracle import assert_product, dequantize, make_operand
+from .oracle import assert_product, dequantize, make_exact_operand, make_operand
 
 WIDTHS, DEPTHS = st.sampled_from([16, 48, 144, 272, 576]), st.sampled_from([16, 128, 144, 528])
 INDICES = st.sampled_from([torch.int32, torch.int64])
@@ -185,22 +185,28 @@ def test_any_weight_gradient(path, M, N, K, ends, layout, shape):
         check_wgrad(path.device, M, N, K, ends, layout)
 
 
-WIDE_WGRAD_TILES = [tile for tile in tiles.candidates(Mode.WGRAD, 128, 4) if tile.block_n >= 128]
+WIDE_WGRADS = [
+    pytest.param(tile, dtype, id=f"{tile}-{dtype}")
+    for dtype in (torch.bfloat16, torch.float32)
+    for tile in tiles.candidates(Mode.WGRAD, 128, dtype.itemsize)
+    if tile.block_n >= 128
+]
 
 
-@pytest.mark.parametrize("tile", WIDE_WGRAD_TILES, ids=str)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("tile", "dtype"), WIDE_WGRADS)
 def test_consumers_that_split_a_weight_gradient_by_columns(kernels, tile, dtype):
     """On a GPU, with several tiles for each SM and more k-blocks than stages."""
     M, N, K = (2064, 7184, 1040) if kernels.device == "cuda" else (272, 400, 144)
-    a, b = make_operand(M, K), make_operand(N, K, seed=1)
+    a, b = make_exact_operand(M, K), make_exact_operand(N, K, seed=1)
+    groups = torch.zeros(2, M, N, device=kernels.device)
     dy, x = (dequantize(*t).T.to(kernels.device, dtype) for t in (a, b))
     weight = torch.zeros(M, N, dtype=dtype, device=kernels.device)
     with forced(kernels, tile):
-        check_wgrad(kernels.device, M, N, K, ends=[0, 128, K])
+        sdm_ops.fp8_wgrad(groups, *(t.to(kernels.device) for t in (*a, *b, torch.tensor([128, K]))))
         results = [torch.ops.sdm._fp8_linear_backward(dy, x, weight, False)[1] for _ in range(2)]
-    operands = (dequantize(*sdm_ops.fp8_quantize(t.T, min_amax=0.0)) for t in (dy, x))
-    assert_product(results[0], *operands)
+    for got, span in zip(groups, (slice(128), slice(128, K)), strict=True):
+        assert_close(got, dequantize(*a)[:, span] @ dequantize(*b)[:, span].T)
+    assert_product(results[0], dy.T.double(), x.T.double())
     assert_same_bits(*results)
 
 
