@@ -103,7 +103,8 @@ def test_a_kernel_that_the_driver_has_cached_is_still_inspected(cache):
 )
 def test_inspecting_bypasses_that_cache_where_nvrtc_knows_it(cache, monkeypatch, version, bypasses):
     monkeypatch.setattr(compiler, "nvrtc_version", lambda: version)
-    with mock.patch.object(cuda_core(), "Program", wraps=cuda_core().Program) as program:
+    monkeypatch.setattr(cuda_core(), "Program", program := mock.Mock(side_effect=RuntimeError))
+    with pytest.raises(RuntimeError):  # this machine's NVRTC may be of another version
         KERNEL.compile(CARD, for_inspection=True)
     options = program.call_args.args[2]
     assert (b"--no-cache" in options.as_bytes("nvrtc")) == bypasses
