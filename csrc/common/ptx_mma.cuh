@@ -79,7 +79,7 @@ inline unsigned wgmma_descriptor(const void* start) {
   EIGHT(X, 19, 20, 21, 22, 23, 24, 25, 26) EIGHT(X, 27, 28, 29, 30, 31, 32, 33, 34)
 #define OPERANDS_N80(X) OPERANDS_N64(X) EIGHT(X, 35, 36, 37, 38, 39, 40, 41, 42)
 #define OPERANDS_N96(X) OPERANDS_N80(X) EIGHT(X, 43, 44, 45, 46, 47, 48, 49, 50)
-#define OPERANDS_N128(X) OPERANDS_N80(X) EIGHT(X, 43, 44, 45, 46, 47, 48, 49, 50)           \
+#define OPERANDS_N128(X) OPERANDS_N96(X)                                                    \
   EIGHT(X, 51, 52, 53, 54, 55, 56, 57, 58) EIGHT(X, 59, 60, 61, 62, 63, 64, 65, 66)
 #define OPERANDS_N192(X) OPERANDS_N128(X)                                                   \
   EIGHT(X, 67, 68, 69, 70, 71, 72, 73, 74) EIGHT(X, 75, 76, 77, 78, 79, 80, 81, 82)         \
