@@ -210,6 +210,12 @@ def test_consumers_that_split_a_weight_gradient_by_columns(kernels, tile, dtype)
     assert_same_bits(*results)
 
 
+@pytest.mark.parametrize("tile", [tiles.Tile(128, 128), tiles.Tile(128, 192)], ids=str)
+def test_those_consumers_add_to_each_group_and_to_nothing_beside_it(kernels, tile):
+    with forced(kernels, tile):
+        check_wgrad(kernels.device, 272, 400, 144, ends=[0, 128, 144])
+
+
 def test_sm_80_is_told_that_it_has_no_fp8(kernels):
     x = torch.ones(16, 16, device=kernels.device)
     operand = sdm_ops.fp8_quantize(x)
