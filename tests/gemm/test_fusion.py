@@ -99,7 +99,6 @@ def test_nan_stays_in_its_token(backend, M, K):
 @pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("kind", [Activation.SCALED, Activation.SWIGLU, Activation.SWIGLU_BACKWARD])
 def test_the_training_quantiser_computes_its_input(kernels, kind, dtype):
-    torch.manual_seed(0)
     x, second, third = torch.randn(3, 150, 256).to(kernels.device, dtype)
     if kind is Activation.SCALED:
         second, third = second[0].float(), third[:, :1].float()
