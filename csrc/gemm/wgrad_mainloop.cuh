@@ -43,7 +43,8 @@ struct WgradMainloop : Mainloop {
     float row_scales[BANDS][2];
     UNROLL
     for (int i = 0; i < BANDS * 2; i++) {
-      row_scales[i / 2][i % 2] = shared.row_scales[pipe.stage][lane_row(i % 2) + i / 2 * 64];
+      const int band = i / 2, half = i % 2;
+      row_scales[band][half] = shared.row_scales[pipe.stage][lane_row(half, band * WGMMA_N / 8)];
     }
 
     Product upper, lower;

@@ -75,7 +75,7 @@ class CostModel(NamedTuple):
     # One k-block.
     multiply_fixed: float = 0.12
     multiply_per_area: float = 0.3
-    wgrad_per_area: float = 0.36  # in place of that, as each column has a scale to promote by
+    wgrad_per_area: float = 0.52  # in place of that, as each column has a scale to promote by
     load_per_line: float = 1.8e-3  # of 128 bytes
     load_per_unshared_line: float = 1.6e-3  # where no other block reads the same weights
     load_per_multicast_line: float = 1.4e-3
