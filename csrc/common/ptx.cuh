@@ -109,6 +109,58 @@ void store_words(void* to, const unsigned* words) {
   }
 }
 
+// Whether L2 should evict some stored bytes after all others, or before them. From sm_80 on.
+struct CachePolicy {
+  unsigned long long bits;
+
+  static CachePolicy keep_if(bool keep) {
+    CachePolicy policy;
+    if (keep) {
+      asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy.bits));
+    } else {
+      asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy.bits));
+    }
+    return policy;
+  }
+};
+
+// A warp's lanes must all give the same policy.
+template <int BYTES>
+void store_with_policy(void* to, const unsigned* words, CachePolicy policy) {
+  if constexpr (BYTES == 16) {
+    asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1,%2,%3,%4}, %5;" ::"l"(to),
+                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(policy.bits));
+  } else if constexpr (BYTES == 8) {
+    asm volatile("st.global.L2::cache_hint.v2.b32 [%0], {%1,%2}, %3;" ::"l"(to), "r"(words[0]),
+                 "r"(words[1]), "l"(policy.bits));
+  } else {
+    static_assert(BYTES == 4);
+    asm volatile("st.global.L2::cache_hint.b32 [%0], %1, %2;" ::"l"(to), "r"(words[0]),
+                 "l"(policy.bits));
+  }
+}
+
+// The same address in global memory, but hidden from the compiler, which would otherwise work it
+// out again from its parts at every use.
+template <class T>
+T* in_register(T* address) {
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+// Adds to four aligned floats in global memory, atomically and without waiting.
+inline void add_four_floats(float* to, const float* x) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(to), "f"(x[0]), "f"(x[1]),
+               "f"(x[2]), "f"(x[3]));
+#else
+  for (int i = 0; i < 4; i++) {
+    atomicAdd(to + i, x[i]);
+  }
+#endif
+}
+
 // Programmatic dependent launch (PDL): a kernel that is launched with it starts before the previous
 // one ends. Until it has called pdl_wait(), it may write no global memory, and what it reads there
 // may be stale, so is good only for a prefetch.

@@ -47,7 +47,7 @@ def plan_decode(
         (B if offsets is None else T) * H * ceil_div(D, lanes * vec),
         pool=pool,
         rows=rows,
-        sequences=None if offsets is None else find_sequences(plan, x, requests, P),
+        sequences=None if offsets is None else find_sequences(plan, x, requests, P).of_tokens,
         k_idx=x.k_idx,
         k=x.k,
         v=x.v,

@@ -82,11 +82,18 @@ class Gradients(NamedTuple, Generic[TensorLike]):
     q: TensorLike
 
 
+class Cotangents(NamedTuple, Generic[TensorLike]):
+    """The gradients of `memory_scan`'s results."""
+
+    y: TensorLike
+    final: TensorLike | None
+
+
 class Residuals(NamedTuple, Generic[TensorLike]):
     """All that the kernels keep for the backward. A reference keeps nothing, so T is then 0."""
 
-    u: TensorLike  # [B, H, T, D]: each token's delta / beta, divided by its scale
-    scales: TensorLike  # [B, H, T]
+    u: TensorLike  # [B, H, T, D]: each token's delta / beta, in the form that its chunks give it
+    scales: TensorLike  # [B, H, T]: what long chunks have divided it by
 
 
 def first_columns(widths: Sequence[int]) -> list[int]:

@@ -11,10 +11,9 @@ from ..runtime.autograd import Formula
 from ..runtime.call import Call
 from ..runtime.op import LIBRARY, define, op
 from . import inputs, reference
-from .chunk.backward import plan_scan_backward
-from .chunk.forward import plan_scan
-from .inputs import Gradients, Requests, Residuals, Tokens, Writes
+from .inputs import Cotangents, Gradients, Requests, Residuals, Tokens, Writes
 from .project import plan_project
+from .scan import plan_scan, plan_scan_backward
 from .step import plan_step
 from .tiles import operand_dtype
 from .topk import plan_topk, plan_topk_backward
@@ -196,9 +195,8 @@ def _memory_scan_backward(
     out: Gradients[Tensor] = Gradients._make(
         call.empty(like.shape, like.dtype) for like in (bank, *x.floats())
     )
-    call.run(
-        reference.scan_backward, plan_scan_backward, out, bank, x, cu_seqlens, kept, dy, d_final
-    )
+    given = Cotangents(dy, d_final)
+    call.run(reference.scan_backward, plan_scan_backward, out, bank, x, cu_seqlens, kept, given)
     return list(out)
 
 

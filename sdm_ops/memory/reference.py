@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..common.linear import Layers, linear_into
-from .inputs import Gradients, Requests, Residuals, Tokens, first_columns, live_lengths
+from .inputs import Cotangents, Gradients, Requests, Residuals, Tokens, first_columns, live_lengths
 
 
 @functools.cache
@@ -199,9 +199,9 @@ def scan_backward(
     x: Tokens[Tensor],
     cu_seqlens: Tensor | None,
     _: Residuals[Tensor],
-    dy: Tensor,
-    d_final: Tensor | None,
+    given: Cotangents[Tensor],
 ) -> None:
+    dy, d_final = given
     banks = bank.expand(len(x.v), -1, -1, -1)
     loop = _TokenLoop(banks, x, Requests(cu_seqlens))
     d_banks = loop.table.new_zeros(banks.shape)

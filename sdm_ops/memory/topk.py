@@ -1,40 +1,20 @@
 """Plans product-key top-k and its gradient."""
 
-import functools
 import math
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
-
 from ..runtime.builder import PlanBuilder
-from ..runtime.cuda_kernel import CudaKernel, cuda_kernel
-from ..runtime.sizes import next_power_of_two
+from ..runtime.cuda_kernel import Macro, cuda_kernel
+from ..runtime.sizes import ceil_div
 from ..runtime.spec import TensorSpec
-from .reference import rank_pairs
 
-_MAX_TILE = 256  # columns that a warp sorts at once
-
-
-def _listed(numbers: Sequence[int]) -> str:
-    return ",".join(map(str, numbers))
+_MAX_GRADIENT_TILE = 2048  # columns, whose sums a warp keeps in shared memory
+_MAX_GRADIENT_ENTRIES = 512  # that a warp loads at once
 
 
-@functools.cache
-def _topk_kernel(dtype: torch.dtype, factors: tuple[int, ...], k: int) -> CudaKernel:
-    padded_k = max(32, next_power_of_two(k))
-    return cuda_kernel(
-        "memory/topk.cu",
-        "product_key_topk",
-        # No PDL: started early, a few blocks crowd onto the SMs that the last kernel leaves free.
-        Score=dtype,
-        K=k,
-        FACTORS=_listed(factors),
-        SortKey="unsigned" if dtype.itemsize == 2 and math.prod(factors) <= 2**16 else "u64",
-        PADDED_K=padded_k,
-        TILE=max(padded_k, min(_MAX_TILE, next_power_of_two(max(factors)))),
-        RANK_PAIRS=_listed([i * 256 + j for i, j in rank_pairs(k)]),
-    )
+def _product_key(factors: Sequence[int], k: int) -> dict[str, Macro]:
+    """The macros of csrc/memory/topk/factors.cuh."""
+    return {"KEPT_SLOTS": k, "FACTOR_SIZES": ",".join(map(str, factors))}
 
 
 def plan_topk(
@@ -47,7 +27,15 @@ def plan_topk(
     # The rows keep two strides, so that a slice of a wider projection needs no copy.
     *lead, columns = scores.shape
     rows, inner_rows = math.prod(lead), lead[-1] if lead else 1
-    launch = _topk_kernel(scores.dtype, tuple(factors), slots.shape[-1]).over_warps(
+    kernel = cuda_kernel(
+        "memory/topk/forward.cu",
+        "product_key_topk",
+        # No PDL: started early, a few blocks crowd onto the SMs that the last kernel leaves free.
+        Score=scores.dtype,
+        SortKey="unsigned" if scores.itemsize == 2 and math.prod(factors) <= 2**16 else "u64",
+        **_product_key(factors, slots.shape[-1]),
+    )
+    launch = kernel.over_warps(
         rows,
         scores=plan.reshape(scores, rows // inner_rows, inner_rows, columns),
         rows=rows,
@@ -66,19 +54,22 @@ def plan_topk_backward(
     factors: Sequence[int],
 ) -> None:
     rows, k = math.prod(slots.shape[:-1]), slots.shape[-1]
-    backward = cuda_kernel(
-        "memory/topk_backward.cu",
+    tile = min(sum(factors), _MAX_GRADIENT_TILE)
+    warp_rows = min(ceil_div(32, len(factors)), _MAX_GRADIENT_TILE // tile)
+    warp_rows = min(warp_rows, _MAX_GRADIENT_ENTRIES // max(k, 32))
+    kernel = cuda_kernel(
+        "memory/topk/backward.cu",
         "product_key_topk_backward",
         Score=d_values.dtype,
-        K=k,
-        FACTORS=_listed(factors),
+        WARP_ROWS=warp_rows,
+        TILE_COLUMNS=tile,
+        **_product_key(factors, k),
     )
-    plan.call(Tensor.zero_, d_scores)
-    launch = backward.over_warps(
-        rows,
+    launch = kernel.over_warps(
+        ceil_div(rows, warp_rows) * ceil_div(sum(factors), tile),
         d_values=plan.reshape(d_values, rows, k),
         slots=plan.contiguous(slots),
         rows=rows,
-        d_scores=d_scores.view(rows, d_scores.shape[-1]),
+        d_scores=d_scores,
     )
     plan.launch(launch)

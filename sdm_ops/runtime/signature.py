@@ -9,7 +9,7 @@
 | `Several<T, N>`          | A sequence of N of them, where N is a macro      |
 | `TENSOR_MAP`             | A `TensorMapSpec`, or None                       |
 | `TENSOR_MAPS<N>`         | A sequence of N of those                         |
-| A struct of `int`        | A NamedTuple with the same fields, in that order |
+| A struct of any of these | A NamedTuple with the same fields, in that order |
 
 A table of records, such as `TokenInfo*`, is any tensor of 4-byte elements.
 """
@@ -40,6 +40,7 @@ _DTYPES = {name: dtype for dtype, name in C_TYPES.items()}
 _RECORD_DTYPES = (torch.int32, torch.float32)
 _SCALAR_FORMATS = {"int": "i", "unsigned": "I", "i64": "q", "float": "f"}
 _WORD = 8
+_COMMA_OUTSIDE_BRACKETS = r",(?![^<]*>)"
 
 
 class Packing:
@@ -63,17 +64,6 @@ class _Scalar:
 
     def pack(self, value: Any, packing: Packing) -> None:
         self.format.pack_into(packing.data, self.offset, value)
-
-
-class _Struct(_Scalar):
-    def __init__(self, offset: int, fields: tuple[str, ...]) -> None:
-        super().__init__(offset, f"{len(fields)}i")
-        self.fields = fields
-
-    def pack(self, value: Any, packing: Packing) -> None:
-        if value._fields != self.fields:
-            raise TypeError(f"its fields are {self.fields}")
-        self.format.pack_into(packing.data, self.offset, *value)
 
 
 class _Tensor:
@@ -128,7 +118,26 @@ class _Several:
             item.pack(value, packing)
 
 
-_Parameter = _Scalar | _Tensor | _Several | _TensorMap
+class _Struct:
+    def __init__(self, offset: int, fields: dict[str, "_Parameter"]) -> None:
+        self.offset = offset
+        self.names = tuple(fields)
+        self.fields = list(fields.values())
+        last = self.fields[-1]
+        self.size = round_up(last.offset + last.size - offset, max(map(_alignment, self.fields)))
+
+    def pack(self, value: Any, packing: Packing) -> None:
+        if value._fields != self.names:
+            raise TypeError(f"its fields are {self.names}")
+        for field, item in zip(self.fields, value, strict=True):
+            field.pack(item, packing)
+
+
+_Parameter = _Scalar | _Tensor | _Several | _TensorMap | _Struct
+
+
+def _alignment(field: _Parameter) -> int:
+    return min(field.size, _WORD)
 
 
 @functools.cache
@@ -142,16 +151,33 @@ def _declarations(path: str, name: str) -> dict[str, str]:
     found = re.search(rf"\nKERNEL\(.*\)\n{name}\(([^)]*)\)", _code(path))
     if found is None:
         raise TypeError(f"sdm_ops: {path} has no kernel named {name}")
-    parameters = re.split(r",(?![^<]*>)", re.sub(r"\b(const|__restrict__)\b", "", found[1]))
+    unqualified = re.sub(r"\b(const|__restrict__)\b", "", found[1])
+    parameters = re.split(_COMMA_OUTSIDE_BRACKETS, unqualified)
     pairs = (parameter.rsplit(None, 1) for parameter in parameters)
     return {parameter: "".join(c_type.split()) for c_type, parameter in pairs}
 
 
-def _struct_fields(path: str, name: str) -> tuple[str, ...]:
-    found = re.search(rf"\nstruct {name} \{{\s*int ([\w,\s]+);", _code(path))
+@functools.cache
+def _struct_fields(path: str, name: str) -> dict[str, str]:
+    """Each field's type, by name. The fields stand before any method or blank line."""
+    found = re.search(rf"\nstruct {name} \{{((?:\n[^\n(){{}}]+;[ ]*)+)", _code(path))
     if found is None:
         raise TypeError(f"sdm_ops: a kernel's parameter cannot be a {name}")
-    return tuple(found[1].replace(",", " ").split())
+    fields = {}
+    for declaration in re.sub(r"\bconst\b", "", found[1]).split(";")[:-1]:
+        first, *others = re.split(_COMMA_OUTSIDE_BRACKETS, declaration)
+        c_type, first_name = first.rsplit(None, 1)
+        fields |= {field.strip(): "".join(c_type.split()) for field in (first_name, *others)}
+    return fields
+
+
+def _struct(path: str, name: str, offset: int, macros: Mapping[str, Any]) -> _Struct:
+    fields, end = {}, offset
+    for field, c_type in _struct_fields(path, name).items():
+        alignment = _alignment(_parameter(path, c_type, offset, macros))
+        fields[field] = _parameter(path, c_type, round_up(end, alignment), macros)
+        end = fields[field].offset + fields[field].size
+    return _Struct(offset, fields)
 
 
 def _parameter(path: str, c_type: str, offset: int, macros: Mapping[str, Any]) -> _Parameter:
@@ -168,7 +194,7 @@ def _parameter(path: str, c_type: str, offset: int, macros: Mapping[str, Any]) -
         element = tensor[1] or tensor[3]
         dtype = macros.get(element) or _DTYPES.get(element)
         return _Tensor(offset, (dtype,) if dtype else _RECORD_DTYPES, int(tensor[2] or 0))
-    return _Struct(offset, _struct_fields(path, c_type))
+    return _struct(path, c_type, offset, macros)
 
 
 class Signature:

@@ -104,7 +104,9 @@ _OTHER_BANKS = [
     dict(H=1, S=32**2, D=35, W=8, R=8, dtype=F16),
 ]
 _TWO_CHUNKS = 2100
+_NARROW_HEADS = dict(T=_TWO_CHUNKS, H=16, D=120, S=57600)
 _SCANS = [dict(T=_TWO_CHUNKS), dict(T=_TWO_CHUNKS, packed=True)]
+_MOST_NARROW = [_NARROW_HEADS | dict(B=4, W=256, R=256, dtype=F16)]
 _STEPS = [dict(B=1, T=_TWO_CHUNKS), {}, dict(T=4, commit=True)]
 
 
@@ -136,7 +138,8 @@ def product_key_topk(
 
 @_example(
     *_SCANS,
-    other_sizes=[bank | scan for bank in _OTHER_BANKS for scan in _SCANS],
+    _NARROW_HEADS | dict(B=4),
+    other_sizes=[bank | scan for bank in _OTHER_BANKS for scan in _SCANS] + _MOST_NARROW,
     differentiable=["bank", "k", "v", "beta", "g", "q"],
 )
 def memory_scan(
@@ -147,7 +150,11 @@ def memory_scan(
     return arguments | ({"cu_seqlens": draw.steps(2, 0, T)} if packed else {})
 
 
-@_example(*_STEPS, other_sizes=[bank | step for bank in _OTHER_BANKS for step in _STEPS])
+@_example(
+    *_STEPS,
+    _NARROW_HEADS | dict(B=4),
+    other_sizes=[bank | step for bank in _OTHER_BANKS for step in _STEPS],
+)
 def memory_step(
     draw: Draw, B: int = 16, T: int = 1, H: int = 2, S: int = 65536, D: int = 1024, W: int = 64,
     R: int = 64, ragged: bool = False, commit: bool = False, dtype: torch.dtype = BF16,

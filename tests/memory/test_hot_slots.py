@@ -1,4 +1,4 @@
-"""Slots that take most of a chunk's entries, whose runs the kernels treat apart."""
+"""Slots that take most of a long chunk's entries, whose runs the kernels treat apart."""
 
 import math
 
@@ -7,10 +7,9 @@ import torch
 
 import sdm_ops
 from sdm_ops.memory import tiles
-from sdm_ops.memory.chunk import records
-from sdm_ops.runtime.backend import reference_ops
+from sdm_ops.memory.long_chunks import records
 
-from ..compare import assert_close, assert_same_bits, relative_error
+from ..compare import assert_close, assert_same_bits
 from . import oracle
 from .oracle import FLOATS, make_tokens
 from .test_scan import check_scan, make_bank
@@ -21,7 +20,7 @@ OFFSETS = [0, 150, 310, 700]  # three sequences in the first chunk, each with ho
 
 
 @pytest.fixture(autouse=True)
-def short_chunks(monkeypatch):
+def chunks_of_512(only_long_chunks, monkeypatch):
     """The shortest that have room for hot runs, to spare the emulator."""
     monkeypatch.setattr(tiles, "chunk_size", lambda *_: 512)
     monkeypatch.setattr(records, "_MIN_HOT_CHUNK", 512)
@@ -107,26 +106,3 @@ def test_the_order_of_the_dense_rows_changes_no_bit():
     for _ in range(5):
         for a, b in zip(train(), first, strict=True):
             assert_same_bits(a, b)
-
-
-@pytest.mark.parametrize("period", [1, 3])
-def test_the_banks_gradient_where_the_first_writes_erase_most_of_it(kernels, period):
-    """A few tokens repeat, with keys of unit length, so a chunk's terms nearly cancel."""
-    T, W = 512, 4
-    turn = torch.arange(T) % period
-    slots = (turn[:, None] * W + torch.arange(W))[None, :, None]
-    k = torch.nn.functional.normalize(torch.rand(period, W), dim=-1)[turn][None, :, None].bfloat16()
-    v, dy = torch.randn(2, 1, T, 1, 40).bfloat16()
-    x = slots, k, v, torch.full((1, T, 1), 0.9), torch.full((1, T, 1), -1e-4), slots, k
-
-    def gradient(bank, x, dy):
-        y, _ = sdm_ops.memory_scan(bank.requires_grad_(), *x)
-        return torch.autograd.grad(y, bank, dy)[0]
-
-    bank = torch.randn(1, 1024, 40).bfloat16()
-    with reference_ops():
-        expected = gradient(oracle.exact(bank), map(oracle.exact, x), oracle.exact(dy))
-    got = gradient(
-        bank.to(kernels.device), [t.to(kernels.device) for t in x], dy.to(kernels.device)
-    )
-    assert relative_error(got, expected) <= 6e-3

@@ -47,9 +47,12 @@ def harmed(x, name, where, factor):
     return x
 
 
-@pytest.fixture(params=[128, 256])
+@pytest.fixture(params=["short", 128, 256])
 def chunk(request, monkeypatch):
-    monkeypatch.setattr(tiles, "chunk_size", lambda *_: request.param)
+    if request.param != "short":
+        request.getfixturevalue("only_long_chunks")
+        monkeypatch.setattr(tiles, "chunk_size", lambda *_: request.param)
+    return request.param
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
@@ -103,6 +106,7 @@ def test_requests_of_any_sizes_are_each_accurate(backend, requests):
 
 
 @pytest.mark.parametrize("factor", [2.125, 2.25, 2.375, 2.5, 10])
+@pytest.mark.parametrize("chunk", [128, 256], indirect=True)
 def test_a_request_that_outgrows_float16_gives_nan_and_no_wrong_number(kernels, chunk, factor):
     """Each write multiplies its slot by `1 - beta * k^2`, so from `k = 2` on it grows."""
     bank, x = oracle.toy(300, "cpu", dtype=BF16)
@@ -112,4 +116,5 @@ def test_a_request_that_outgrows_float16_gives_nan_and_no_wrong_number(kernels, 
         bank.to(kernels.device), **{name: t.to(kernels.device) for name, t in x.items()}
     )
     error = (y.cpu().double() - expected).abs() / expected.abs().max()
-    assert (error[y.isfinite().cpu()] < 0.02).all() and y.isfinite().all() >= (factor == 2.125)
+    assert (error[y.isfinite().cpu()] < 0.02).all()
+    assert y.isfinite().all() >= (factor == 2.125)

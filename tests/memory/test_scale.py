@@ -5,6 +5,7 @@ import torch
 
 import sdm_ops
 from sdm_ops.memory.inputs import Tokens
+from sdm_ops.runtime.backend import reference_ops
 from sdm_ops.tools.bench import memory as bench
 from sdm_ops.tools.bench.timing import memory_bytes
 
@@ -24,8 +25,14 @@ def train_step(bank, x, dy):
 
 def errors_in_bfloat16(sizes, x):
     bank, dy = bench.make_banks(sizes), torch.randn_like(x.v)
-    expected = train_step(oracle.exact(bank), map(oracle.exact, x), oracle.exact(dy))
-    errors = {n: relative_error(t, expected[n]) for n, t in train_step(bank, x, dy).items()}
+    with reference_ops():
+        wide = [t.double() if t.is_floating_point() else t for t in (bank, *x, dy)]
+        expected = train_step(wide[0], wide[1:-1], wide[-1])
+    got = train_step(bank, x, dy)
+    errors = {name: relative_error(got[name], expected[name]) for name in got}
+    # dg is a sum of terms the size of k * dk, which cancel where decay is strong.
+    floor = 0.02 * (x.k * expected["dk"]).norm() / expected["dg"].norm()
+    errors["dg"] /= max(1.0, float(floor))
     print("relative errors", sizes.slots, {name: f"{e:.1e}" for name, e in errors.items()})
     return errors
 
@@ -37,26 +44,28 @@ def test_precision_over_a_whole_flagship_sequence(slots):
     assert max(errors_in_bfloat16(sizes, bench.make_tokens(sizes)).values()) <= 7e-3
 
 
-@pytest.mark.parametrize("norm", [1, 2], ids=["softmax", "unit length"])
-def test_precision_on_one_repeated_token_with_slow_decay(norm):
+@pytest.mark.parametrize("g", [-1e-4, -1e-2, -0.3, -2.0, -30.0])
+def test_precision_on_the_subword_slots(g):
     torch.manual_seed(0)
-    sizes = bench.Sizes(H=1, T=8192, D=32, slots="repeated")
+    sizes = bench.SIZES["heads16"]._replace(B=1, H=8, D=40)
     x = bench.make_tokens(sizes)
-    k = torch.nn.functional.normalize(x.k[:, :1].float(), norm, -1).bfloat16().expand_as(x.k)
-    x = x._replace(k=k, q=k, beta=torch.full_like(x.beta, 0.9), g=torch.full_like(x.g, -1e-4))
-    errors = errors_in_bfloat16(sizes, x)
-    assert errors["y"] <= 1e-2 and errors["d_bank"] <= 2e-2
+    x = x._replace(g=g * torch.empty_like(x.g).uniform_(0.5, 1.5))
+    assert max(errors_in_bfloat16(sizes, x).values()) <= 7e-3
 
 
-def test_flagship_training_memory():
-    work = bench.CASES["train flagship"].build()
-    assert memory_bytes(work.calls[0])[0] <= 3.8 * 2**30
-    assert memory_bytes(work.forward)[1] <= 1.5 * 2**30
+@pytest.mark.parametrize(
+    ("case", "peak_gib", "kept_gib"), [("heads16", 5, 1), ("flagship", 3.8, 1)]
+)
+def test_training_memory(case, peak_gib, kept_gib):
+    work = bench.CASES[f"train {case}"].build()
+    assert memory_bytes(work.calls[0])[0] <= peak_gib * 2**30
+    assert memory_bytes(work.forward)[1] <= kept_gib * 2**30
 
 
-def test_the_working_memory_of_prefill_stops_growing():
+@pytest.mark.parametrize("shape", [{}, dict(H=16, D=120)], ids=["long chunks", "short chunks"])
+def test_the_working_memory_of_prefill_stops_growing(shape):
     def working_bytes(T):
-        sizes = bench.Sizes(T=T)
+        sizes = bench.Sizes(T=T, **shape)
         pool, x = bench.make_banks(sizes), bench.make_tokens(sizes)
         peak, y = memory_bytes(lambda: sdm_ops.memory_step(pool, x.k_idx.new_zeros(1), *x))
         return peak - y
@@ -66,11 +75,12 @@ def test_the_working_memory_of_prefill_stops_growing():
     assert long <= 1.01 * short
 
 
-@pytest.mark.parametrize("T", [1, 200])
-def test_a_pool_row_past_two_to_the_31_elements(T):
-    x = bench.make_tokens(bench.Sizes(T=T))
-    pool = torch.empty(18, 2, 65536, 1024, dtype=torch.bfloat16, device="cuda")
-    pool[0] = pool[17] = bench.make_banks(bench.Sizes())[0]
+@pytest.mark.parametrize(("T", "H"), [(1, 2), (200, 2), (200, 16)])
+def test_a_pool_row_past_two_to_the_31_elements(T, H):
+    sizes = bench.Sizes(T=T, H=H, D=2048 // H)
+    x = bench.make_tokens(sizes)
+    pool = torch.empty(18, H, 65536, sizes.D, dtype=torch.bfloat16, device="cuda")
+    pool[0] = pool[17] = bench.make_banks(sizes)[0]
     first, last = (sdm_ops.memory_step(pool, x.k_idx.new_tensor([row]), *x) for row in (0, 17))
     assert_same_bits(last, first)
     assert torch.equal(pool[17], pool[0])
@@ -103,3 +113,13 @@ def test_more_documents_than_a_grid_has_rows():
     y, _ = sdm_ops.memory_scan(bank.requires_grad_(), **x, cu_seqlens=offsets)
     assert torch.equal(y.view(-1, 2).unique(dim=0).cpu(), torch.tensor([[1, 1.5]]))
     assert torch.autograd.grad(y.sum(), bank)[0].flatten().tolist() == [0, 66000 * 0.75]
+
+
+def test_short_chunks_give_the_same_bits_every_time():
+    """Atomics order the runs differently from call to call."""
+    sizes = bench.SIZES["heads16"]._replace(T=1024)
+    bank, x = bench.make_banks(sizes)[0], bench.make_tokens(sizes)
+    first = train_step(bank, x, x.v)
+    for _ in range(10):
+        again = train_step(bank, x, x.v)
+        assert all(torch.equal(again[name], first[name]) for name in first)

@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sdm_ops
-from sdm_ops.memory import step
-from sdm_ops.memory.chunk import prepare
+from sdm_ops.memory.long_chunks import prefill, prepare
 
 from ..compare import LAYOUTS, assert_close, assert_same_bits, relayout
 from . import oracle
@@ -75,7 +74,7 @@ def test_most_entries(backend):
 
 
 def test_prefill_in_windows(kernels, monkeypatch):
-    monkeypatch.setattr(step, "_WINDOW", 256)
+    monkeypatch.setattr(prefill, "_WINDOW", 256)
     x = make_tokens(1, 700, 1, 50, 8, 4, 4)
     check_step(kernels.device, make_bank(3, 1, 50, 8), [2, 0, 1], x, [0, 100, 600, 690])
     check_step(

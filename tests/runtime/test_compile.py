@@ -15,7 +15,9 @@ from sdm_ops.runtime.driver import cuda_core
 
 from ..processes import ROOT, python
 
-KERNEL = cuda_kernel("memory/prepare/invert_diagonal.cu", "invert_diagonal", Operand=torch.float16)
+KERNEL = cuda_kernel(
+    "memory/long_chunks/prepare/invert_diagonal.cu", "invert_diagonal", Operand=torch.float16
+)
 CARD = KNOWN_CARDS["sm_90"]
 INSPECT = ("-m", "sdm_ops", "inspect")
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import sdm_ops
 from sdm_ops.blocksparse.softmax import SoftmaxProblem
-from sdm_ops.memory.chunk.matmul import triangular_matmul
-from sdm_ops.memory.chunk.records import RECORD_WORDS, ChunkShape
+from sdm_ops.memory.long_chunks.matmul import triangular_matmul
+from sdm_ops.memory.long_chunks.records import RECORD_WORDS, ChunkShape
 from sdm_ops.runtime import plan_cache
 from sdm_ops.runtime.builder import PlanBuilder
 from sdm_ops.runtime.compile import run_nvrtc
@@ -106,7 +106,7 @@ def test_a_missing_argument_of_a_kernel_is_refused():
 def test_the_sizes_of_records_are_those_of_the_source():
     asserts = (f"static_assert(sizeof({name}) == {4 * n});" for name, n in RECORD_WORDS.items())
     macros = "#define WRITES 32\n#define READS 32\n#define TASK_ENTRIES 64\n"
-    source = macros + expand_includes("memory/hot_runs.cuh") + "".join(asserts)
+    source = macros + expand_includes("memory/long_chunks/hot_runs.cuh") + "".join(asserts)
     assert run_nvrtc(source, "sm_90").cubin
 
 

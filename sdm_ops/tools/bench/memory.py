@@ -1,6 +1,8 @@
 """The cases for sparse delta memory, all in bfloat16."""
 
+import gzip
 import math
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -11,9 +13,9 @@ from torch import Tensor
 from ...memory.config import MemoryConfig
 from ...memory.inputs import Tokens
 from ...memory.layer import SparseDeltaMemory
-from ...memory.ops import memory_scan, memory_step, product_key_topk
+from ...memory.ops import _product_key_topk_backward, memory_scan, memory_step, product_key_topk
 from ...runtime.backend import reference_ops
-from .case import Case, Workload, normal, relative_error
+from .case import Case, Workload, cold_sets, normal, relative_error
 from .timing import COLD_BYTES, eagerly
 
 PEER = "sparse-delta-memory 2.0.0"
@@ -31,9 +33,17 @@ class Sizes(NamedTuple):
     S: int = 65536
     W: int = 64
     slots: str = "uniform"
+    shared_bank: bool = False  # in training, by all the rows of the batch
 
+
+# The two shapes of the memory in the paper's 1.5B model.
+_HEADS16 = Sizes(B=4, H=16, T=8192, D=120, S=57600, slots="heads16", shared_bank=True)
+_HEADS2 = _HEADS16._replace(H=2, D=960, slots="heads2")
 
 SIZES = {
+    "heads16": _HEADS16,
+    "heads2": _HEADS2,
+    "uniform16": _HEADS16._replace(slots="uniform"),
     "text": Sizes(slots="text"),
     "flagship": Sizes(),
     "batch": Sizes(B=4, T=8192),
@@ -52,8 +62,19 @@ def _text_slots(T: int, H: int) -> list[Tensor]:
     return [recorded[name].int()[rows][None].cuda() for name in ("k_idx", "q_idx")]
 
 
+def _subword_slots(name: str, B: int, T: int, H: int) -> list[Tensor]:
+    """The same for a layer of a subword model. The file holds each slot's step from the last."""
+    with gzip.open(Path(__file__).with_name("subword_slots.pt.gz")) as file:
+        recorded = torch.load(file)
+    heads, length, _ = recorded[f"{name}_k"].shape
+    streams = torch.arange(B * H, device="cuda").view(B, 1, H)
+    rows = (torch.arange(T, device="cuda")[:, None] + 512 * streams) % length
+    slots = (recorded[f"{name}_{kind}"].int().cuda().cumsum(-1).int() for kind in "kq")
+    return [x[streams % heads, rows] for x in slots]
+
+
 def make_tokens(sizes: Sizes) -> Tokens[Tensor]:
-    B, H, T, D, S, W, slots = sizes
+    B, H, T, D, S, W, slots, _ = sizes
     side = math.isqrt(S)
 
     def select() -> tuple[Tensor, Tensor]:
@@ -68,6 +89,8 @@ def make_tokens(sizes: Sizes) -> Tokens[Tensor]:
         k_idx = q_idx = k_idx[:, :1].repeat(1, T, 1, 1)
     if slots == "text":
         k_idx, q_idx = _text_slots(T, H)
+    if slots in ("heads16", "heads2"):
+        k_idx, q_idx = _subword_slots(slots, B, T, H)
     beta, g = torch.rand(2, B, T, H, device="cuda")
     return Tokens(k_idx, k, normal(B, T, H, D), beta, -0.1 * g, q_idx, q)
 
@@ -160,18 +183,19 @@ def _with_gradients(bank: Tensor, x: Tokens[Tensor]) -> tuple[Tensor, Tokens[Ten
 
 
 def _train(sizes: Sizes, documents: int = 0) -> Workload:
-    bank, offsets = make_banks(sizes), None
+    is_shared, offsets = sizes.shared_bank or documents > 0, None
+    bank = make_banks(sizes._replace(B=1))[0] if is_shared else make_banks(sizes)
     if documents:
         cuts = torch.randperm(sizes.T - 1, device="cuda")[: documents - 1].sort().values + 1
-        bank, offsets = bank[0], torch.cat([cuts.new_zeros(1), cuts, cuts.new_full((1,), sizes.T)])
+        offsets = torch.cat([cuts.new_zeros(1), cuts, cuts.new_full((1,), sizes.T)])
     bank, x = _with_gradients(bank, make_tokens(sizes))
     dy = torch.randn_like(x.v)
 
     def errors() -> dict[str, float]:
         early = dy.clone()
-        early[:, _CHECKED_TOKENS:] = 0
+        early[:, _CHECKED_TOKENS:] = early[1:] = 0
         y, d_bank, *grads = _train_step(bank, x, early, offsets)
-        first = slice(None if documents else 1)
+        first = slice(None if is_shared else 1)
         exact = _with_gradients(bank.detach()[first].double(), Tokens(*map(_checked_part, x)))
         clipped = None if offsets is None else offsets.clamp(max=_CHECKED_TOKENS)
         with reference_ops():
@@ -188,24 +212,40 @@ def _train(sizes: Sizes, documents: int = 0) -> Workload:
     )
 
 
-def _torch_topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    best, columns = scores.unflatten(-1, (2, -1)).topk(k)
-    values, at = (best[:, 0, :, None] + best[:, 1, None, :]).flatten(1).topk(k)
-    return values, columns[:, 0].gather(1, at // k) * 256 + columns[:, 1].gather(1, at % k)
+def _torch_topk(scores: Tensor, factors: Sequence[int], k: int) -> tuple[Tensor, Tensor]:
+    ranked = [part.topk(min(k, part.shape[1])) for part in scores.split(list(factors), 1)]
+    values, slots = ranked[0]
+    for size, (best, columns) in zip(factors[1:], ranked[1:], strict=True):
+        values, at = (values[:, :, None] + best[:, None]).flatten(1).topk(k)
+        slots = slots.gather(1, at // best.shape[1]) * size + columns.gather(1, at % best.shape[1])
+    return values, slots
 
 
-def _topk(k: int) -> Workload:
-    sets = [normal(65536, 512) for _ in range(4)]
+def _topk(rows: int, factors: Sequence[int], k: int) -> Workload:
+    sets = [normal(rows, sum(factors)) for _ in range(4)]
 
     def errors() -> dict[str, float]:
-        got = product_key_topk(sets[0], (256, 256), k)
+        got = product_key_topk(sets[0], factors, k)
         with reference_ops():
-            expected = product_key_topk(sets[0], (256, 256), k)
+            expected = product_key_topk(sets[0], factors, k)
         return dict(zip(("values", "slots"), map(relative_error, got, expected), strict=True))
 
-    calls = [partial(product_key_topk, scores, (256, 256), k) for scores in sets]
-    baseline = [partial(_torch_topk, scores, k) for scores in sets]
-    return Workload(calls, errors, 0.0, sets[0].nbytes + 65536 * k * 6, {"PyTorch": baseline})
+    calls = [partial(product_key_topk, scores, factors, k) for scores in sets]
+    baseline = [partial(_torch_topk, scores, factors, k) for scores in sets]
+    return Workload(calls, errors, 0.0, sets[0].nbytes + rows * k * 6, {"PyTorch": baseline})
+
+
+def _topk_backward(rows: int, factors: Sequence[int], k: int) -> Workload:
+    scores = normal(rows, sum(factors))
+    sets = cold_sets(lambda: (normal(rows, k), product_key_topk(scores, factors, k)[1]))
+    calls = [partial(_product_key_topk_backward, *given, factors) for given in sets]
+
+    def errors() -> dict[str, float]:
+        with reference_ops():
+            expected = _product_key_topk_backward(sets[0][0].double(), sets[0][1], factors)
+        return {"d_scores": relative_error(calls[0](), expected)}
+
+    return Workload(calls, errors, 4e-3, scores.nbytes + rows * k * 6)
 
 
 def flagship_layer() -> SparseDeltaMemory:
@@ -242,7 +282,15 @@ def _layer_step(B: int) -> Workload:
     return Workload([partial(step, x, pool, rows) for x in sets], errors, 2e-2, row_bytes)
 
 
+_FOUR_FACTORS = 524288, (15, 16, 16, 15), 64
+
 CASES = {
+    "prefill heads16": Case(partial(_serve, SIZES["heads16"])),
+    "train heads16": Case(partial(_train, SIZES["heads16"])),
+    "prefill heads2": Case(partial(_serve, SIZES["heads2"])),
+    "train heads2": Case(partial(_train, SIZES["heads2"])),
+    "prefill uniform16": Case(partial(_serve, SIZES["uniform16"])),
+    "train uniform16": Case(partial(_train, SIZES["uniform16"])),
     "prefill text": Case(partial(_serve, SIZES["text"]), 8348),
     "train text": Case(partial(_train, SIZES["text"]), 32416),
     "prefill flagship": Case(partial(_serve, SIZES["flagship"]), 15590),
@@ -259,8 +307,12 @@ CASES = {
     "step B1": Case(partial(_serve, Sizes(B=1, T=1)), 3.9),
     "step B16": Case(partial(_serve, Sizes(B=16, T=1)), 10.8),
     "step B64": Case(partial(_serve, Sizes(B=64, T=1)), 33.4),
-    "topk k64": Case(partial(_topk, 64), 237.2),
-    "topk k128": Case(partial(_topk, 128), 390.9),
+    "topk four factors": Case(partial(_topk, *_FOUR_FACTORS)),
+    "topk four factors backward": Case(partial(_topk_backward, *_FOUR_FACTORS)),
+    "topk three factors": Case(partial(_topk, 524288, (36, 40, 40), 64)),
+    "topk k64": Case(partial(_topk, 65536, (256, 256), 64), 237.2),
+    "topk k64 backward": Case(partial(_topk_backward, 65536, (256, 256), 64)),
+    "topk k128": Case(partial(_topk, 65536, (256, 256), 128), 390.9),
     "layer train": Case(_layer_train, 63520),
     "layer step B1": Case(partial(_layer_step, 1), 99.5),
     "layer step B64": Case(partial(_layer_step, 64), 150.1),

@@ -127,8 +127,8 @@ inline int __syncthreads_or(int x) {
   for (int i = 0; i < blockDim.x; i++) if (all[i]) return 1;
   return 0;
 }
-template <class T> T __shfl_sync(unsigned, T x, int lane) {
-  memcpy(&x, emulator::across_warp(x) + (lane & 31), sizeof x);
+template <class T> T __shfl_sync(unsigned, T x, int lane, int width = 32) {
+  memcpy(&x, emulator::across_warp(x) + (threadIdx.x % 32 & -width) + (lane & (width - 1)), sizeof x);
   return x;
 }
 template <class T> T __shfl_xor_sync(unsigned all, T x, int mask) { return __shfl_sync(all, x, threadIdx.x ^ mask); }
@@ -161,11 +161,13 @@ template <class T> T __ldg(const T* from) { return *from; }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
-inline unsigned __byte_perm(unsigned x, unsigned, unsigned order) {
+inline unsigned __byte_perm(unsigned x, unsigned y, unsigned order) {
+  const unsigned long long bytes = (unsigned long long)y << 32 | x;
   unsigned result = 0;
-  for (int i = 0; i < 4; i++) result |= (x >> (order >> 4 * i & 3) * 8 & 0xff) << 8 * i;
+  for (int i = 0; i < 4; i++) result |= (bytes >> (order >> 4 * i & 7) * 8 & 0xff) << 8 * i;
   return result;
 }
+inline int __float2int_rn(float x) { return x != x ? 0 : int(rintf(fminf(fmaxf(x, -2e9f), 2e9f))); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
@@ -203,5 +205,9 @@ template <int BYTES> void load_past_l1(unsigned* w, const void* from, int wanted
 }
 #define load_with_l2_prefetch load_past_l1
 template <int BYTES> void store_words(void* to, const unsigned* w) { emulator::move(to, w, to, BYTES); }
+inline void add_four_floats(float* to, const float* x) { for (int i = 0; i < 4; i++) to[i] += x[i]; }
+template <class T> T* in_register(T* address) { return address; }
+struct CachePolicy { static CachePolicy keep_if(bool) { return {}; } };
+template <int BYTES> void store_with_policy(void* to, const unsigned* w, CachePolicy) { store_words<BYTES>(to, w); }
 inline void pdl_launch_dependents() {}
 inline void pdl_wait() {}
