@@ -124,7 +124,9 @@ class _Struct:
         self.names = tuple(fields)
         self.fields = list(fields.values())
         last = self.fields[-1]
-        self.size = round_up(last.offset + last.size - offset, max(map(_alignment, self.fields)))
+        self.size: int = round_up(
+            last.offset + last.size - offset, max(map(_alignment, self.fields))
+        )
 
     def pack(self, value: Any, packing: Packing) -> None:
         if value._fields != self.names:
@@ -163,7 +165,7 @@ def _struct_fields(path: str, name: str) -> dict[str, str]:
     found = re.search(rf"\nstruct {name} \{{((?:\n[^\n(){{}}]+;[ ]*)+)", _code(path))
     if found is None:
         raise TypeError(f"sdm_ops: a kernel's parameter cannot be a {name}")
-    fields = {}
+    fields: dict[str, str] = {}
     for declaration in re.sub(r"\bconst\b", "", found[1]).split(";")[:-1]:
         first, *others = re.split(_COMMA_OUTSIDE_BRACKETS, declaration)
         c_type, first_name = first.rsplit(None, 1)

@@ -30,7 +30,7 @@ struct OwnTerms {
 template <class State>
 Gathered gather(const State& state, const Chunk& chunk) {
   using T = typename State::Rounded;
-  if (own_token() / TOKENS_PER_WARP * TOKENS_PER_WARP >= chunk.span.length()) {
+  if (!ballot(chunk.is_live)) {
     return {};
   }
   const Term* terms = chunk.tables.terms + (chunk.is_live ? own_token() : 0) * TERMS_PER_TOKEN;

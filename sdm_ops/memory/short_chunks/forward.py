@@ -47,7 +47,7 @@ def plan_prefill(
         plan_fill_unowned(plan, y, sequences)
     for top, first in itertools.product(range(0, B, rows_at_once), range(0, T, tokens_at_once)):
         window = slice(top, top + rows_at_once), slice(first, first + tokens_at_once)
-        tokens = Tokens._make(tensor[window] for tensor in x)
+        tokens: Tokens[TensorSpec] = Tokens._make(tensor[window] for tensor in x)
         in_window = sequences._replace(of_tokens=sequences.of_tokens[window])
         prepared = prepare(plan, tokens, in_window, pool.shape[-2], first_token=first)
         Sweep.for_serving(plan.card, prepared, pool).launch(

@@ -81,7 +81,8 @@ class Sweep(NamedTuple):
     ) -> None:
         """With a `scratch` among the arguments, the kernel also gets a bit for each slot."""
         chunking, shape, sequences, tables = self.prepared
-        paired = plan.card.is_hopper and self.slabs % 2 == 0
+        # Narrow slabs are bound by their instructions, and gain nothing by keeping in step.
+        paired = plan.card.is_hopper and self.slabs % 2 == 0 and self.piece_columns == 8
         kernel = chunking.kernel(
             file,
             name,

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ...memory.inputs import Tokens
 from ...memory.ops import memory_step, memory_write
-from . import memory
 from .case import Case, Workload, relative_error
+from .memory_inputs import Sizes, make_banks, make_tokens
+from .memory_layer import flagship_layer
 
 PEER = None
 BASELINES = ("memory_step",)
@@ -29,7 +30,7 @@ def _write(pool: Tensor, x: Tokens[Tensor]) -> Callable[[], None]:
 
 
 def _restore(pool: Tensor, x: Tokens[Tensor]) -> Callable[[], None]:
-    layer, T = memory.flagship_layer(), x.v.shape[1]
+    layer, T = flagship_layer(), x.v.shape[1]
     layer.reset_rows(pool, [1])
     journal = layer.new_journal(T // _PAGE_SIZE, _PAGE_SIZE)
     table = torch.randperm(len(journal), device="cuda")[None]
@@ -39,12 +40,12 @@ def _restore(pool: Tensor, x: Tokens[Tensor]) -> Callable[[], None]:
 
 
 def _copy(pool: Tensor, x: Tokens[Tensor]) -> Callable[[], None]:
-    return partial(memory.flagship_layer().copy_rows, pool, _row(1), _row(0))
+    return partial(flagship_layer().copy_rows, pool, _row(1), _row(0))
 
 
 def _workload(means: _Means, slots: str = "uniform") -> Workload:
-    sizes = memory.Sizes(slots=slots)
-    pool, x = memory.make_banks(sizes).repeat(2, 1, 1, 1), memory.make_tokens(sizes)
+    sizes = Sizes(slots=slots)
+    pool, x = make_banks(sizes).repeat(2, 1, 1, 1), make_tokens(sizes)
     call, prefill = means(pool, x), partial(memory_step, pool, _row(1), *x)
 
     def errors() -> dict[str, float]:

@@ -1,107 +1,22 @@
 """The cases for sparse delta memory, all in bfloat16."""
 
-import gzip
-import math
-from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...memory.config import MemoryConfig
 from ...memory.inputs import Tokens
-from ...memory.layer import SparseDeltaMemory
-from ...memory.ops import _product_key_topk_backward, memory_scan, memory_step, product_key_topk
+from ...memory.ops import memory_scan, memory_step
 from ...runtime.backend import reference_ops
-from .case import Case, Workload, cold_sets, normal, relative_error
+from . import memory_layer as layer
+from . import memory_topk as topk
+from .case import Case, Workload, relative_error
+from .memory_inputs import CHECKED_TOKENS, SIZES, Sizes, checked_part, make_banks, make_tokens
 from .timing import COLD_BYTES, eagerly
 
 PEER = "sparse-delta-memory 2.0.0"
 BASELINES = ("PyTorch",)
 COLUMNS = ("us", "ceiling_share", "peak_mib", "kept_mib", "error")
-FLAGSHIP_LAYER = MemoryConfig(2048, 2, 65536, output_gate=True, normalize_readings=True)
-_CHECKED_TOKENS = 4200  # of the first sequence: into a third chunk, and seconds for the token loop
-
-
-class Sizes(NamedTuple):
-    B: int = 1
-    H: int = 2
-    T: int = 32768
-    D: int = 1024
-    S: int = 65536
-    W: int = 64
-    slots: str = "uniform"
-    shared_bank: bool = False  # in training, by all the rows of the batch
-
-
-# The two shapes of the memory in the paper's 1.5B model.
-_HEADS16 = Sizes(B=4, H=16, T=8192, D=120, S=57600, slots="heads16", shared_bank=True)
-_HEADS2 = _HEADS16._replace(H=2, D=960, slots="heads2")
-
-SIZES = {
-    "heads16": _HEADS16,
-    "heads2": _HEADS2,
-    "uniform16": _HEADS16._replace(slots="uniform"),
-    "text": Sizes(slots="text"),
-    "flagship": Sizes(),
-    "batch": Sizes(B=4, T=8192),
-    "wide": Sizes(B=2, T=8192, W=128),
-    "skewed": Sizes(slots="skewed"),
-    "repeated": Sizes(slots="repeated"),
-    "small": Sizes(4, 8, 4096, 128, 4096, 32),
-}
-
-
-def _text_slots(T: int, H: int) -> list[Tensor]:
-    """`k_idx` and `q_idx` as one head of a trained model chose them: see docs/performance.md."""
-    recorded = torch.load(Path(__file__).with_name("text_slots.pt"))
-    length = len(recorded["k_idx"])
-    rows = (torch.arange(T)[:, None] + length // 2 * torch.arange(H)) % length
-    return [recorded[name].int()[rows][None].cuda() for name in ("k_idx", "q_idx")]
-
-
-def _subword_slots(name: str, B: int, T: int, H: int) -> list[Tensor]:
-    """The same for a layer of a subword model. The file holds each slot's step from the last."""
-    with gzip.open(Path(__file__).with_name("subword_slots.pt.gz")) as file:
-        recorded = torch.load(file)
-    heads, length, _ = recorded[f"{name}_k"].shape
-    streams = torch.arange(B * H, device="cuda").view(B, 1, H)
-    rows = (torch.arange(T, device="cuda")[:, None] + 512 * streams) % length
-    slots = (recorded[f"{name}_{kind}"].int().cuda().cumsum(-1).int() for kind in "kq")
-    return [x[streams % heads, rows] for x in slots]
-
-
-def make_tokens(sizes: Sizes) -> Tokens[Tensor]:
-    B, H, T, D, S, W, slots, _ = sizes
-    side = math.isqrt(S)
-
-    def select() -> tuple[Tensor, Tensor]:
-        scores = normal(B, T, H, 2 * side)
-        if slots == "skewed":
-            scores += normal(B, 1, H, 2 * side)
-        values, chosen = product_key_topk(scores, (side, side), W)
-        return chosen, values.softmax(-1)
-
-    (k_idx, k), (q_idx, q) = select(), select()
-    if slots == "repeated":
-        k_idx = q_idx = k_idx[:, :1].repeat(1, T, 1, 1)
-    if slots == "text":
-        k_idx, q_idx = _text_slots(T, H)
-    if slots in ("heads16", "heads2"):
-        k_idx, q_idx = _subword_slots(slots, B, T, H)
-    beta, g = torch.rand(2, B, T, H, device="cuda")
-    return Tokens(k_idx, k, normal(B, T, H, D), beta, -0.1 * g, q_idx, q)
-
-
-def make_banks(sizes: Sizes) -> Tensor:
-    return normal(sizes.B, sizes.H, sizes.S, sizes.D).mul_(0.02)
-
-
-def _checked_part(x: Tensor) -> Tensor:
-    x = x.detach()[:1, :_CHECKED_TOKENS]
-    return x.double() if x.is_floating_point() else x
 
 
 def _row_bytes(sizes: Sizes, *slots: Tensor) -> int:
@@ -130,8 +45,8 @@ def _serve(sizes: Sizes) -> Workload:
 
     def errors() -> dict[str, float]:
         with reference_ops():
-            expected = memory_step(pool[:1].double(), rows[:1], *Tokens(*map(_checked_part, x)))
-        return {"y": relative_error(_checked_part(memory_step(pool, rows, *x)), expected)}
+            expected = memory_step(pool[:1].double(), rows[:1], *Tokens(*map(checked_part, x)))
+        return {"y": relative_error(checked_part(memory_step(pool, rows, *x)), expected)}
 
     calls = [partial(memory_step, pool, rows, *tokens) for tokens in sets]
     baseline = [partial(_torch_decode, pool, rows, tokens) for tokens in sets if sizes.T == 1]
@@ -149,7 +64,7 @@ def _in_pool(sizes: Sizes, requests: int, *steps: dict[str, Tensor]) -> Workload
         return [memory_step(pool, rows, *x, **options) for options in steps][-1]  # type: ignore[arg-type]
 
     def errors() -> dict[str, float]:
-        first = Tokens(*(_checked_part(t[:, :4096]) for t in x))
+        first = Tokens(*(checked_part(t[:, :4096]) for t in x))
         with reference_ops():
             expected = memory_step(pool[:1].double(), rows[:1], *first)
         return {"y": relative_error(run(x)[:1, :4096], expected)}
@@ -193,14 +108,14 @@ def _train(sizes: Sizes, documents: int = 0) -> Workload:
 
     def errors() -> dict[str, float]:
         early = dy.clone()
-        early[:, _CHECKED_TOKENS:] = early[1:] = 0
+        early[:, CHECKED_TOKENS:] = early[1:] = 0
         y, d_bank, *grads = _train_step(bank, x, early, offsets)
         first = slice(None if is_shared else 1)
-        exact = _with_gradients(bank.detach()[first].double(), Tokens(*map(_checked_part, x)))
-        clipped = None if offsets is None else offsets.clamp(max=_CHECKED_TOKENS)
+        exact = _with_gradients(bank.detach()[first].double(), Tokens(*map(checked_part, x)))
+        clipped = None if offsets is None else offsets.clamp(max=CHECKED_TOKENS)
         with reference_ops():
-            expected = _train_step(*exact, _checked_part(dy), clipped)
-        got = (_checked_part(y), d_bank[first], *map(_checked_part, grads))
+            expected = _train_step(*exact, checked_part(dy), clipped)
+        got = (checked_part(y), d_bank[first], *map(checked_part, grads))
         names = ("y", "d_bank", "dk", "dv", "d_beta", "dg", "dq")
         return dict(zip(names, map(relative_error, got, expected), strict=True))
 
@@ -212,79 +127,13 @@ def _train(sizes: Sizes, documents: int = 0) -> Workload:
     )
 
 
-def _torch_topk(scores: Tensor, factors: Sequence[int], k: int) -> tuple[Tensor, Tensor]:
-    ranked = [part.topk(min(k, part.shape[1])) for part in scores.split(list(factors), 1)]
-    values, slots = ranked[0]
-    for size, (best, columns) in zip(factors[1:], ranked[1:], strict=True):
-        values, at = (values[:, :, None] + best[:, None]).flatten(1).topk(k)
-        slots = slots.gather(1, at // best.shape[1]) * size + columns.gather(1, at % best.shape[1])
-    return values, slots
-
-
-def _topk(rows: int, factors: Sequence[int], k: int) -> Workload:
-    sets = [normal(rows, sum(factors)) for _ in range(4)]
-
-    def errors() -> dict[str, float]:
-        got = product_key_topk(sets[0], factors, k)
-        with reference_ops():
-            expected = product_key_topk(sets[0], factors, k)
-        return dict(zip(("values", "slots"), map(relative_error, got, expected), strict=True))
-
-    calls = [partial(product_key_topk, scores, factors, k) for scores in sets]
-    baseline = [partial(_torch_topk, scores, factors, k) for scores in sets]
-    return Workload(calls, errors, 0.0, sets[0].nbytes + rows * k * 6, {"PyTorch": baseline})
-
-
-def _topk_backward(rows: int, factors: Sequence[int], k: int) -> Workload:
-    scores = normal(rows, sum(factors))
-    sets = cold_sets(lambda: (normal(rows, k), product_key_topk(scores, factors, k)[1]))
-    calls = [partial(_product_key_topk_backward, *given, factors) for given in sets]
-
-    def errors() -> dict[str, float]:
-        with reference_ops():
-            expected = _product_key_topk_backward(sets[0][0].double(), sets[0][1], factors)
-        return {"d_scores": relative_error(calls[0](), expected)}
-
-    return Workload(calls, errors, 4e-3, scores.nbytes + rows * k * 6)
-
-
-def flagship_layer() -> SparseDeltaMemory:
-    with torch.device("cuda"):
-        return SparseDeltaMemory(FLAGSHIP_LAYER).bfloat16()
-
-
-def _layer_train() -> Workload:
-    layer, x, dy = flagship_layer(), normal(1, 32768, 2048), normal(1, 32768, 2048)
-    compiled, leaves = torch.compile(layer, fullgraph=True), [x, *layer.parameters()]
-    x.requires_grad_()
-
-    def errors() -> dict[str, float]:
-        with torch.no_grad(), reference_ops():
-            expected = layer(x[:, :_CHECKED_TOKENS])
-        return {"y": relative_error(_checked_part(compiled(x)), expected)}
-
-    calls = [lambda: torch.autograd.grad(compiled(x), leaves, dy)]
-    least_bytes = 2 * sum(t.nbytes for t in (*leaves, dy))
-    return Workload(calls, errors, 2e-2, least_bytes, {}, partial(compiled, x))
-
-
-def _layer_step(B: int) -> Workload:
-    layer, rows = flagship_layer(), torch.arange(B, device="cuda")
-    pool, step = layer.new_pool(B), torch.compile(layer.step, fullgraph=True, dynamic=False)
-    row_bytes = B * 3 * 64 * 2048 * 2
-    sets = [normal(B, 1, 2048) for _ in range(COLD_BYTES // row_bytes + 1)]
-
-    def errors() -> dict[str, float]:
-        with torch.no_grad(), reference_ops():
-            expected = layer(sets[0])
-        return {"y": relative_error(step(sets[0], pool, rows), expected)}
-
-    return Workload([partial(step, x, pool, rows) for x in sets], errors, 2e-2, row_bytes)
-
-
 _FOUR_FACTORS = 524288, (15, 16, 16, 15), 64
 
 CASES = {
+    "layer train heads16": Case(partial(layer.train, layer.HEADS16, SIZES["heads16"]), 64100),
+    "layer forward heads16": Case(partial(layer.forward, layer.HEADS16, SIZES["heads16"]), 28400),
+    "layer train heads2": Case(partial(layer.train, layer.HEADS2, SIZES["heads2"]), 32600),
+    "layer forward heads2": Case(partial(layer.forward, layer.HEADS2, SIZES["heads2"]), 10100),
     "prefill heads16": Case(partial(_serve, SIZES["heads16"])),
     "train heads16": Case(partial(_train, SIZES["heads16"])),
     "prefill heads2": Case(partial(_serve, SIZES["heads2"])),
@@ -307,15 +156,15 @@ CASES = {
     "step B1": Case(partial(_serve, Sizes(B=1, T=1)), 3.9),
     "step B16": Case(partial(_serve, Sizes(B=16, T=1)), 10.8),
     "step B64": Case(partial(_serve, Sizes(B=64, T=1)), 33.4),
-    "topk four factors": Case(partial(_topk, *_FOUR_FACTORS)),
-    "topk four factors backward": Case(partial(_topk_backward, *_FOUR_FACTORS)),
-    "topk three factors": Case(partial(_topk, 524288, (36, 40, 40), 64)),
-    "topk k64": Case(partial(_topk, 65536, (256, 256), 64), 237.2),
-    "topk k64 backward": Case(partial(_topk_backward, 65536, (256, 256), 64)),
-    "topk k128": Case(partial(_topk, 65536, (256, 256), 128), 390.9),
-    "layer train": Case(_layer_train, 63520),
-    "layer step B1": Case(partial(_layer_step, 1), 99.5),
-    "layer step B64": Case(partial(_layer_step, 64), 150.1),
+    "topk four factors": Case(partial(topk.forward, *_FOUR_FACTORS)),
+    "topk four factors backward": Case(partial(topk.backward, *_FOUR_FACTORS)),
+    "topk three factors": Case(partial(topk.forward, 524288, (36, 40, 40), 64)),
+    "topk k64": Case(partial(topk.forward, 65536, (256, 256), 64), 237.2),
+    "topk k64 backward": Case(partial(topk.backward, 65536, (256, 256), 64)),
+    "topk k128": Case(partial(topk.forward, 65536, (256, 256), 128), 390.9),
+    "layer train": Case(partial(layer.train, layer.FLAGSHIP, SIZES["flagship"]), 63520),
+    "layer step B1": Case(partial(layer.step, 1), 99.5),
+    "layer step B64": Case(partial(layer.step, 64), 150.1),
     "train flagship eager": Case(lambda: _train(Sizes())._replace(timer=eagerly)),
     "train 256 documents": Case(partial(_train, SIZES["flagship"], 256)),
     "train 327680 tokens": Case(partial(_train, Sizes(T=327680))),

@@ -10,7 +10,7 @@ from ...hybrid.architecture import Architecture
 from ...hybrid.language_model import LanguageModel
 from ..demo.server import Request, Server, greedy
 from .case import Case, Workload, relative_error
-from .memory import FLAGSHIP_LAYER
+from .memory_layer import FLAGSHIP
 from .timing import eagerly
 
 PEER = None
@@ -19,7 +19,7 @@ COLUMNS = ("us", "ceiling_share", "peak_mib", "error", "tokens_per_s")
 _WINDOW = 1024
 ARCHITECTURE = Architecture(
     vocab_size=32000,
-    hidden_size=FLAGSHIP_LAYER.dim,
+    hidden_size=FLAGSHIP.dim,
     intermediate_size=5632,
     num_hidden_layers=24,
     num_attention_heads=16,
@@ -27,7 +27,7 @@ ARCHITECTURE = Architecture(
     head_dim=128,
     sliding_window=_WINDOW,
     memory_layers=list(range(3, 24, 4)),
-    memory={name: x for name, x in dataclasses.asdict(FLAGSHIP_LAYER).items() if name != "dim"},
+    memory={name: x for name, x in dataclasses.asdict(FLAGSHIP).items() if name != "dim"},
     fp8=True,
 )
 _LENGTH, _CHECKED_STEPS = 2048, 8
@@ -44,9 +44,9 @@ def _step_bytes(model: LanguageModel, B: int) -> int:
     weights = sum(
         t.nbytes for name, t in model.state_dict().items() if not name.endswith(looked_up)
     )
-    memory_rows = 2 * FLAGSHIP_LAYER.num_writes + FLAGSHIP_LAYER.num_reads
+    memory_rows = 2 * FLAGSHIP.num_writes + FLAGSHIP.num_reads
     rows = sum(memory_rows if layer.memory else 2 * _WINDOW for layer in model.model.layers)
-    return weights + B * rows * FLAGSHIP_LAYER.dim * 2
+    return weights + B * rows * FLAGSHIP.dim * 2
 
 
 def _start(

@@ -111,14 +111,20 @@ void sum_pairs(float* row, int entries, const int* slots, const EntryWeight* wei
   }
 }
 
-// Where tokens repeat with long keys and slow decay, a row of A has many large elements, whose
-// terms nearly cancel. Rounding them to float16 leaves an error that grows with the root of the sum
-// of their squares. At this sum it is about 1% of the gradient of g.
-constexpr float MAX_SUM_OF_SQUARES = 32.f;
+// Where tokens repeat with long keys and slow decay, a row of A has many large elements. Rounding
+// to float16 then leaves an error in the bank's gradient that grows as the length of that row. A
+// write keeps only 1 - beta k . k of that gradient along k, but all of the error. This says whether
+// the gradient of g may so be 1% off.
+inline bool cancels(const SharedRow& row, float beta_k_dot_k) {
+  constexpr float MAX_GROWTH = 40.f;
+  constexpr float LEAST_KEPT = 0.1f;  // below this, it is the absolute error that matters
+  const float allowed = MAX_GROWTH * fmaxf(fabsf(1.f - beta_k_dot_k), LEAST_KEPT);
+  return row.sum_of_squares() > allowed * allowed;
+}
 
 // Rows are written up to the end of their diagonal block of 128. Blocks take A and B in turn, and
 // the longest rows first. `run_extents` and `terms_cancel` are null without a backward. The latter
-// starts as 0, and becomes 1 if any row passes MAX_SUM_OF_SQUARES.
+// starts as 0, and becomes 1 if any row cancels.
 KERNEL(128, LONG_CHUNKS ? 7 : 10)
 pair_matrices(ChunkShape shape, const TokenInfo* __restrict__ tokens, const int* __restrict__ slots,
               const EntryWeight* __restrict__ weights, const int* __restrict__ positions,
@@ -143,6 +149,7 @@ pair_matrices(ChunkShape shape, const TokenInfo* __restrict__ tokens, const int*
   const float scale = is_b ? scale_for<15>(bounds[0] * bounds[shape.C]) : 1.f;
   earlier_writes += chunk * shape.entries();
   writes += chunk * shape.entries();
+  float k_dot_k = 0.f;  // this lane's part
   const auto list_term = [&](int n, int slot, int position, float weight, LogDecay log_decay) {
     if (!run_extents) {
       const int version =
@@ -152,6 +159,7 @@ pair_matrices(ChunkShape shape, const TokenInfo* __restrict__ tokens, const int*
                                         : ~version,
                           weight * log_decay.decay()};
     } else if (!is_b) {
+      k_dot_k += weight * weight;
       const bool reaches_final_bank = slot >= 0 && token.end > shape.C;
       const float decay =
           reaches_final_bank ? run_extents[chunk * shape.entries() + position].decay_to_end : 0.f;
@@ -164,7 +172,7 @@ pair_matrices(ChunkShape shape, const TokenInfo* __restrict__ tokens, const int*
   if (is_b && lane == 0) {
     b_scales[index] = scale;
   }
-  if (!is_b && terms_cancel && row.sum_of_squares() > MAX_SUM_OF_SQUARES) {
+  if (!is_b && terms_cancel && cancels(row, token.beta * warp_sum(k_dot_k))) {
     *terms_cancel = 1;
   }
   row.store((is_b ? B : A) + index * shape.C, reciprocal_of_scale(scale));
