@@ -98,8 +98,9 @@ def _plan_sweeps(
 ) -> None:
     """Fills `out`, but for the rows of padding. banks.py explains `wanted`."""
     (B, _, H, D), S = x.v.shape, bank.shape[-2]
-    sweep = Sweep.for_training(plan.card, prepare(plan, x, sequences, S, backward=True))
-    chunking, decay_per_write = sweep.prepared.chunking, x.g.dim() == 4
+    prepared = prepare(plan, x, sequences, S, backward=True)
+    sweep = Sweep.for_training(plan.card, prepared, is_rare=wanted is not None)
+    chunking, decay_per_write = prepared.chunking, x.g.dim() == 4
 
     # Where sequences share a bank, each worker or each row has a gradient of its own for it.
     is_shared = bank.dim() == 3

@@ -69,7 +69,8 @@ def plan_training_sweep(
     wanted: TensorSpec | None = None,
 ) -> None:
     """It leaves the rows of padding unwritten. banks.py explains `wanted`."""
-    sweep = Sweep.for_training(plan.card, prepare(plan, x, sequences, bank.shape[-2]))
+    prepared = prepare(plan, x, sequences, bank.shape[-2])
+    sweep = Sweep.for_training(plan.card, prepared, is_rare=wanted is not None)
     sweep.launch(
         plan,
         "train",

@@ -48,12 +48,16 @@ class Sweep(NamedTuple):
         return cls(prepared, columns, sequences.total, T, sequences.offsets)
 
     @classmethod
-    def for_training(cls, card: Card, prepared: Prepared) -> "Sweep":
-        """Each worker needs scratch as large as a bank, so they only just fill the card."""
+    def for_training(cls, card: Card, prepared: Prepared, is_rare: bool) -> "Sweep":
+        """Each worker needs scratch as large as a bank, so they only just fill the card.
+
+        That scratch is allocated even if a sweep is skipped, so a rare one has a single worker.
+        """
         (B, T, H, _, D, *_), sequences = prepared.shape, prepared.sequences
-        columns = piece_columns(card, sequences.total * H, D)
+        most_workers = 1 if is_rare else sequences.total
+        columns = piece_columns(card, most_workers * H, D)
         blocks_each = H * ceil_div(D, columns * _PIECES)
-        workers = max(1, min(sequences.total, card.sms // blocks_each))
+        workers = max(1, min(most_workers, card.sms // blocks_each))
         if sequences.offsets is not None:
             return cls(prepared, columns, workers, ceil_div(T, workers))
         rows_each = ceil_div(B, workers)

@@ -11,7 +11,7 @@ import sdm_ops
 
 from ...runtime.backend import executor_for, reference_ops
 from ..examples import EXAMPLES, Draw
-from . import memory_inputs, timing
+from . import memory, timing
 from .case import Case, Workload, normal, relative_error
 from .timing import HOST_CALLS, HOST_RUNS, Call
 
