@@ -1,8 +1,10 @@
 """GPU kernels for long-context language models, registered as `torch.ops.sdm.*`.
 
-The names in `__all__` are the public interface. The subpackages are internal.
+The names in `__all__` are public, and so are those of `sdm_ops.models`, `sdm_ops.transformers` and
+`sdm_ops.distributed`. The other subpackages are internal.
 """
 
+from . import stored as _stored
 from .attention.ops import (
     append_kv,
     append_kv_joined,
@@ -38,8 +40,9 @@ from .memory.ops import memory_scan, memory_step, memory_write, product_key_topk
 from .runtime.op import ops_to_save
 
 _fusion.register()
+_stored.register()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BlockLayout",

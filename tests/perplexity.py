@@ -5,7 +5,7 @@ import math
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from sdm_ops.demo import read_text
+from sdm_ops.tools.demo import read_text
 from sdm_ops.transformers import use_fp8_linear
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

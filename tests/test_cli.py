@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import sdm_ops
-from sdm_ops.cli import main
 from sdm_ops.gemm import tiles
 from sdm_ops.runtime.device import KNOWN_CARDS
 from sdm_ops.tools import bench, demo
 from sdm_ops.tools.bench import fit_tiles
 from sdm_ops.tools.bench.case import Case, Workload
+from sdm_ops.tools.cli import main
 
 from .processes import ROOT, python
 
@@ -58,7 +58,7 @@ def test_demo_refuses_a_folder_before_it_trains(tmp_path, capsys, monkeypatch):
 
 @pytest.mark.slow
 def test_demo_needs_no_transformers():
-    code = "import sys; sys.modules['transformers'] = None; from sdm_ops.cli import main"
+    code = "import sys; sys.modules['transformers'] = None; from sdm_ops.tools.cli import main"
     assert "vllm serve FOLDER" in python("-c", code + "; main(['demo', '--steps', '1'])")
 
 

@@ -1,9 +1,10 @@
 """The shape of the package: which way imports run, and where private names of PyTorch may stand."""
 
 import ast
+import graphlib
 import re
 
-from .processes import ROOT
+from .processes import ROOT, python
 
 FILES = sorted((ROOT / "sdm_ops").rglob("*.py"))
 FAMILIES = ["attention", "blocksparse", "gemm", "memory"]
@@ -13,7 +14,9 @@ MAY_IMPORT = {
     **{family: ["runtime", "common"] for family in FAMILIES},
     "hybrid": ["runtime", "common", *FAMILIES],
     "models": ["runtime", *FAMILIES, "hybrid"],
-    "integrations": ["runtime", *FAMILIES, "hybrid"],
+    "transformers": ["runtime", *FAMILIES],
+    "distributed": ["runtime", *FAMILIES],
+    "vllm": ["runtime", "common", *FAMILIES, "hybrid"],
     "tools": ["runtime", *FAMILIES, "hybrid", "models"],
 }
 
@@ -27,22 +30,28 @@ def imported_modules(path):
             yield from ((*module, alias.name) for alias in node.names)
 
 
-def rank(module):
-    """Within a family: layers, then ops, then planners and references."""
-    if module in ("layer", "state", "projections", "functions", "matmul", "fusion", "layout"):
-        return 2
-    return 1 if module.endswith("ops") else 0
+def name_of(path):
+    return tuple(
+        part for part in path.relative_to(ROOT).with_suffix("").parts if part != "__init__"
+    )
 
 
 def test_imports_run_one_way():
     for path in FILES:
-        part, *within = path.relative_to(ROOT / "sdm_ops").with_suffix("").parts
-        for top, other, *rest in imported_modules(path):
-            if top != "sdm_ops" or part not in MAY_IMPORT or other not in MAY_IMPORT:
-                continue
-            assert other in (part, *MAY_IMPORT[part]), path
-            if other == part and part in FAMILIES:
-                assert rank(rest[0]) <= rank(within[0]), path
+        part = path.relative_to(ROOT / "sdm_ops").parts[0]
+        for top, other, *_ in imported_modules(path):
+            if top == "sdm_ops" and part in MAY_IMPORT and other in MAY_IMPORT:
+                assert other in (part, *MAY_IMPORT[part]), path
+
+
+def test_no_imports_form_a_circle():
+    """Imports inside functions, and those made only for type checking, count too."""
+    modules, graph = set(map(name_of, FILES)), {}
+    for path in FILES:
+        found = {name if name in modules else name[:-1] for name in imported_modules(path)}
+        graph[name_of(path)] = found & modules
+    assert sum(map(len, graph.values())) > len(FILES)
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_private_names_of_pytorch_stand_in_one_file():
@@ -55,3 +64,24 @@ def test_private_names_of_pytorch_stand_in_one_file():
         if private.search(text) or private_attribute.search(text)
     }
     assert found == {"torch_internals.py"}
+
+
+def test_a_missing_private_name_breaks_only_what_needs_it():
+    code = """if True:
+        import torch, transformers, pytest
+        from transformers.integrations import moe
+        del torch._scaled_mm, torch._C._current_graph_task_id, moe._default_apply_gate
+        import sdm_ops, sdm_ops.transformers
+        config = sdm_ops.MemoryConfig(16, 1, 16, 2, 2, query_batchnorm=True)
+        layer = sdm_ops.SparseDeltaMemory(config)
+        x = torch.randn(1, 3, 16)
+        assert layer.eval()(x).shape == x.shape and sdm_ops.transformers.PagedCache() is not None
+        with pytest.raises(RuntimeError) as of_torch:
+            layer.train()(x)
+        with pytest.raises(RuntimeError) as of_transformers:
+            moe.ALL_EXPERTS_FUNCTIONS["sdm_ops"]()
+        for caught, library in ((of_torch, torch), (of_transformers, transformers)):
+            assert library.__version__ in str(caught.value) and "tested with" in str(caught.value)
+        print("done")
+    """
+    assert "done" in python("-c", code)

@@ -1,7 +1,6 @@
 """Ordinary uses of PyTorch, on the ops and layers. test_contract.py has those that fit every op."""
 
 import io
-import warnings
 from functools import partial
 
 import pytest
@@ -242,18 +241,37 @@ CACHE_FORMS = {
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("form", CACHE_FORMS)
-def test_each_layer_of_one_allocation_gets_its_own_keys_or_there_is_a_warning(
+def test_each_layer_of_one_allocation_gets_its_own_keys_or_the_call_is_refused(
     device, form, dynamic
 ):
-    views_of, layer, safe = CACHE_FORMS[form]
+    views_of, layer, must_work = CACHE_FORMS[form]
     caches = torch.zeros(3, 4, 16, 2, 2, 16, device=device, dtype=BF16)
     compiled, slots = traced(layer, dynamic=dynamic), torch.tensor([0], device=device)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    try:
         for i, cache in enumerate(caches):
             compiled(*views_of(cache), caches.new_full((1, 2, 16), i + 1), slots)
-    assert any("append_kv_joined" in str(warning.message) for warning in caught) != safe
-    assert not safe or caches[:, 0, 0, 0, 0, 0].tolist() == [1, 2, 3]
+    except RuntimeError as refusal:
+        assert "append_kv_joined" in str(refusal) and not must_work
+    else:
+        assert caches[:, 0, 0, 0, 0, 0].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("held", ["as an argument", "as a buffer"])
+def test_a_pool_that_is_indexed_inside_compiled_code_is_the_one_written(device, held):
+    layer, x = memory().to(device), torch.randn(1, 2, 64, device=device)
+    rows, expected = torch.tensor([0], device=device), layer.new_pool(1)
+    layer.register_buffer("pools", torch.stack([expected] * 3))
+    with torch.no_grad():
+        tokens, _ = layer.project_in(x)
+
+    @torch.compile(fullgraph=True)
+    def step(pools, i):
+        return sdm_ops.memory_step((layer.pools if pools is None else pools)[i], rows, *tokens)
+
+    for i in range(3):
+        step(layer.pools if held == "as an argument" else None, i)
+    sdm_ops.memory_step(expected, rows, *tokens)
+    assert_same_bits(layer.pools, torch.stack([expected] * 3))
 
 
 @pytest.mark.gpu

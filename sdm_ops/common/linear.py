@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..runtime.spec import TensorLike
 
@@ -30,14 +30,3 @@ def linear_into(out: Tensor, x: Tensor, weight: Tensor, addend: Tensor | None) -
         torch.mm(x, weight.T, out=out)
     else:
         torch.addmm(addend, x, weight.T, out=out)
-
-
-def mark_weights_constant(model: nn.Module) -> None:
-    """Promises that no kernel writes a linear layer's weight while the model runs."""
-    for module in model.modules():
-        if isinstance(module, nn.Linear):
-            vars(module)["_has_constant_weight"] = True
-
-
-def has_constant_weight(layer: nn.Linear) -> bool:
-    return getattr(layer, "_has_constant_weight", False)

@@ -1,4 +1,4 @@
-"""A pass for Inductor, so that no kernel of a compiled model does nothing but quantise.
+"""A pass for Inductor, which fuses each quantisation into a neighbouring kernel.
 
 Our own quantisers take over an RMSNorm or a SwiGLU before an FP8 layer, and the product takes over
 a residual after it. Their kernels chain by PDL, which Inductor's do not. After any other pointwise
@@ -16,6 +16,7 @@ from torch.fx import Node
 from ..runtime import torch_internals
 from ..runtime.checks import is_known
 from ..runtime.dtypes import E4M3
+from ..runtime.inductor import fusion_is_on
 from ..runtime.op import OPS
 from . import reference
 from .expressions import are_alike, find_rms_norm, find_swiglu, find_swiglu_backward, value_of
@@ -73,7 +74,11 @@ def _residual_of(node: Node) -> tuple[Node, Node] | None:
     if total.target is not torch.ops.aten.add.Tensor or total.kwargs:
         return None
     other: Any = total.args[total.args[0] is node]
-    return (total, other) if are_alike(other, node) and other < node else None
+    if not (are_alike(other, node) and other < node):
+        return None
+    # The sum lies as its terms do, and the fused result as the product does.
+    strides = zip(value_of(total).stride(), value_of(node).stride(), strict=True)
+    return (total, other) if all(is_known(a == b) for a, b in strides) else None
 
 
 def _fuse_serving(match: Any, node: Node) -> None:
@@ -136,6 +141,11 @@ _REWRITES: dict[str, Callable[[Any, Node], None]] = {
 }
 
 
+def _if_on(rewrite: Callable[[Any, Node], None], match: Any, node: Node) -> None:
+    if fusion_is_on():
+        rewrite(match, node)
+
+
 def register() -> None:
     for name, rewrite in _REWRITES.items():
-        torch_internals.rewrite_in_inductor(OPS[name].overload, rewrite)
+        torch_internals.rewrite_in_inductor(OPS[name].overload, functools.partial(_if_on, rewrite))

@@ -17,7 +17,6 @@ BLOCK = 128  # values that share a scale, along each side
 ROW_MULTIPLE = 16  # TMA needs rows of whole 16 bytes
 MAX_SIZE = 2**30
 MAX_GROUPS = 2**16
-DEFAULT_MIN_AMAX = 1e-4
 LEAST_MIN_AMAX = 2.0**-117  # whose scale is still a normal float32
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 

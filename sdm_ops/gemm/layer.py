@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ..common.fusing import fusable
 from ..runtime.checks import Checker
 from ..runtime.dtypes import E4M3, FLOATS
 from ..runtime.sizes import ceil_div
@@ -13,11 +14,12 @@ from .inputs import BLOCK, ROW_MULTIPLE, name_block_counts
 from .linear_ops import _quantize_fp8_gemm, fp8_linear
 from .ops import fp8_quantize
 from .reference import dequantize
+from .wide_view import wide_view
 
 
 def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
     """As `fp8_linear` does on each call."""
-    return fp8_quantize(weight.detach(), BLOCK, min_amax=0.0)
+    return fp8_quantize(weight.detach(), BLOCK)
 
 
 def _holds_e4m3_values(weight: Tensor) -> bool:
@@ -27,6 +29,7 @@ def _holds_e4m3_values(weight: Tensor) -> bool:
     return torch.equal(weight.to(E4M3).to(weight.dtype), weight)
 
 
+@fusable
 class FP8Linear(nn.Linear):
     """An `nn.Linear`, with the same parameters, whose forward and gradients multiply in FP8.
 
@@ -49,6 +52,7 @@ class FP8Linear(nn.Linear):
     """
 
     weight_scale_inv: Tensor | None
+    _weight_name = "weight"
     # A checkpoint in shards may bring a quantised weight and its scales in two calls.
     _lacks_scales = False
     _has_scales_ahead = False
@@ -111,12 +115,38 @@ class FP8Linear(nn.Linear):
         device_type = input.device.type
         if device_type != "meta" and torch.is_autocast_enabled(device_type):
             input = input.to(torch.get_autocast_dtype(device_type))
-        scale = self.weight_scale_inv
+        weight, scale = self.operands()
         if scale is None:
-            return fp8_linear(input, self.weight, self.bias)
+            return fp8_linear(input, weight, self.bias)
+        return _quantize_fp8_gemm(input, weight, scale, self.bias)
+
+    def operands(self) -> tuple[Tensor, Tensor | None]:
+        """The weight as it is stored, and its scales if it is quantised."""
         if self._lacks_scales:
             raise RuntimeError("FP8Linear: its FP8 weight was loaded without a weight_scale_inv")
-        return _quantize_fp8_gemm(input, self.weight, scale, self.bias)
+        return getattr(self, self._weight_name), self.weight_scale_inv
+
+    def read_weight_as(self, dtype: torch.dtype) -> Self:
+        """Makes a frozen layer's `.weight` a read-only view, with the scales applied.
+
+        `use_fp8_linear` does this, since a model may read a weight in place of calling its layer.
+        The FP8 parameter becomes `fp8_weight`, and keeps the name `weight` in a state dict.
+        """
+        weight = self.weight
+        del self.weight
+        self._weight_name, self.fp8_weight = "fp8_weight", weight
+        self.register_buffer("like_weight", weight.new_empty(0, dtype=dtype), persistent=False)
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight" and self._weight_name != "weight":
+            assert self.weight_scale_inv is not None
+            return wide_view(self.fp8_weight, self.weight_scale_inv, self.like_weight)
+        return super().__getattr__(name)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *others: Any) -> None:
+        super()._save_to_state_dict(destination, prefix, *others)
+        destination[f"{prefix}weight"] = destination.pop(prefix + self._weight_name)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         """PyTorch would cast a weight between FP8 and a wider dtype, and leave its scales out."""
@@ -127,6 +157,7 @@ class FP8Linear(nn.Linear):
         except ValueError as error:
             errors.append(f"While loading {keys[0]}: {error}")
             return
+        keys = prefix + self._weight_name, keys[1]
         state_dict |= {key: x for key, x in zip(keys, converted, strict=True) if x is not None}
         super()._load_from_state_dict(state_dict, prefix, *others)
 
@@ -164,7 +195,7 @@ class FP8Linear(nn.Linear):
         """`.half()` and its like would otherwise widen the FP8 weight and round its scales."""
 
         def keep_dtype(tensor: Tensor) -> Tensor:
-            if self.weight_scale_inv is None or tensor is self.bias:
+            if self.weight_scale_inv is None or tensor is self.bias or not tensor.numel():
                 return fn(tensor)
             probe = fn(tensor.new_empty(0))
             return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)

@@ -111,12 +111,12 @@ def plan_backward(
     d_weight: TensorSpec,
     dy: Source[TensorSpec],
     x: TensorSpec,
-    x_scale: TensorSpec | None,
+    x_scale: TensorSpec,
     layer: Linear[TensorSpec],
 ) -> None:
-    """With `x_scale`, `x` is what the forward kept."""
+    """`x` and `x_scale` are what the forward kept."""
     dy, N = _flattened(plan, dy), layer.weight.shape[-2]
-    kept = _as_operand(x, x_scale) if x_scale else quantized(plan, _rows(plan, x).mT)
+    kept = _as_operand(x, x_scale)
     by_rows = scratch(plan, (dy.x.shape[0], N)) if dx else None
     by_columns = scratch(plan, (N, kept.data.shape[1]))
     ends = plan_quantize_both(plan, by_rows, by_columns, dy, layer.offsets)

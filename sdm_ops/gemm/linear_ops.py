@@ -94,13 +94,12 @@ def run_backward(
     call: Call,
     dy: Source[Tensor],
     x: Tensor,
-    x_scale: Tensor | None,
+    x_scale: Tensor,
     layer: Linear[Tensor],
     with_dx: bool,
-    dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     weight = layer.weight
-    dx = call.empty((*dy.x.shape[:-1], weight.shape[-1]) if with_dx else (0,), dtype)
+    dx = call.empty((*dy.x.shape[:-1], weight.shape[-1]) if with_dx else (0,), dy.x.dtype)
     d_weight = call.empty(weight.shape, weight.dtype)
     wanted_dx = dx if with_dx else None
     call.run(reference.backward, plan_backward, wanted_dx, d_weight, dy, x, x_scale, layer)
@@ -133,18 +132,17 @@ def _fp8_linear_backward(
     x: Tensor,
     weight: Tensor,
     with_dx: bool,
-    x_scale: Tensor | None = None,
+    x_scale: Tensor,
     activation: int = 0,
     second: Tensor | None = None,
     third: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `x`, empty unless asked for, and of `weight`.
 
-    With `x_scale`, `x` is the transpose that the forward kept.
+    `x` and `x_scale` are the quantised transpose that the forward kept.
     """
     source = Source(dy, Activation(activation), second, third)
-    dtype = x.dtype if x_scale is None else dy.dtype
-    return run_backward(call, source, x, x_scale, Linear(weight), with_dx, dtype)
+    return run_backward(call, source, x, x_scale, Linear(weight), with_dx)
 
 
 @op(title="fp8_linear's backward")

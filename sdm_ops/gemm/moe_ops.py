@@ -161,4 +161,4 @@ def _fp8_grouped_linear_backward(
     """As `_fp8_linear_backward`."""
     layer = Linear(weight, offsets=offsets, max_sms=max_sms)
     source = Source(dy, Activation(activation), second, third)
-    return run_backward(call, source, x, x_scale, layer, with_dx, dy.dtype)
+    return run_backward(call, source, x, x_scale, layer, with_dx)

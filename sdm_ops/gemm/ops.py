@@ -21,7 +21,7 @@ def fp8_quantize(
     x: Tensor,
     block_rows: int = 1,
     pow2: bool = False,
-    min_amax: float = inputs.DEFAULT_MIN_AMAX,
+    min_amax: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Quantises to e4m3 with block scales, so that `x ~ data * scale`. It has no gradient.
 

@@ -182,13 +182,13 @@ def backward(
     d_weight: Tensor,
     source: Source[Tensor],
     x: Tensor,
-    x_scale: Tensor | None,
+    x_scale: Tensor,
     layer: Linear[Tensor],
 ) -> None:
     dy = activated(source)
     if dx is not None:
         linear(dx, Source(dy), layer._replace(weight=layer.weight.mT))
-    kept = _quantized(_rows(x).T) if x_scale is None else _as_operand(x, x_scale)
+    kept = _as_operand(x, x_scale)
     by_columns, ends = _transposed(dy, layer)
     product(d_weight, Product(Mode.WGRAD, *by_columns, *kept, ends))
 

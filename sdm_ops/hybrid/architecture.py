@@ -1,18 +1,18 @@
-"""The numbers that define a hybrid model, and their checks."""
+"""The fields that define a hybrid model, and their checks."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ..attention.inputs import MAX_VALUE_SIZE
 from ..gemm.inputs import ROW_MULTIPLE
-from ..memory import inputs as memory_inputs
 from ..memory.config import MemoryConfig
 from ..runtime.checks import error_message
+from . import rope
 
 POOL_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+LAYER_TYPES = ("full_attention", "sliding_attention")
 _SIZES = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
     "num_key_value_heads", "head_dim",
@@ -27,52 +27,107 @@ def _is_count(value: object) -> bool:
     return type(value) is int and value > 0
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(kw_only=True)
 class Architecture:
-    """The fields are those of `SDMHybridConfig`, which describes them."""
+    """Everything that decides what a model computes. `SDMHybridConfig` inherits these fields.
 
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
-    sliding_window: int | None
-    memory_layers: Sequence[int]
-    memory: Mapping[str, Any]
-    fp8: bool = False
-    pool_dtype: str | None = None
+    A field without a comment means what it means in Llama's config. A field whose type is `Any`
+    may be given as None, and is then filled in from the others.
+    """
+
+    vocab_size: int = 32000
+    hidden_size: int = 2048
+    intermediate_size: int = 5632
+    num_hidden_layers: int = 24
+    num_attention_heads: int = 16
+    num_key_value_heads: Any = None
+    head_dim: Any = None
+    sliding_window: int | None = 1024  # the keys that a token sees, its own included
+    layer_types: list[str] | tuple[str, ...] | None = None  # None gives each layer that window
+    qk_norm: bool = False  # an RMSNorm on each head's queries and keys
+    memory_layers: Any = None  # the layers with a memory in place of attention; every fourth
+    memory: Any = None  # a dict of the fields of MemoryConfig, without `dim`
+    fp8: bool = False  # whether the feed-forward layers multiply in FP8
+    pool_dtype: str | None = None  # of the banks while serving; None is float32
     rms_norm_eps: float = 1e-6
-    rope_theta: float = 10000.0
+    rope_parameters: Any = None
+    max_position_embeddings: int = 32768
+    hidden_act: str = "silu"
     attention_bias: bool = False
+    attention_dropout: float | int = 0.0
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
 
     def __post_init__(self) -> None:
-        for name in _SIZES:
-            self._require(name, _is_count(getattr(self, name)), "to be a positive integer")
-        heads, window, layers = self.num_attention_heads, self.sliding_window, self.memory_layers
-        divides = heads % self.num_key_value_heads == 0
-        self._require("num_key_value_heads", divides, f"to divide num_attention_heads={heads}")
-        fits = self.head_dim % 8 == 0 and self.head_dim <= MAX_VALUE_SIZE
-        self._require("head_dim", fits, f"to be a multiple of 8, up to {MAX_VALUE_SIZE}")
-        self._require("sliding_window", window is None or _is_count(window), "positive or None")
-        exist = all(type(i) is int and 0 <= i < self.num_hidden_layers for i in layers)
-        expected = f"to be distinct indices from 0 to {self.num_hidden_layers - 1}"
-        self._require("memory_layers", exist and len(set(layers)) == len(layers), expected)
-        for name in ("hidden_size", "intermediate_size") if self.fp8 else ():
-            fits = getattr(self, name) % ROW_MULTIPLE == 0
-            self._require(name, fits, f"to be a multiple of {ROW_MULTIPLE} with fp8")
-        known = self.pool_dtype in (None, *POOL_DTYPES)
-        self._require("pool_dtype", known, f"to be None or among {list(POOL_DTYPES)}")
-        for name in ("rms_norm_eps", "rope_theta"):
-            self._require(name, getattr(self, name) > 0, "to be positive")
+        self._fill_in_defaults()
+        self.rope_parameters = rope.DEFAULTS | (self.rope_parameters or {})
+        self._check_sizes()
+        self._check_layers()
+        self._check_options()
         self._check_memory()
+
+    def memory_config(self) -> MemoryConfig:
+        return MemoryConfig(self.hidden_size, **self.memory)
+
+    def window_of(self, layer: int) -> int | None:
+        """None is full attention."""
+        is_full = self.layer_types is not None and self.layer_types[layer] == "full_attention"
+        return None if is_full else self.sliding_window
+
+    def windows(self) -> list[int | None]:
+        """The distinct windows of the layers."""
+        return list({self.window_of(i): i for i in range(self.num_hidden_layers)})
+
+    def _fill_in_defaults(self) -> None:
+        if self.head_dim is None:
+            self.head_dim = self.hidden_size // max(self.num_attention_heads, 1)
+        if self.num_key_value_heads is None:
+            self.num_key_value_heads = self.num_attention_heads
+        if self.memory_layers is None:
+            self.memory_layers = range(3, self.num_hidden_layers, 4)
+        if self.layer_types is not None:
+            self.layer_types = list(self.layer_types)
+        is_sequence = isinstance(self.memory_layers, list | tuple | range)
+        self._require("memory_layers", is_sequence, "to be a list")
+        self._require("memory", isinstance(self.memory, dict | None), "to be a dict")
+        self.memory_layers, self.memory = list(self.memory_layers), dict(self.memory or {})
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
             raise bad_field(name, expected, getattr(self, name))
+
+    def _check_sizes(self) -> None:
+        for name in _SIZES:
+            self._require(name, _is_count(getattr(self, name)), "to be a positive integer")
+        heads = self.num_attention_heads
+        divides = heads % self.num_key_value_heads == 0
+        self._require("num_key_value_heads", divides, f"to divide num_attention_heads={heads}")
+        fits = self.head_dim % 8 == 0 and self.head_dim <= MAX_VALUE_SIZE
+        self._require("head_dim", fits, f"to be a multiple of 8, up to {MAX_VALUE_SIZE}")
+        for name in ("hidden_size", "intermediate_size") if self.fp8 else ():
+            fits = getattr(self, name) % ROW_MULTIPLE == 0
+            self._require(name, fits, f"to be a multiple of {ROW_MULTIPLE} with fp8")
+
+    def _check_layers(self) -> None:
+        count, window, memories = self.num_hidden_layers, self.sliding_window, self.memory_layers
+        self._require("sliding_window", window is None or _is_count(window), "positive or None")
+        exist = all(type(i) is int and 0 <= i < count for i in memories)
+        expected = f"to be distinct indices from 0 to {count - 1}"
+        self._require("memory_layers", exist and len(set(memories)) == len(memories), expected)
+        if (types := self.layer_types) is not None:
+            known = len(types) == count and set(types) <= set(LAYER_TYPES)
+            self._require("layer_types", known, f"to list {count} names from {LAYER_TYPES}")
+            has_window = window is not None or "sliding_attention" not in types
+            self._require("sliding_window", has_window, "for the sliding layers of layer_types")
+
+    def _check_options(self) -> None:
+        known = self.pool_dtype in (None, *POOL_DTYPES)
+        self._require("pool_dtype", known, f"to be None or among {list(POOL_DTYPES)}")
+        self._require("rms_norm_eps", self.rms_norm_eps > 0, "to be positive")
+        self._require("hidden_act", self.hidden_act == "silu", "to be 'silu'")
+        self._require("attention_dropout", not self.attention_dropout, "to be 0")
+        if expected := rope.unmet_expectation(self.rope_parameters):
+            raise bad_field("rope_parameters", expected, self.rope_parameters)
 
     def _check_memory(self) -> None:
         defaults = {field.name: field.default for field in dataclasses.fields(MemoryConfig)[1:]}
@@ -89,11 +144,3 @@ class Architecture:
             raise ValueError(
                 f"SDMHybridConfig: in memory, whose dim is hidden_size: {error}"
             ) from None
-
-    def memory_config(self) -> MemoryConfig:
-        return MemoryConfig(self.hidden_size, **self.memory)
-
-    def pool_dtype_for(self, activations: torch.dtype) -> torch.dtype:
-        """`pool_dtype`, unless it would be narrower than the activations."""
-        wanted = POOL_DTYPES[self.pool_dtype] if self.pool_dtype else activations
-        return wanted if wanted in memory_inputs.POOL_DTYPES[activations] else activations

@@ -5,28 +5,30 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from ..common.linear import mark_weights_constant
+from ..common.fusing import mark_weights_constant
 from .architecture import Architecture
-from .layers import Decoder, Rotation
-from .training import TrainingMixer
+from .batch import Batch
+from .decoder import Decoder
 
 
 class LanguageModel(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        self.architecture = architecture
-        self.model = Decoder(architecture)
+        self.model = Decoder()
+        self.model.build(architecture)
         self.lm_head = nn.Linear(architecture.hidden_size, architecture.vocab_size, bias=False)
         if architecture.tie_word_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
 
+    @property
+    def architecture(self) -> Architecture:
+        return self.model.architecture
+
     def forward(self, tokens: Tensor) -> Tensor:
         """For training: the logits that follow each of `tokens [B, T]`."""
         x = self.model.embed_tokens(tokens)
-        positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
-        mixer = TrainingMixer.of_rows(x, self.architecture.sliding_window)
-        rotation = Rotation.at(positions, self.architecture)
-        return self.lm_head(self.model(x, rotation, [mixer] * len(self.model.layers))).float()
+        x = self.model.run_layers(x, Batch.of_rows(self.architecture, x))
+        return self.lm_head(self.model.norm(x)).float()
 
     def freeze_weights(self) -> None:
         """FP8 layers keep only FP8 weights. A decode step may now read any weight early."""

@@ -33,13 +33,15 @@ class Packing(NamedTuple):
         """`[B + 1]`: the `cu_seqlens` of the rows."""
         return F.pad(self.live.sum(1).cumsum(0), (1, 0))
 
-    def document_starts(self, position_ids: Tensor) -> Tensor:
-        """`[B * T]`: whether each packed token begins a document. Every padding token does.
+    def changes(self, labels: Tensor) -> Tensor:
+        """`[B * T]`: whether a packed token's label in `labels [B, T]` differs from the last's."""
+        return F.pad(self.pack(labels)[0].diff() != 0, (1, 0))
 
-        A document goes on while positions rise by one, with or without counting its padding.
-        """
-        T = self.live.shape[1]
-        step, columns_apart = self.pack(position_ids)[0].diff(), self.order.diff()
-        goes_on = (step == 1) | (step == columns_apart)
-        goes_on &= ((self.order // T).diff() == 0) & self.pack(self.live)[0, 1:]
-        return F.pad(~goes_on, (1, 0), value=True)
+    def restarts(self, position_ids: Tensor) -> Tensor:
+        """`[B * T]`: whether a packed token's position is not past the last's."""
+        return F.pad(self.pack(position_ids)[0].diff() <= 0, (1, 0))
+
+    def row_starts(self) -> Tensor:
+        """`[B * T]`: whether a packed token is the first of its row. All padding counts as such."""
+        rows = self.order // self.live.shape[1]
+        return F.pad(rows.diff() != 0, (1, 0), value=True) | ~self.pack(self.live)[0]

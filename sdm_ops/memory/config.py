@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import nn
 
 from .inputs import MAX_ENTRIES
@@ -95,9 +94,3 @@ class MemoryConfig:
     def factors(self) -> list[int]:
         """The sizes of the product key's factors."""
         return list(self.product_key_factor_dims or [math.isqrt(self.slots_per_head)] * 2)
-
-
-# So that the default `torch.load` opens a checkpoint that holds one, by this name or by 0.1.0's.
-torch.serialization.add_safe_globals(
-    [MemoryConfig, (MemoryConfig, "sdm_ops.memory.layer.MemoryConfig")]
-)

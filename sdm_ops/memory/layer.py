@@ -1,22 +1,24 @@
 """The sparse delta memory layer. Its parameter names are those of the published checkpoints."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .. import stored
 from ..runtime.checks import error_message
+from .batch_norm import ScoreBatchNorm, batch_norm
 from .config import MemoryConfig
 from .inputs import PROJECTION_ALIGNMENT, Tokens, first_columns
 from .ops import memory_scan, memory_step, product_key_topk
-from .projections import Projection, can_fuse_norm, fused, init_normal, initial_decays
-from .scores import Activation, batch_norm, widened
-from .state import RequestState
+from .pools.state import RequestState
+from .projections import Projection, fused, init_normal, initial_decays
+from .scores import Activation, widened
 from .statistics import MemoryStatistics, measure
 
-# Pickles of 0.1.0 look for these here, and for MemoryConfig.
-_Projection, _Activation = Projection, Activation
+__getattr__ = stored.names_that_left(__name__)
 
 
 class _Projected(NamedTuple):
@@ -75,11 +77,15 @@ class SparseDeltaMemory(RequestState):
         self.Wog = Projection(dim, dim) if config.output_gate else None
         normalize = config.normalize_readings
         self.readings_norm = nn.LayerNorm(dim // H, eps=config.norm_eps) if normalize else None
-        self.query_bn = nn.BatchNorm1d(scores) if config.query_batchnorm else None
-        self.key_bn = nn.BatchNorm1d(scores) if config.query_batchnorm else None
+        self.query_bn = ScoreBatchNorm(scores) if config.query_batchnorm else None
+        self.key_bn = ScoreBatchNorm(scores) if config.query_batchnorm else None
         self._read_act = Activation(config.read_act, config.read_act_scale)
         self._write_act = Activation(config.write_act, config.write_act_scale)
         self._reset_own_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        stored.upgrade_batch_norms(self, ScoreBatchNorm)
 
     def reset_parameters(self) -> None:
         """Initialises every parameter and buffer: call it after `to_empty` from the meta device."""
@@ -106,6 +112,7 @@ class SparseDeltaMemory(RequestState):
         cu_seqlens: Tensor | None = None,
         bank: Tensor | None = None,
         return_bank: bool = False,
+        on_tokens: Callable[[Tokens[Tensor]], None] | None = None,
     ) -> Any:
         """For training: each row of `x`, or each document, starts from the initial bank.
 
@@ -114,6 +121,7 @@ class SparseDeltaMemory(RequestState):
             cu_seqlens: `[N + 1]`: packs documents into one row. Later tokens are padding.
             bank: `[B, H, S, D]` or `[H, S, D]`, to start from in place of the initial bank.
             return_bank: Whether to return the final banks too. It does not go with `cu_seqlens`.
+            on_tokens: Is called with what `project_in` would return first, to fill a cache.
 
         Returns:
             `y [B, T, dim]`, with zeros for padding, or `(y, bank)`. Gradients flow through a bank
@@ -134,6 +142,8 @@ class SparseDeltaMemory(RequestState):
             live = (cu_seqlens.new_ones(x.shape[1]).cumsum(0) <= cu_seqlens[-1:])[None, :, None]
             x = x.where(live, 0)
         tokens, gate = self._project(x, live, serving=False)
+        if on_tokens is not None:
+            on_tokens(tokens)
         if self.track_statistics:
             self.statistics = measure(tokens, live, self.config.slots_per_head)
         bank = self._bank().to(tokens.v.dtype) if bank is None else bank
@@ -232,7 +242,8 @@ class SparseDeltaMemory(RequestState):
     def _bank(self) -> Tensor:
         H, S = self.config.num_heads, self.config.slots_per_head
         if self.memory is None:
-            return self.Wo.bias.new_zeros(self.config.dim // H).expand(H, S, -1)
+            zeros = self.A_log.new_zeros(self.config.dim // H, dtype=self.Wo.bias.dtype)
+            return zeros.expand(H, S, -1)
         return self.memory.view(H, S, -1)
 
     def _input_projections(
@@ -242,11 +253,10 @@ class SparseDeltaMemory(RequestState):
         layers = [self.Wk_write, self.Wq_read, self.Wv_write, self.a_proj, self.b_proj]
         if self.Wog is not None:
             layers.append(self.Wog)
-        if norm is not None and not can_fuse_norm(norm, x):
-            x, norm = norm(x), None
         joined = fused(x, layers, norm) if serving else None
+        if joined is None and norm is not None:
+            return self._input_projections(norm(x), serving, None)
         if joined is None:
-            x = x if norm is None else norm(x)
             return _Projected(*[layer(x) for layer in layers]), None
         widths = [layer.out_features for layer in layers]
         parts = zip(first_columns(widths), widths, strict=False)

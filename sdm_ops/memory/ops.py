@@ -12,11 +12,11 @@ from ..runtime.call import Call
 from ..runtime.op import LIBRARY, define, op
 from . import inputs, reference
 from .inputs import Cotangents, Gradients, Requests, Residuals, Tokens, Writes
-from .project import plan_project
-from .scan import plan_scan, plan_scan_backward
-from .step import plan_step
-from .tiles import operand_dtype
-from .topk import plan_topk, plan_topk_backward
+from .planners.project import plan_project
+from .planners.scan import plan_scan, plan_scan_backward
+from .planners.step import plan_step
+from .planners.tiles import operand_dtype
+from .planners.topk import plan_topk, plan_topk_backward
 
 
 def _save_for_topk(ctx: Any, arguments: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common.linear import has_constant_weight
-from ..runtime.torch_internals import is_plain
+from ..common.fusing import can_fuse, fusable, has_constant_weight
 from .ops import _memory_project
 
 
@@ -24,23 +23,13 @@ def initial_decays(like: Tensor, rates: Sequence[float]) -> tuple[Tensor, Tensor
     return rate.clamp(min=1e-4).log(), step.expm1().log()
 
 
+@fusable
 class Projection(nn.Linear):
     """Initialises itself, so that resetting the modules of a model in any order gives the same."""
 
     def reset_parameters(self) -> None:
         init_normal(self.weight, self.in_features)
         nn.init.zeros_(self.bias)
-
-
-def _suits(parameter: Tensor, x: Tensor) -> bool:
-    same_kind = parameter.dtype == x.dtype and parameter.device == x.device
-    return type(parameter) is nn.Parameter and same_kind
-
-
-def can_fuse_norm(norm: nn.RMSNorm, x: Tensor) -> bool:
-    if not is_plain(norm, nn.RMSNorm) or norm.eps is None:
-        return False
-    return _suits(norm.weight, x) and norm.weight.shape == x.shape[-1:]
 
 
 def fused(
@@ -51,19 +40,12 @@ def fused(
 ) -> Tensor | None:
     """The layers' results on `x [B, T, dim]`, side by side from `inputs.first_columns` on.
 
-    `norm`, which must pass `can_fuse_norm`, comes before them, and `residual` after a single one.
-    It is None if something has wrapped, hooked or cast a layer, which must then be called itself.
+    `norm` comes before them, and `residual` after a single one. It is None if something has
+    wrapped, hooked or cast one of the modules, which must then be called themselves.
     """
-    if x.is_meta or not all(is_plain(layer, Projection) for layer in layers):
-        return None
-    device_type = x.device.type
-    if torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) != x.dtype:
+    if not can_fuse(x, layers, (Projection,), norm, residual):
         return None
     weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
-    if not all(_suits(parameter, x) for parameter in (*weights, *biases)):
-        return None
-    if residual is not None and (residual.dtype != x.dtype or residual.device != x.device):
-        return None
     norm_weight, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
     assert eps is not None
     rows = None if residual is None else residual.flatten(0, 1)

@@ -1,7 +1,8 @@
 """The hybrid as transformers models."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,40 +11,30 @@ from transformers import GenerationMixin, PreTrainedModel, initialization
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
-from ..hybrid.config import SDMHybridConfig
-from ..hybrid.layers import Decoder, HybridLayer, Mixer, Rotation, without_weight_decay
-from ..hybrid.packing import Packing
-from ..hybrid.training import TrainingMixer
+from .. import stored
+from ..hybrid.architecture import bad_field
+from ..hybrid.batch import Batch
+from ..hybrid.config import FIELDS, InstalledCode, SDMHybridConfig
+from ..hybrid.decoder import Decoder, HybridLayer, without_weight_decay
+from ..hybrid.kinds import kind_of
 from ..memory.layer import SparseDeltaMemory
 from ..memory.projections import Projection, init_normal, initial_decays
-from ..runtime.checks import error_message
-from .cache import Prompt, SDMHybridCache
+from ..runtime.autograd import without_gradient
+from .cache import SDMHybridCache
+from .documents import Layout, bad_input, has_layout, read_layout, require_one_document
 
 # Newer releases of transformers call `past_key_values` this. A forward takes either name.
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(CausalLMOutputWithPast)}
 _CACHE = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
 
-
-def _error(name: str, expected: str, got: object) -> ValueError:
-    return ValueError(error_message("SDMHybridModel", name, expected, got))
-
-
-def _checked_prompt(
-    x: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, past: int
-) -> Prompt:
-    B, T, _ = x.shape
-    if attention_mask is None:
-        live = torch.ones(B, T, dtype=torch.bool, device=x.device)
-    elif attention_mask.shape != (B, past + T):
-        raise _error("attention_mask", f"of shape {[B, past + T]}", list(attention_mask.shape))
-    else:
-        live = attention_mask[:, past:] != 0
-    if position_ids is not None and position_ids.shape != (B, T) and position_ids.shape != (1, T):
-        raise _error("position_ids", f"of shape {[B, T]}", list(position_ids.shape))
-    return Prompt(x, live, None if position_ids is None else position_ids.expand(B, T))
+# The fields that a model follows when they are edited after it was built.
+_EDITABLE = {
+    "sliding_window", "layer_types", "rope_parameters", "max_position_embeddings", "pool_dtype",
+    "tie_word_embeddings",
+}  # fmt: skip
 
 
-class SDMHybridPreTrainedModel(PreTrainedModel):
+class SDMHybridPreTrainedModel(InstalledCode, PreTrainedModel):
     config: SDMHybridConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
@@ -69,8 +60,15 @@ class SDMHybridPreTrainedModel(PreTrainedModel):
         """The names of each memory's `A_log` and `dt_bias`, which an optimiser should not decay."""
         return without_weight_decay(self)
 
+    def save_pretrained(self, *arguments: Any, **options: Any) -> Any:
+        """Refuses a config that has been edited to describe another model."""
+        for module in self.modules():
+            if isinstance(module, SDMHybridModel):
+                module.follow_config()
+        return super().save_pretrained(*arguments, **options)
 
-class SDMHybridModel(SDMHybridPreTrainedModel):
+
+class SDMHybridModel(SDMHybridPreTrainedModel, Decoder):
     """The hybrid without its output layer.
 
     Args:
@@ -82,61 +80,95 @@ class SDMHybridModel(SDMHybridPreTrainedModel):
         torch.Size([1, 3, 128])
     """
 
+    _gradient_checkpointing_func: Callable[..., Tensor]
+    post_init: Callable[[], None]
+
     def __init__(self, config: SDMHybridConfig) -> None:
         super().__init__(config)
-        decoder = Decoder(config.architecture())
-        self.architecture = decoder.architecture
-        self.embed_tokens = decoder.embed_tokens
-        self.layers = decoder.layers
-        self.norm = decoder.norm
+        self.build(config.architecture())
         self.gradient_checkpointing = False
         self.post_init()
 
-    def _run_layers(
-        self, x: Tensor, positions: Tensor, mixers: Sequence[Mixer], keeps_all: bool
-    ) -> list[Tensor]:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        stored.upgrade_hybrid(self)
+
+    def follow_config(self) -> None:
+        """Takes up any edit of the config, or refuses one that the modules do not match."""
+        if all(getattr(self.config, name) == getattr(self.architecture, name) for name in FIELDS):
+            return
+        edited = self.config.architecture()
+        # The vocabulary may have been resized and layers removed, with the config edited to match.
+        built = {name: getattr(self.architecture, name) for name in FIELDS} | {
+            "vocab_size": self.embed_tokens.weight.shape[0],
+            "num_hidden_layers": len(self.layers),
+        }
+        kinds = [kind_of(edited, i).attribute for i in range(edited.num_hidden_layers)]
+        if kinds == [layer.mixer_name for layer in self.layers]:
+            built["memory_layers"] = edited.memory_layers
+        for name, value in built.items():
+            if name not in _EDITABLE and getattr(edited, name) != value:
+                expected = f"to stay {value!r}, with which the model was built"
+                raise bad_field(name, expected, getattr(edited, name))
+        self.follow(edited)
+
+    def _run(self, x: Tensor, batch: Batch, cache: Any, keeps_all: bool) -> list[Tensor]:
         """The final hidden states, and with `keeps_all` each layer's input before them."""
-        rotation, states = Rotation.at(positions, self.architecture), []
-        for layer, mixer in zip(self.layers, mixers, strict=True):
+        inputs = []
+
+        def call_layer(layer: HybridLayer, x: Tensor, *others: Any) -> Tensor:
             if keeps_all:
-                states.append(x)
-            if self.gradient_checkpointing and self.training:
-                x = self._gradient_checkpointing_func(layer.__call__, x, rotation, mixer)
-            else:
-                x = layer(x, rotation, mixer)
-        return [*states, self.norm(x)]
+                inputs.append(x)
+            if self.gradient_checkpointing and self.training and batch.requests is None:
+                return self._gradient_checkpointing_func(layer.__call__, x, *others)
+            return layer(x, *others)
 
-    def _run_rows(self, x: Tensor, keeps_all: bool) -> list[Tensor]:
-        mixer = TrainingMixer.of_rows(x, self.architecture.sliding_window)
-        positions = torch.arange(x.shape[1], device=x.device)[None]
-        return self._run_layers(x, positions, [mixer] * len(self.layers), keeps_all)
+        x = self.run_layers(x, batch, None if cache is None else cache.states, call_layer)
+        if cache is not None:
+            cache.is_being_written = False
+        return [*inputs, self.norm(x)]
 
-    def _run_documents(self, prompt: Prompt, keeps_all: bool) -> list[Tensor]:
-        packing = Packing.of(prompt.live)
-        positions = packing.positions() if prompt.position_ids is None else prompt.position_ids
-        mixer = TrainingMixer.of_documents(packing, positions, self.architecture.sliding_window)
-        inputs = packing.pack(prompt.embeddings), packing.pack(positions)
-        states = self._run_layers(*inputs, [mixer] * len(self.layers), keeps_all)
-        return [packing.unpack(x) for x in states]
+    def _run_rows(self, x: Tensor, cache: SDMHybridCache | None, keeps_all: bool) -> list[Tensor]:
+        """The training path, where each row is one document. It fills `cache`, which is new."""
+        requests = None
+        if cache is not None:
+            packing = read_layout(x, None, None, {}, past=0).packing
+            requests = cache.extend(self, packing, packing.positions())
+        return self._run(x, Batch.of_rows(self.architecture, x, requests), cache, keeps_all)
 
-    @torch.no_grad()
-    def _continue(self, cache: SDMHybridCache, prompt: Prompt, keeps_all: bool) -> list[Tensor]:
-        if (earlier := cache.prompt) is not None:
-            cache.prompt = None
-            try:
-                self._continue(cache, earlier, keeps_all=False)
-            except BaseException:
-                cache.reset()
-                cache.prompt = earlier
-                raise
-        (x, live, given), packing = prompt, Packing.of(prompt.live)
-        if given is not None and x.shape[1] > 1:
-            documents = (packing.document_starts(given) & packing.pack(live)[0]).sum()
-            if documents > live.any(1).sum():
-                raise _error("position_ids", "of one document a row with a cache", "packed ones")
-        mixers, positions = cache._extend(self.layers, self.architecture, x, packing)
-        inputs = packing.pack(x), packing.pack(positions if given is None else given)
-        return [packing.unpack(x) for x in self._run_layers(*inputs, mixers, keeps_all)]
+    def _run_documents(
+        self, x: Tensor, layout: Layout, cache: SDMHybridCache | None, keeps_all: bool
+    ) -> list[Tensor]:
+        """The training path with padding or documents. `cache` gets each row's last document."""
+        packing, requests = layout.packing, None
+        documents, first_tokens = layout.documents(self.architecture)
+        positions = layout.position_ids
+        if positions is None:
+            tokens = torch.arange(len(first_tokens), device=x.device)
+            positions = packing.unpack((tokens - first_tokens)[None])
+        if cache is not None:
+            starts = packing.unpack(first_tokens[None]).where(packing.live, -1)
+            is_last = packing.live & (starts == starts.amax(1, keepdim=True))
+            requests = cache.extend(self, packing, positions, is_last)
+        batch = Batch(self.architecture, packing.pack(positions), documents, requests)
+        return [packing.unpack(y) for y in self._run(packing.pack(x), batch, cache, keeps_all)]
+
+    def _continue(
+        self, x: Tensor, layout: Layout, cache: SDMHybridCache, keeps_all: bool
+    ) -> list[Tensor]:
+        """The serving path. A backward that reaches its results raises."""
+        packing, positions = layout.packing, layout.position_ids
+        if positions is None:
+            earlier = cache.next_positions
+            positions = packing.positions() + (0 if earlier is None else earlier[:, None])
+        with torch.no_grad():
+            requests = cache.extend(self, packing, positions)
+            batch = Batch(self.architecture, packing.pack(positions), None, requests)
+            states = self._run(packing.pack(x), batch, cache, keeps_all)
+        if not torch.is_grad_enabled():
+            return [packing.unpack(y) for y in states]
+        name, sources = "A forward that is given a cache", [x, *self.parameters()]
+        return [without_gradient(name, partial(packing.unpack, y), sources) for y in states]
 
     @can_return_tuple
     def forward(
@@ -151,31 +183,37 @@ class SDMHybridModel(SDMHybridPreTrainedModel):
         cache: SDMHybridCache | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        """As Mistral's. Given a cache, it has no gradient. It gives no attention weights."""
+        """As Mistral's. Given a cache, its backward raises. It gives no attention weights."""
         if (input_ids is None) == (inputs_embeds is None):
-            raise _error("input_ids or inputs_embeds", "alone", "both or neither")
+            raise bad_input("input_ids or inputs_embeds", "alone", "both or neither")
         if kwargs.get("output_attentions"):
-            raise _error("output_attentions", "off, since no weights are formed", True)
+            raise bad_input("output_attentions", "off, since no weights are formed", True)
         cache = past_key_values if cache is None else cache
         if cache is not None and not isinstance(cache, SDMHybridCache):
-            raise _error(_CACHE, "to be an SDMHybridCache", type(cache).__name__)
+            raise bad_input(_CACHE, "to be an SDMHybridCache", type(cache).__name__)
         if cache is not None and self.training and torch.is_grad_enabled():
-            raise _error(_CACHE, "only in eval mode, since it has no gradient", "one in training")
+            raise bad_input(
+                _CACHE, "only in eval mode, since it has no gradient", "one in training"
+            )
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
+        self.follow_config()
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        past = 0 if cache is None else cache.get_seq_length()
-        prompt = _checked_prompt(x, attention_mask, position_ids, past)
 
         if cache is not None:
-            states = self._continue(cache, prompt, output_hidden_states)
-        elif attention_mask is None and position_ids is None:
-            states = self._run_rows(x, output_hidden_states)
+            stored.finish_hybrid_cache(cache, self)
+            cache.check(self, len(x))
+            layout = read_layout(x, attention_mask, position_ids, kwargs, cache.get_seq_length())
+            require_one_document(layout, attention_mask, cache.next_positions)
+            states = self._continue(x, layout, cache, output_hidden_states)
         else:
-            states = self._run_documents(prompt, output_hidden_states)
-        wants_cache = self.config.use_cache if use_cache is None else use_cache
-        if cache is None and wants_cache and not self.training:
-            cache = SDMHybridCache(Prompt(x.detach(), prompt.live, prompt.position_ids))
+            wants_cache = self.config.use_cache if use_cache is None else use_cache
+            cache = SDMHybridCache() if wants_cache and not self.training else None
+            if has_layout(attention_mask, position_ids, kwargs):
+                layout = read_layout(x, attention_mask, position_ids, kwargs, past=0)
+                states = self._run_documents(x, layout, cache, output_hidden_states)
+            else:
+                states = self._run_rows(x, cache, output_hidden_states)
         return BaseModelOutputWithPast(
             last_hidden_state=states[-1],
             hidden_states=tuple(states) if output_hidden_states else None,
@@ -186,8 +224,8 @@ class SDMHybridModel(SDMHybridPreTrainedModel):
 class SDMHybridForCausalLM(SDMHybridPreTrainedModel, GenerationMixin):
     """The hybrid language model.
 
-    Padding, on either side, reaches no other token. Nor does one document reach the next where
-    `position_ids` start again.
+    Padding reaches no other token, and no packed document reaches the next. Documents may be marked
+    by `position_ids` that start again, by `cu_seq_lens_q`, by `seq_idx` or by numbers in the mask.
 
     Args:
         config: An `SDMHybridConfig`.
@@ -234,7 +272,7 @@ class SDMHybridForCausalLM(SDMHybridPreTrainedModel, GenerationMixin):
         cache: SDMHybridCache | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        """As Mistral's. Given a cache, it has no gradient. It gives no attention weights."""
+        """As Mistral's. Given a cache, its backward raises. It gives no attention weights."""
         outputs = self.model(
             input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, use_cache,
             output_hidden_states, cache, return_dict=True, **kwargs,

@@ -1,16 +1,13 @@
 """Connects ops to autograd, so that each gives the right derivative or an error that names it."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import torch_internals as internals
-
-if TYPE_CHECKING:
-    from .op import Op
 
 
 class Formula(NamedTuple):
@@ -20,6 +17,18 @@ class Formula(NamedTuple):
     backward: Callable[..., Sequence[Tensor | None]]  # may leave off trailing Nones
     # Takes the op's arguments. It may make the call by a helper op, which returns more to save.
     through_helper: Callable[..., Tensor | None] | None = None
+
+
+class Differentiated(Protocol):
+    """What autograd needs to know of an op."""
+
+    title: str
+    names: list[str]  # of its arguments
+    mutated: list[int]
+    returns_list: bool
+    gradients: Formula | None
+
+    def below_autograd(self, keyset: Any, arguments: tuple[Any, ...]) -> Any: ...
 
 
 def refuse_gradient(name: str) -> NoReturn:
@@ -32,6 +41,24 @@ def refuse_gradient(name: str) -> NoReturn:
 def no_gradient(incoming: Tensor, name: str, like: Tensor) -> Tensor:
     """For a formula to return where it has none. This raises once the backward runs."""
     return torch.ops.sdm._no_gradient(incoming, name, like.shape, like.dtype)
+
+
+class _WithoutGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, compute: Callable[[], Tensor], *sources: Tensor) -> Tensor:
+        ctx.title = name
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> NoReturn:
+        refuse_gradient(ctx.title)
+
+
+def without_gradient(name: str, compute: Callable[[], Tensor], sources: Sequence[Tensor]) -> Tensor:
+    """`compute()`, which depends on `sources`. A backward through it raises, and drops nothing."""
+    if not (torch.is_grad_enabled() and any(x.requires_grad for x in sources)):
+        return compute()
+    return _WithoutGradient.apply(name, compute, *sources)
 
 
 def _remember_inputs(ctx: Any, inputs: Sequence[Any]) -> None:
@@ -93,7 +120,7 @@ class SdmWrite(internals.AutogradNode):
         return _padded(ctx, _missing_gradients(ctx, [gradient]))
 
 
-def _ready_to_write(op: "Op", name: str, tensor: Tensor) -> None:
+def _ready_to_write(op: Differentiated, name: str, tensor: Tensor) -> None:
     base = internals.base_of(tensor)
     if base.requires_grad and base.is_leaf:
         raise RuntimeError(
@@ -102,7 +129,7 @@ def _ready_to_write(op: "Op", name: str, tensor: Tensor) -> None:
     internals.allow_in_place_history(tensor)
 
 
-def differentiate(op: "Op", keyset: Any, arguments: tuple[Any, ...]) -> Any:
+def differentiate(op: Differentiated, keyset: Any, arguments: tuple[Any, ...]) -> Any:
     """Runs a call that autograd, in either mode, may be following."""
     listed = [x for items in arguments if type(items) is list for x in items if torch.is_tensor(x)]
     if internals.in_forward_mode():

@@ -16,6 +16,7 @@ from .builder import PlanBuilder
 from .call import Call, PlanningCall, ReferenceCall, ValueCheckCall
 from .checks import Checker
 from .device import Card
+from .inductor import prepare_for_compiling
 from .launch import Executor
 from .log import logger
 from .plan import Plan
@@ -28,7 +29,7 @@ from .torch_internals import (
     only_backend_is_left,
     raw_environment,
 )
-from .traced_views import warn_of_shared_allocation
+from .traced_views import check_written_views
 
 _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
@@ -154,9 +155,9 @@ class Op:
         return executor.run(plan, tensors, addresses)
 
     def fake_kernel(self, *arguments: Any) -> Any:
-        internals.hand_rewrites_to_inductor()
+        prepare_for_compiling()
         result = self._run_body(Call, arguments)
-        warn_of_shared_allocation(self.title, {self.names[i]: arguments[i] for i in self.mutated})
+        check_written_views(self.title, {self.names[i]: arguments[i] for i in self.mutated})
         return result
 
     def vmap_rule(self, info: Any, dims: Sequence[int | None], *arguments: Any) -> Any:

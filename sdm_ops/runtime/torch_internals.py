@@ -1,6 +1,7 @@
 """Every use of PyTorch's private API, so that a new version of PyTorch breaks only this file.
 
-A test keeps such names out of the rest of the package.
+A test keeps such names out of the rest of the package. Each is bound by `bind`, so a release that
+lacks one still imports.
 """
 
 import contextlib
@@ -8,30 +9,27 @@ import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
-from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from .private_names import Missing, bind
 
 _C: Any = torch._C
 
 # Dispatch.
 
-DispatchMode = TorchDispatchMode
-AFTER_AUTOGRAD = _C._after_autograd_keyset
-AFTER_VERSION_BUMP = _C._after_ADInplaceOrView_keyset
-below_autograd = _C._AutoDispatchBelowAutograd
-below_version_bump = _C._AutoDispatchBelowADInplaceOrView
-no_autocast = _C._DisableAutocast
-increment_versions = _C._increment_version
+DispatchMode = bind("torch.utils._python_dispatch:TorchDispatchMode")
+AFTER_AUTOGRAD = bind("torch._C:_after_autograd_keyset")
+AFTER_VERSION_BUMP = bind("torch._C:_after_ADInplaceOrView_keyset")
+below_autograd = bind("torch._C:_AutoDispatchBelowAutograd")
+below_version_bump = bind("torch._C:_AutoDispatchBelowADInplaceOrView")
+no_autocast = bind("torch._C:_DisableAutocast")
+increment_versions = bind("torch._C:_increment_version")
 
 _only_backend_is_left: dict[int, bool] = {}
 
@@ -51,9 +49,10 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
 
     `torch.compiler.disable` would import Dynamo, which takes seconds, and wrap each call.
     """
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    names = "set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP"
+    set_strategy, strategy, skip = parts = [bind(f"torch._C:_dynamo.eval_frame.{x}") for x in names]
+    if not any(isinstance(part, Missing) for part in parts):
+        set_strategy(function.__code__, strategy(skip, skip))
 
 
 def schema_of(overload: Any) -> Any:
@@ -72,8 +71,23 @@ def traced_inputs() -> list[Tensor]:
     return [fake for fake in given if isinstance(fake, Tensor)]
 
 
-def share_storage(a: Tensor, b: Tensor) -> bool:
-    return _C._is_alias_of(a, b)
+share_storage = bind("torch._C:_is_alias_of")
+
+
+def specialize(size: Any) -> bool:
+    """Makes the graph depend on the present value of each symbol in `size`, if they have values."""
+    if not isinstance(size, torch.SymInt):
+        return True
+    if size.node.hint is None:
+        return False
+    for symbol in size.node.expr.free_symbols:
+        size.node.shape_env.evaluate_expr(symbol)
+    return True
+
+
+def is_of_same_trace(a: Any, b: Any) -> bool:
+    """Dynamo and the compiler after it each have fake tensors of their own."""
+    return getattr(a, "fake_mode", None) is b.fake_mode
 
 
 def example_value(size: Any) -> int:
@@ -98,7 +112,9 @@ def reroute_in_aot_inductor(overload: Any, replacement: Callable[..., Any], libr
         with mode:
             return replacement(*arguments)
 
-    torch.library.register_torch_dispatch(overload, FunctionalTensorMode, rule, lib=library)
+    mode = bind("torch._subclasses.functional_tensor:FunctionalTensorMode")
+    if not isinstance(mode, Missing):
+        torch.library.register_torch_dispatch(overload, mode, rule, lib=library)
 
 
 # Inductor.
@@ -123,6 +139,14 @@ def hand_rewrites_to_inductor() -> None:
         register(lambda match, *_, rewrite=rewrite, **__: rewrite(match, match.output_node()))
 
 
+def add_to_inductor_cache_key(name: str, value: str) -> None:
+    """Inductor's caches hash this table, which is meant for code that they cannot see."""
+    config = bind("torch._inductor.config")
+    table = getattr(config, "unsafe_marked_cacheable_functions", None)
+    if table is not None and table.get(name) != value:
+        config.unsafe_marked_cacheable_functions = table | {name: value}
+
+
 def replace_traced(match: Any, function: Callable[..., Any], operands: list[Any]) -> None:
     """Puts the ops that `function` calls in place of a match. An operand is a node or None."""
 
@@ -141,11 +165,12 @@ def keep_traced_strides(node: Any) -> None:
 
 # Autograd.
 
-any_requires_grad = _C._any_requires_grad
+any_requires_grad = bind("torch._C:_any_requires_grad")
 
 # Like one of PyTorch's own nodes, it acts on one level of `torch.func`'s transforms at a time.
-AutogradNode: Any = _SingleLevelFunction
-allow_autograd_nodes = enable_single_level_autograd_function
+AutogradNode = bind("torch.autograd.function:_SingleLevelFunction")
+allow_autograd_nodes = bind("torch._functorch.utils:enable_single_level_autograd_function")
+_graph_task_id = bind("torch._C:_current_graph_task_id")
 
 
 def in_forward_mode() -> bool:
@@ -157,6 +182,10 @@ def differentiation_enabled() -> Iterator[None]:
     """Inside a node's forward, lets the outer levels of `torch.func` differentiate it in turn."""
     with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
         yield
+
+
+def in_backward() -> bool:
+    return _graph_task_id() != -1
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -171,48 +200,70 @@ def allow_in_place_history(view: Tensor) -> None:
 
 # Tensors, modules and pytrees.
 
+_map_only = bind("torch.utils._pytree:tree_map_only")
+
 
 class LazyTensor(Tensor):
     """Has a shape, a dtype and a device. Any op on it runs on what `compute` returns."""
 
-    __torch_function__ = _C._disabled_torch_function_impl
+    __torch_function__ = bind("torch._C:_disabled_torch_function_impl")
 
     @classmethod
-    def of_shape(cls, shape: tuple[int, ...], like: Tensor) -> Self:
+    def of_shape(cls, shape: Sequence[int], like: Tensor) -> Self:
         return cls._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
 
     def compute(self) -> Tensor:
         raise NotImplementedError
 
+    def refuse_write(self) -> None:
+        """Is called before an op writes to it. The write would reach only a temporary."""
+
+    @classmethod
+    def as_view(cls, computed: Tensor) -> Tensor:
+        """What an op that makes a view returns."""
+        return computed
+
     @classmethod
     def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = _pytree.tree_map_only(LazyTensor, lambda x: x.compute(), (args, kwargs))
-        return op(*args, **kwargs or {})
+        given = dict(zip((x.name for x in op._schema.arguments), args, strict=False)) | (
+            kwargs or {}
+        )
+        for argument in op._schema.arguments:
+            if argument.alias_info and argument.alias_info.is_write:
+                _map_only(LazyTensor, lambda x: x.refuse_write(), given.get(argument.name))
+        args, kwargs = _map_only(LazyTensor, lambda x: x.compute(), (args, kwargs))
+        result = op(*args, **kwargs or {})
+        return _map_only(Tensor, cls.as_view, result) if op.is_view else result
 
 
-def version_of(tensor: Tensor) -> int:
-    """It rises with each write in place, but for a tensor that was made in inference mode."""
-    return 0 if tensor.is_inference() else tensor._version
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a hook of its own, or one on all modules, runs around the module's forward."""
+    shared = nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or shared._global_forward_hooks
+        or shared._global_forward_pre_hooks
+    )
 
 
-def is_plain(module: nn.Module, kind: type) -> bool:
-    """Whether nothing has wrapped, hooked or sharded this layer, so that it need not be called."""
-    is_whole = type(module) is kind and type(module.weight) is nn.Parameter
-    return is_whole and not (module._forward_hooks or module._forward_pre_hooks)
+def register_pytree_node(*arguments: Any, **options: Any) -> None:
+    """Without it, only exporting a program that takes such an object fails."""
+    if not isinstance(register := bind("torch.utils._pytree:register_pytree_node"), Missing):
+        register(*arguments, **options)
 
 
-register_pytree_node = _pytree.register_pytree_node
-GetAttrKey: Any = _pytree.GetAttrKey
+GetAttrKey = bind("torch.utils._pytree:GetAttrKey")
 
 
 # CUDA.
 
 # A CPU build of PyTorch lacks these two.
-current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
-current_device: Any = getattr(_C, "_cuda_getDevice", None)
+current_raw_stream = bind("torch._C:_cuda_getCurrentRawStream")
+current_device = bind("torch._C:_cuda_getDevice")
 
 # `torch.empty_strided(shape, strides, dtype)` without the dispatcher, which halves its cost.
-empty_on_current_gpu = _C._dynamo.guards._empty_strided_cuda
+empty_on_current_gpu = bind("torch._C:_dynamo.guards._empty_strided_cuda")
 
 # `os.environ.get` raises and catches a KeyError for an unset name, which costs a microsecond.
 raw_environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
@@ -220,9 +271,9 @@ raw_environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defi
 
 # The bench's baselines and timer.
 
-scaled_mm = torch._scaled_mm
-grouped_mm = torch._grouped_mm
-spin_gpu = torch.cuda._sleep
+scaled_mm = bind("torch:_scaled_mm")
+grouped_mm = bind("torch:_grouped_mm")
+spin_gpu = bind("torch.cuda:_sleep")
 
 
 def flex_backward_tiles(block: int) -> Any:

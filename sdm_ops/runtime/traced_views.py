@@ -1,18 +1,24 @@
-"""Warns of writes that `torch.compile` would send to the wrong place.
+"""Keeps `torch.compile` from sending an op's write to the wrong part of an allocation.
 
-Where a graph writes one of several views of an allocation, PyTorch rebuilds the views from their
-base, at the offsets of the call that it traced. It does not guard on those, so a layer that is
-compiled once writes every layer's cache into the first. PyTorch's own in-place ops suffer the same.
+Where a graph writes a view, PyTorch rebuilds that view from its base at the offset that it traced,
+and does not guard on the offset. A layer that is compiled once then writes every layer's cache into
+the first. We add the missing guard where one can be expressed, and otherwise refuse the call.
 """
 
 import itertools
-import warnings
 from collections.abc import Mapping
 
 from torch import Tensor
 
 from .sizes import span
-from .torch_internals import example_value, share_storage, traced_inputs
+from .torch_internals import (
+    base_of,
+    example_value,
+    is_of_same_trace,
+    share_storage,
+    specialize,
+    traced_inputs,
+)
 
 
 def _byte_range(x: Tensor) -> range:
@@ -26,27 +32,32 @@ def _interleave(a: Tensor, b: Tensor) -> bool:
     return a is not b and max(of_a.start, of_b.start) < min(of_a.stop, of_b.stop)
 
 
-def _is_unsafe(x: Tensor, mutated: list[Tensor]) -> bool:
-    inputs = [other for other in traced_inputs() if share_storage(x, other)]
-    if any(_interleave(*pair) for pair in itertools.combinations(inputs, 2)):
+def _can_be_written(x: Tensor, mutated: list[Tensor], inputs: list[Tensor]) -> bool:
+    """Adds a guard where that makes it so."""
+    sharing = [other for other in inputs if share_storage(x, other)]
+    if any(_interleave(*pair) for pair in itertools.combinations(sharing, 2)):
+        return False
+    if base_of(x) is x or any(x is other for other in sharing):
         return True
-    # A view that is made inside, and starts where the other one does, is MLA's unwritten V.
-    made_inside = inputs and not any(x is other for other in inputs)
-    starts = {_byte_range(other).start for other in mutated if share_storage(x, other)}
-    return bool(made_inside) and len(starts) > 1
+    # The view was made inside the compiled code. A latent cache's V starts where K does, and is
+    # never written.
+    given = [other for other in mutated if any(other is each for each in sharing)]
+    if any(_byte_range(other).start == _byte_range(x).start for other in given):
+        return True
+    return not any(_byte_range(other).start for other in sharing) and specialize(x.storage_offset())
 
 
-def warn_of_shared_allocation(op: str, mutated: Mapping[str, Tensor]) -> None:
-    """Takes an op's fake tensors, by name."""
+def check_written_views(op: str, mutated: Mapping[str, Tensor]) -> None:
+    """Takes the fake tensors that an op writes, by name."""
+    inputs = traced_inputs() if mutated else []
     for name, x in mutated.items():
-        if _is_unsafe(x, list(mutated.values())):
+        if not inputs or not is_of_same_trace(x, inputs[0]):
+            continue
+        if not _can_be_written(x, list(mutated.values()), inputs):
             advice = "Pass the compiled code one tensor, and give the op that tensor as it is"
             if name.endswith("cache"):
                 advice += ": append_kv_joined takes K and V together"
-            warnings.warn(
-                f"{op}: {name} shares its allocation with another traced view. If torch.compile "
-                f"reuses this graph for views at other offsets, such as the next layer's, it will "
-                f"write to the wrong place. {advice}.",
-                stacklevel=2,
+            raise ValueError(
+                f"{op}: {name} is a view that shares its allocation with another traced view, so "
+                f"torch.compile could write to the wrong place. {advice}."
             )
-            return

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..blocksparse.layout import BlockLayout
 from ..gemm.inputs import ScaleRule
 from ..memory.inputs import Writes
-from ..memory.journal import Record, append
+from ..memory.pools.journal import Record, append
 from ..runtime.dtypes import E4M3
 from ..runtime.sizes import ceil_div
 

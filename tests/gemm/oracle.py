@@ -29,7 +29,7 @@ def dequantize(data, scale, block_rows=1):
     return data.double() * scale.double()[..., rows[:, None] // block_rows, columns // 128]
 
 
-def quantize(x, block_rows=1, pow2=False, min_amax=1e-4):
+def quantize(x, block_rows=1, pow2=False, min_amax=0.0):
     """One block at a time."""
     x = x.detach().float().cpu()
     data = torch.empty_like(x, memory_format=torch.contiguous_format)

@@ -107,8 +107,9 @@ def test_the_training_quantiser_computes_its_input(kernels, kind, dtype):
     weight = torch.randn(stored.shape[1], 32, device=kernels.device)
     inputs = torch.randn(150, 32, device=kernels.device).to(dtype)
     backward = torch.ops.sdm._fp8_linear_backward
-    got = backward(x, inputs, weight, True, None, *source[1:4])
-    for a, b in zip(got, backward(stored, inputs, weight, True), strict=True):
+    _, kept, scale = torch.ops.sdm._fp8_linear_forward(inputs, weight, None)
+    got = backward(x, kept, weight, True, scale, *source[1:4])
+    for a, b in zip(got, backward(stored, kept, weight, True, scale), strict=True):
         assert relative_error(a, b) < 2e-3
 
 
@@ -210,7 +211,7 @@ def test_inductor_quantises_after_any_other_activation(device, monkeypatch, gate
     assert calls == ["fused_linear norm_weight", "_fp8_gemm_in_package"]
 
 
-@pytest.mark.parametrize("options", [dict(pow2=True), dict(min_amax=0.0)], ids=str)
+@pytest.mark.parametrize("options", [dict(pow2=True), dict(min_amax=1e-4)], ids=str)
 def test_inductor_sees_through_fp8_quantize(device, monkeypatch, options):
     x = torch.randn(2, 5, 256, device=device)
     x[0, 1, 3], x[1, 2] = torch.inf, 0

@@ -201,9 +201,11 @@ def test_consumers_that_split_a_weight_gradient_by_columns(kernels, tile, dtype)
     groups = torch.zeros(2, M, N, device=kernels.device)
     dy, x = (dequantize(*t).T.to(kernels.device, dtype) for t in (a, b))
     weight = torch.zeros(M, N, dtype=dtype, device=kernels.device)
+    _, kept, scale = torch.ops.sdm._fp8_linear_forward(x, weight[:16], None)
     with forced(kernels, tile):
         sdm_ops.fp8_wgrad(groups, *(t.to(kernels.device) for t in (*a, *b, torch.tensor([128, K]))))
-        results = [torch.ops.sdm._fp8_linear_backward(dy, x, weight, False)[1] for _ in range(2)]
+        backward = torch.ops.sdm._fp8_linear_backward
+        results = [backward(dy, kept, weight, False, scale)[1] for _ in range(2)]
     for got, span in zip(groups, (slice(128), slice(128, K)), strict=True):
         assert_close(got, dequantize(*a)[:, span] @ dequantize(*b)[:, span].T)
     assert_product(results[0], dy.T.double(), x.T.double())

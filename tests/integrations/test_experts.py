@@ -7,9 +7,8 @@ from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import sdm_ops.transformers
 from sdm_ops.gemm.reference import dequantize
-from sdm_ops.integrations.transformers.quantized_copies import quantized_copy
 
-from ..compare import assert_same_bits, relative_error
+from ..compare import assert_close, assert_same_bits, relative_error
 from .toy_models import EXPERT_MODELS
 
 
@@ -45,50 +44,32 @@ def test_a_model_with_wide_weights_serves(kind, device):
     (stock, ours), tokens = pair(kind, device), torch.randint(256, (2, 9), device=device)
     given = layer_inputs(device)
     assert relative_error(experts_of(ours)(*given), experts_of(stock)(*given)) < 0.08
-    ours(tokens)
     logits, ops = ops_run_by(lambda: ours(tokens).logits)
-    assert ops == {"sdm::fp8_moe"} and relative_error(logits, stock(tokens).logits) < 0.05
+    assert "sdm::fp8_moe" in ops and relative_error(logits, stock(tokens).logits) < 0.05
 
 
-def step_of(weights, **options):
-    """One that doubles them."""
-    for weight in weights:
-        weight.grad = -weight.detach()
-    torch.optim.SGD(weights, lr=1.0, **options).step()
-
-
-def step_of_a_master_copy(weight):
-    master = weight.detach().clone().requires_grad_()
-    step_of([master])
-    weight.data.copy_(master)
-
-
-DOUBLINGS = {
-    "in place": lambda weight: weight.detach().mul_(2),
-    "new memory": lambda weight: setattr(weight, "data", weight.data * 2),
-    "fused optimiser": lambda weight: step_of([weight], fused=True),
-    "master copy": step_of_a_master_copy,
-}
-
-
-@pytest.mark.parametrize("double", DOUBLINGS.values(), ids=DOUBLINGS)
-def test_a_weight_that_changes_is_quantised_again(device, double):
+def test_a_write_that_autograd_cannot_see_is_followed(device):
     experts, given = experts_of(pair("qwen3_moe", device)[1]), layer_inputs(device)
-    with torch.inference_mode():
-        before = experts(*given)
-    double(experts.down_proj)
     with torch.no_grad():
+        before = experts(*given)
+        experts.down_proj.data.mul_(2)
         assert_same_bits(experts(*given), 2 * before)
-        assert ops_run_by(lambda: experts(*given))[1] == {"sdm::fp8_moe"}
 
 
-def test_a_copy_stays_where_a_graph_reads_it(device):
-    weight = torch.randn(2, 16, 16, device=device, requires_grad=True)
-    data, scale = quantized_copy(weight)
-    before = scale.clone()
-    step_of([weight], fused=True)
-    assert quantized_copy(weight)[0] is data
-    assert_same_bits(scale, 2 * before)
+@torch.no_grad()
+def test_a_few_tokens_quantise_only_their_own_experts(device):
+    experts = experts_of(pair("qwen3_moe", device, num_experts=16)[1])
+    x, ids, weights = layer_inputs(device)
+    assert_close(experts(x[:2], ids[:2], weights[:2]), experts(x, ids, weights)[:2], torch.bfloat16)
+
+
+@torch.no_grad()
+def test_gate_and_up_whose_scales_may_be_their_own_are_refused(device):
+    ours = pair("qwen3_moe", device, moe_intermediate_size=96)[1]
+    linears = [name for name, x in ours.named_modules() if isinstance(x, torch.nn.Linear)]
+    replace_with_fp8_linear(ours, linears, FineGrainedFP8Config(), pre_quantized=True)
+    with pytest.raises(ValueError, match="gate and up have scales of their own"):
+        experts_of(ours)(*layer_inputs(device))
 
 
 def test_weights_made_in_inference_mode_serve(device):

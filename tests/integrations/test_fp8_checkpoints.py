@@ -47,16 +47,44 @@ class Reader(nn.Module):
         return self.inner.other(self.by_helper(self.by_index(x)) @ self.inner.deep.weight)
 
 
-def test_layers_whose_weights_the_model_reads_are_left():
+def test_a_model_that_reads_its_weights_gets_them_with_their_scales():
     torch.manual_seed(0)
     model, x = Reader(), torch.randn(50, 16)
     expected = model(x)
-    assert use_fp8_linear(model) == ["called", "placed", "inner.other"]
-    assert relative_error(model(x), expected) < 0.06
+    assert len(use_fp8_linear(model)) == 8
+    for run in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
+        assert relative_error(run(x), expected) < 0.08
+    assert model.bfloat16().read.weight.dtype == torch.bfloat16
+    assert model.state_dict()["read.weight"].dtype == E4M3
 
 
-def test_a_state_dict_with_those_layers_in_fp8_still_loads():
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.mul_(2),
+        lambda weight: weight.data[0].zero_(),
+        lambda weight: torch.mul(torch.ones(16, 16), 2, out=weight),
+        lambda weight: setattr(weight, "data", torch.ones(16, 16)),
+    ],
+)
+def test_a_write_to_a_swapped_weight_is_refused(write):
+    use_fp8_linear(model := Reader())
+    with pytest.raises(ValueError, match="cannot be written"):
+        write(model.read.weight)
+
+
+def test_a_swapped_layer_keeps_its_hooks_and_a_replaced_forward_stays():
+    model, x = Reader(), torch.randn(3, 16)
+    hook = model.called.register_forward_hook(lambda module, inputs, y: 0 * y)
+    model.placed.forward = torch.neg
+    assert "placed" not in use_fp8_linear(model) and not model.called(x).any()
+    hook.remove()
+    assert model.called(x).any()
+
+
+def test_a_layer_that_stays_in_float32_loads_from_an_fp8_state_dict():
     saved, model = Reader(), Reader()
+    saved._keep_in_fp32_modules = model._keep_in_fp32_modules = ["read"]
     use_fp8_linear(saved)
     use_fp8_linear(model)
     weight = saved.read.weight
@@ -125,4 +153,4 @@ def test_a_checkpoint_that_is_fp8_already_is_converted(block, trainable):
     assert len(use_fp8_linear(model, trainable=trainable)) == 14
     assert relative_error(model(ids).logits, wide(ids).logits) < 0.08
     if not trainable and block != (32, 32):
-        assert_same_bits(model.model.layers[0].mlp.up_proj.weight, before)
+        assert_same_bits(model.model.layers[0].mlp.up_proj.operands()[0], before)

@@ -1,6 +1,7 @@
 """Hugging Face models on our attention, cache and FP8 layers, against stock transformers."""
 
 import copy
+import itertools
 import pickle
 
 import pytest
@@ -62,6 +63,40 @@ def test_a_plain_forward_agrees_on_the_live_tokens(side):
     got, live = ours(**given, use_cache=False).logits, given["attention_mask"].bool()
     assert got.isfinite().all()
     assert_close(got[live], stock(**given).logits[live])
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma2"])
+@pytest.mark.parametrize("cache", [PagedCache, transformers.DynamicCache])
+@torch.no_grad()
+def test_a_window_counts_padding_in_the_middle_as_stock_does(family, cache):
+    (stock, ours), kept, got = pair(family), cache(), []
+    ids, mask = torch.randint(1, 96, (3, 60)), torch.rand(3, 60) > 0.3
+    for begin, end in itertools.pairwise([0, 20, 21, 22, 35, *range(36, 61)]):
+        got.append(ours(ids[:, begin:end], mask[:, :end], past_key_values=kept).logits)
+    assert_close(torch.cat(got, 1)[mask], stock(ids, mask).logits[mask])
+    if cache is PagedCache:  # which has freed the keys that left the window
+        assert len(kept.layers[0].keys) <= 3 * 6
+        kept.crop(-30)
+        with pytest.raises(ValueError, match="cropped too far"):
+            ours(ids[:, 30:31], mask[:, :31], past_key_values=kept)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text"])
+def test_a_cache_from_inference_mode_can_be_continued(model_type):
+    ours, ids = on_our_attention(stock := build(model_type)), batch()["input_ids"][:1]
+    with torch.inference_mode():
+        ours(ids[:, :-1], past_key_values=(cache := PagedCache()))
+    got = ours.generate(ids, max_new_tokens=4, past_key_values=cache)
+    assert torch.equal(got, stock.generate(ids, max_new_tokens=4))
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdm_ops"])
+def test_the_gradient_of_cached_keys_is_refused_and_not_dropped(attention):
+    (model := pair()[0].requires_grad_(False)).set_attn_implementation(attention)
+    model.model.layers[1].self_attn.k_proj.requires_grad_()
+    model.lm_head.requires_grad_()
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        model(batch()["input_ids"], past_key_values=PagedCache()).logits.sum().backward()
 
 
 def test_the_kernels_give_the_logits_of_stock_transformers(kernels):

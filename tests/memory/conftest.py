@@ -1,6 +1,6 @@
 import pytest
 
-from sdm_ops.memory import regimes, tiles
+from sdm_ops.memory.planners import regimes, tiles
 
 from ..conftest import HAS_GPU
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import sdm_ops
-from sdm_ops.memory import tiles
-from sdm_ops.memory.long_chunks import records
+from sdm_ops.memory.planners import tiles
+from sdm_ops.memory.planners.long_chunks import records
 
 from ..compare import assert_close, assert_same_bits
 from . import oracle

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sdm_ops
-from sdm_ops.memory import tiles
+from sdm_ops.memory.planners import tiles
 
 from ..compare import assert_close, assert_same_bits
 from . import oracle

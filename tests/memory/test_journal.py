@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sdm_ops import MemoryConfig, SparseDeltaMemory
-from sdm_ops.memory import restore
 from sdm_ops.memory.inputs import Tokens
-from sdm_ops.memory.journal import PAGE_DTYPES
+from sdm_ops.memory.pools import restore
+from sdm_ops.memory.pools.journal import PAGE_DTYPES
 
 from ..compare import LAYOUTS, assert_close, assert_same_bits, relayout
 from .test_scan import make_bank

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import sdm_ops
-from sdm_ops.memory import regimes, tiles
 from sdm_ops.memory.inputs import Tokens
+from sdm_ops.memory.planners import regimes, tiles
 from sdm_ops.runtime.backend import reference_ops
 
 from ..compare import assert_same_bits, relative_error

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sdm_ops
-from sdm_ops.memory import tiles
+from sdm_ops.memory.planners import tiles
 
 from ..compare import LAYOUTS, assert_close, assert_same_bits, relayout
 from . import oracle

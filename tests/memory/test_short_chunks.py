@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sdm_ops
-from sdm_ops.memory import regimes
-from sdm_ops.memory.short_chunks import forward, sweeps
+from sdm_ops.memory.planners import regimes
+from sdm_ops.memory.planners.short_chunks import forward, sweeps
 
 from ..compare import LAYOUTS, assert_close
 from . import oracle

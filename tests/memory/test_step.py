@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sdm_ops
-from sdm_ops.memory.long_chunks import prefill, prepare
+from sdm_ops.memory.planners.long_chunks import prefill, prepare
 
 from ..compare import LAYOUTS, assert_close, assert_same_bits, relayout
 from . import oracle

@@ -1,6 +1,7 @@
 """The model with a cache, against its forward without one."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -91,15 +92,72 @@ def test_it_generates_from_embeddings_and_under_autocast():
 @pytest.mark.parametrize(
     ("dtype", "asked", "expected"),
     [
-        (torch.bfloat16, None, torch.bfloat16),
+        (torch.bfloat16, None, torch.float32),
         (torch.bfloat16, "float16", torch.float16),
-        (torch.float16, "float32", torch.float32),
-        (torch.float32, "bfloat16", torch.float32),
+        (torch.float16, "bfloat16", torch.bfloat16),
+        (torch.float32, "bfloat16", torch.bfloat16),
     ],
 )
-def test_the_pool_has_the_dtype_that_is_asked_for_unless_it_is_narrower(dtype, asked, expected):
-    tiny(dtype, pool_dtype=asked)(tokens(1, 3), past_key_values=(cache := SDMHybridCache()))
-    assert cache._states[1][0].dtype == expected
+@torch.no_grad()
+def test_the_pool_has_the_dtype_that_is_asked_for(dtype, asked, expected):
+    model = tiny(dtype, pool_dtype=asked, memory=MEMORY | dict(num_writes=64, num_reads=64))
+    got = model(tokens(1, 9), past_key_values=(cache := SDMHybridCache())).logits
+    assert cache.states[1].pool.dtype == expected
+    assert relative_error(got, model(tokens(1, 9)).logits) < 0.03
+
+
+@torch.no_grad()
+def test_a_cache_frees_the_keys_that_leave_each_layers_window():
+    model = tiny(layer_types=["sliding_attention", "sliding_attention", "full_attention"])
+    ids, mask, cache, got = tokens(2, 200), tokens(2, 200, seed=1) > 10, SDMHybridCache(), []
+    for begin, end in itertools.pairwise([0, 150, *range(151, 201)]):
+        got.append(model(ids[:, begin:end], mask[:, :end], past_key_values=cache).logits)
+    close(torch.cat(got, 1)[mask], model(ids, mask).logits[mask])
+    assert len(cache.states[0].caches[0]) <= 2 * 8 and len(cache.states[2].caches[0]) >= 2 * 200
+
+
+def test_a_cache_is_its_own_and_outlives_inference_mode():
+    model, x = tiny(), torch.randn(1, 7, 64, dtype=torch.float64)
+    with torch.inference_mode():
+        cache = cache_of(model(inputs_embeds=(buffer := x[:, :6].clone())))
+        buffer.normal_()
+    got = model(inputs_embeds=x[:, 6:], past_key_values=cache).logits
+    close(got, model(inputs_embeds=x).logits[:, 6:])
+
+
+def test_a_backward_through_a_cache_raises_unless_only_the_head_trains():
+    model, ids = tiny(), tokens(1, 6)
+    with pytest.raises(RuntimeError, match="given a cache has no autograd formula"):
+        model(ids, past_key_values=SDMHybridCache()).logits.sum().backward()
+    model.model.requires_grad_(False)
+    losses = (model(ids, past_key_values=x).logits.sum() for x in (SDMHybridCache(), None))
+    close(*(torch.autograd.grad(loss, model.lm_head.weight) for loss in losses))
+
+
+def test_a_cache_that_a_failed_forward_has_half_written_is_refused():
+    model, cache = tiny(), SDMHybridCache()
+    with model.model.layers[2].register_forward_pre_hook(lambda *_: 1 / 0):  # noqa: SIM117
+        with pytest.raises(ZeroDivisionError):
+            model(tokens(1, 3), past_key_values=cache)
+    with pytest.raises(ValueError, match="failed while writing"):
+        model(tokens(1, 3), past_key_values=cache)
+
+
+@pytest.mark.gpu
+def test_a_hybrid_with_many_narrow_heads_trains_and_generates():
+    """Sixteen heads and four factors, which is the best shape of the layer's paper."""
+    memory = dict(num_heads=16, slots_per_head=16**4, product_key_factor_dims=[16] * 4)
+    fields = dict(hidden_size=1024, head_dim=64, memory=memory, initializer_range=0.02)
+    model = tiny(torch.float32, **fields, num_hidden_layers=2).cuda().train()
+    ids, optimizer = tokens(1, 40).repeat(2, 25).cuda(), torch.optim.AdamW(model.parameters(), 5e-4)
+    for _ in range(40):
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            (loss := model(ids, labels=ids).loss).backward()
+        optimizer.step()
+    assert loss < 0.1 and all(x.grad.any() for x in model.model.layers[1].memory.parameters())
+    got = model.eval().bfloat16().generate(ids[:, :600], max_new_tokens=40, do_sample=False)
+    assert torch.equal(got, ids[:, :640])
 
 
 def test_what_a_cache_cannot_do_is_refused_and_loses_nothing():
@@ -109,6 +167,10 @@ def test_what_a_cache_cannot_do_is_refused_and_loses_nothing():
         model(ids, past_key_values=DynamicCache())
     with pytest.raises(ValueError, match="packed"):
         model(ids, position_ids=torch.arange(9)[None] % 5, past_key_values=cache)
+    with pytest.raises(ValueError, match="position_ids of one document"):
+        model(ids[:, :1], position_ids=torch.tensor([[0]]), past_key_values=cache)
+    with pytest.raises(ValueError, match="attention_mask of one document"):
+        model(ids[:, :1], torch.tensor([[1, 1, 1, 1, 2]]), past_key_values=cache)
     with pytest.raises(ValueError, match="a batch of 1, got 2"):
         model(tokens(2, 1), past_key_values=cache)
     with pytest.raises(ValueError, match="cannot crop"):

@@ -6,14 +6,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModel, AutoModelForCausalLM, Phi3Config, Phi3ForCausalLM
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    Phi3Config,
+    Phi3ForCausalLM,
+    Qwen3Config,
+    Qwen3ForCausalLM,
+)
 
-from sdm_ops.hybrid import training
+from sdm_ops.hybrid import causal
 from sdm_ops.hybrid.language_model import LanguageModel
-from sdm_ops.models import SDMHybridForCausalLM, SDMHybridModel
+from sdm_ops.models import SDMHybridCache, SDMHybridForCausalLM, SDMHybridModel
 
 from ..compare import relative_error
-from .tiny import FIELDS, MEMORY, tiny, tokens
+from .tiny import FIELDS, MEMORY, cache_of, tiny, tokens
 
 close = torch.testing.assert_close
 
@@ -32,6 +39,38 @@ def test_without_a_memory_it_is_a_stock_model(window):
     got, expected = (m(ids, labels=ids, output_hidden_states=True) for m in (model, stock.eval()))
     for name in ("loss", "logits", "hidden_states"):
         close(got[name], expected[name], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        dict(rope_type="default"),
+        dict(rope_type="linear", factor=3.0),
+        dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0),
+        dict(rope_type="yarn", factor=4.0),
+        dict(rope_type="yarn", factor=4.0, mscale=0.7, mscale_all_dim=1.0, truncate=False),
+    ],
+    ids=str,
+)
+def test_with_qk_norm_layer_types_and_scaled_rope_it_is_qwen3(rope):
+    if rope["rope_type"] in ("llama3", "yarn"):
+        rope = rope | dict(original_max_position_embeddings=64)
+    types = ["sliding_attention", "full_attention", "sliding_attention"]
+    shared = dict(layer_types=types, head_dim=16, max_position_embeddings=256, rope_parameters=rope)
+    fields = {name: x for name, x in FIELDS.items() if "memory" not in name} | shared
+    stock = Qwen3ForCausalLM(Qwen3Config(**fields, use_sliding_window=True)).eval()
+    for name, weight in stock.named_parameters():
+        if "norm" in name:
+            weight.data.uniform_(0.5, 1.5)
+    model, state = tiny(torch.float32, memory_layers=[], qk_norm=True, **shared), stock.state_dict()
+    for joined, parts in (("qkv", "qkv"), ("gate_up", ["gate", "up"])):
+        for key in [key for key in model.state_dict() if joined in key]:
+            state[key] = torch.cat([state.pop(key.replace(joined, part)) for part in parts])
+    model.load_state_dict(state)
+    ids, cache = tokens(2, 40), SDMHybridCache()
+    pieces = [model(part, past_key_values=cache).logits for part in ids.split(13, 1)]
+    for got in (model(ids).logits, torch.cat(pieces, 1)):
+        close(got, stock(ids).logits, atol=1e-4, rtol=1e-4)
 
 
 def test_the_plain_pytorch_model_has_the_same_weights_and_logits():
@@ -60,10 +99,36 @@ def test_padding_and_packing_reach_no_other_token(window, rows):
                 mask[at], positions[at] = 1, torch.arange(length)
                 expected[at] += model(ids[at][None]).logits[0]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(training, "_QUERIES_AT_ONCE", 8)
+        patch.setattr(causal, "_QUERIES_AT_ONCE", 8)
         got = model(ids, mask, positions).logits * mask[..., None]
     close(got, expected)
     close(*(gradients(model, (x * weights).sum()) for x in (got, expected)))
+
+
+DOCUMENTS = {
+    "position_ids": torch.tensor([[0, 1, 2, 3, 4, 0, 0, 1, 2]]),
+    "attention_mask": torch.tensor([[1, 1, 1, 1, 1, 2, 3, 3, 3]]),
+    "seq_idx": torch.tensor([[0, 0, 0, 0, 0, 1, 2, 2, 2]], dtype=torch.int32),
+    "cu_seq_lens_q": torch.tensor([0, 5, 6, 9], dtype=torch.int32),
+}
+
+
+@pytest.mark.parametrize("name", DOCUMENTS)
+def test_documents_stay_apart_however_they_are_marked(name):
+    model, ids, marks = tiny(), tokens(1, 11), {name: DOCUMENTS[name]}
+    alone = [model(document).logits for document in ids.split([5, 1, 5], 1)]
+    packed = model(ids[:, :9], **marks)
+    following = model(ids[:, 9:], past_key_values=cache_of(packed))  # the last document goes on
+    close(torch.cat([packed.logits, following.logits], 1), torch.cat(alone, 1))
+    with pytest.raises(ValueError, match=f"{name} of one document"):
+        model(ids[:, :9], **marks, past_key_values=SDMHybridCache())
+
+
+def test_a_gap_in_the_positions_starts_no_document():
+    model, ids, cache = tiny(), tokens(1, 5), SDMHybridCache()
+    positions = torch.tensor([[0, 1, 2, 10, 11]])
+    steps = [model(ids[:, [t]], None, positions[:, [t]], cache).logits for t in range(5)]
+    close(model(ids, position_ids=positions).logits, torch.cat(steps, 1))
 
 
 @pytest.mark.parametrize("given_positions", [False, True])
@@ -104,7 +169,7 @@ def test_the_block_mask_lists_the_blocks_that_pytorch_finds(lengths, window):
     T = int(ends[-1])
     starts = (ends - torch.tensor(lengths)).repeat_interleave(torch.tensor(lengths))
     first = starts.maximum(torch.arange(T) - window + 1)
-    got = training.block_mask(first)
+    got = causal.block_mask(first)
     expected = create_block_mask(lambda b, h, q, k: (k <= q) & (k >= first[q]), 1, 1, T, T, "cpu")
     assert torch.equal(got.to_dense(), expected.to_dense())
     assert torch.equal(got.full_kv_num_blocks, expected.full_kv_num_blocks)
@@ -126,7 +191,7 @@ def test_flex_attention_follows_sdpa(monkeypatch, compiled):
         return outputs.logits[mask], gradients(model, outputs.loss)
 
     got = run(torch.compile(model, fullgraph=True) if compiled else model)
-    monkeypatch.setattr(training, "_FLEX_HEAD_DIMS", ())
+    monkeypatch.setattr(causal, "_FLEX_HEAD_DIMS", ())
     for a, b in zip(got, run(model), strict=True):
         assert relative_error(a, b) < 0.03
 

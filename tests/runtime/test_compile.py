@@ -123,7 +123,7 @@ def test_a_file_in_the_working_directory_is_not_compiled(cache, tmp_path, monkey
 def test_an_upgrade_under_a_running_process_changes_nothing(cache, tmp_path):
     shutil.copytree(ROOT / "sdm_ops", tmp_path / "sdm_ops")
     code = """if True:
-        from sdm_ops.cli import main
+        from sdm_ops.tools.cli import main
         from sdm_ops.runtime.sources import CSRC
         assert CSRC.is_relative_to(__import__("pathlib").Path.cwd())
         for path in CSRC.rglob("*.cu*"):

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import sdm_ops
 from sdm_ops.blocksparse.softmax import SoftmaxProblem
-from sdm_ops.memory.long_chunks.matmul import triangular_matmul
-from sdm_ops.memory.long_chunks.records import RECORD_WORDS, ChunkShape
+from sdm_ops.memory.planners.long_chunks.matmul import triangular_matmul
+from sdm_ops.memory.planners.long_chunks.records import RECORD_WORDS, ChunkShape
 from sdm_ops.runtime import plan_cache
 from sdm_ops.runtime.builder import PlanBuilder
 from sdm_ops.runtime.compile import run_nvrtc

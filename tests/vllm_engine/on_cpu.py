@@ -15,7 +15,7 @@ def register():
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     # That platform ignores the choice of a back end.
-    backend = "sdm_ops.integrations.vllm.attention.PagedBackend"
+    backend = "sdm_ops.vllm.parts.attention.PagedBackend"
     register_backend(AttentionBackendEnum.CPU_ATTN, backend)
     # With AMX, vLLM would call kernels that only its CPU wheel has.
     torch.cpu._is_amx_tile_supported = lambda: False

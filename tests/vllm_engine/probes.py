@@ -14,7 +14,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 
-from sdm_ops.integrations import vllm_plugin
+from sdm_ops.vllm import plugin as vllm_plugin
 
 FOLDER = Path(sys.argv[1])
 
@@ -27,7 +27,7 @@ def config_of(name, **options):
 
 
 def load(name):
-    from sdm_ops.integrations.vllm.hybrid import HybridForVllm
+    from sdm_ops.vllm.parts.hybrid import HybridForVllm
 
     with set_current_vllm_config(config := config_of("small", max_num_seqs=2)):
         HybridForVllm(vllm_config=config).load_weights(load_file(FOLDER / name).items())
@@ -35,7 +35,7 @@ def load(name):
 
 def sinks_and_scales():
     """The largest error, on values that e4m3 holds exactly once they are scaled."""
-    from sdm_ops.integrations.vllm.attention import PagedImpl
+    from sdm_ops.vllm.parts.attention import PagedImpl
 
     q, sinks = torch.randn(5, 2, 8), torch.tensor([1.0, -1.0])
     k, v = (torch.randn(5, 1, 8).to(torch.float8_e4m3fn).float() * scale for scale in (0.5, 4096))
@@ -57,11 +57,11 @@ def on_another_release():
     with mock.patch("importlib.metadata.version", return_value="0.99.0"):
         with mock.patch.object(vllm_plugin, "_register_hybrid", side_effect=ImportError):
             vllm_plugin.register()  # which must not stop vLLM from starting
-        importlib.reload(sys.modules["sdm_ops.integrations.vllm"])
+        importlib.reload(sys.modules["sdm_ops.vllm.parts"])
 
 
 def part(name):
-    return importlib.import_module(f"sdm_ops.integrations.vllm.{name}")
+    return importlib.import_module(f"sdm_ops.vllm.parts.{name}")
 
 
 DRAFTS = dict(method="ngram", num_speculative_tokens=2, prompt_lookup_max=3)
@@ -81,7 +81,7 @@ PROBES = {
 
 if __name__ == "__main__":
     load_general_plugins()
-    heavy = ("sdm_ops.integrations.vllm.", "sdm_ops.models", "sdm_ops.tools", "cuda.core")
+    heavy = ("sdm_ops.vllm.parts.", "sdm_ops.models", "sdm_ops.tools", "cuda.core")
     outcomes = {"imported": [name for name in sys.modules if name.startswith(heavy)]}
     for name, probe in PROBES.items():
         try:

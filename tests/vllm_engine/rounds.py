@@ -22,7 +22,7 @@ def count_preemptions():
 
 def run_round(llm, preempted, prompts, new_tokens, as_if_captured=False):
     """`as_if_captured` takes the way that a hybrid goes before it replays a full graph."""
-    from sdm_ops.integrations.vllm.model_state import HybridState
+    from sdm_ops.vllm.parts.model_state import HybridState
 
     original = HybridState.runs_no_python
     HybridState.runs_no_python = lambda state, mode: as_if_captured or original(state, mode)

@@ -73,7 +73,10 @@ def forward(config: MemoryConfig, sizes: Sizes) -> Workload:
 
 def step(B: int) -> Workload:
     layer, rows = flagship_layer(), torch.arange(B, device="cuda")
-    pool, step = layer.new_pool(B), torch.compile(layer.step, fullgraph=True, dynamic=False)
+    pool, step = (
+        layer.new_pool(B, torch.bfloat16),
+        torch.compile(layer.step, fullgraph=True, dynamic=False),
+    )
     row_bytes = B * 3 * 64 * 2048 * 2
     sets = [normal(B, 1, 2048) for _ in range(COLD_BYTES // row_bytes + 1)]
 

@@ -29,6 +29,7 @@ ARCHITECTURE = Architecture(
     memory_layers=list(range(3, 24, 4)),
     memory={name: x for name, x in dataclasses.asdict(FLAGSHIP).items() if name != "dim"},
     fp8=True,
+    pool_dtype="bfloat16",
 )
 _LENGTH, _CHECKED_STEPS = 2048, 8
 

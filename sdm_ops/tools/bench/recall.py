@@ -102,7 +102,7 @@ def losses_by_pool(model: LanguageModel, tokens: Tensor, targets: Tensor) -> dic
     model = copy.deepcopy(model).freeze(torch.bfloat16)
     logits = {"training forward": model(tokens)}
     for name in POOL_DTYPES:
-        model.architecture = dataclasses.replace(model.architecture, pool_dtype=name)
+        model.model.follow(dataclasses.replace(model.architecture, pool_dtype=name))
         logits[name] = decoded_logits(model, tokens)
     return {name: float(F.cross_entropy(x.mT, targets)) for name, x in logits.items()}
 

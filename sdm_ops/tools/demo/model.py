@@ -37,12 +37,9 @@ def save(model: LanguageModel, folder: Path) -> None:
 
     from ...models import SDMHybridConfig, SDMHybridForCausalLM
 
-    config = SDMHybridConfig(
-        **dataclasses.asdict(model.architecture),
-        max_position_embeddings=MAX_LENGTH,
-        bos_token_id=None,
-        eos_token_id=None,
-    )
+    fields = dataclasses.asdict(model.architecture)
+    fields |= dict(max_position_embeddings=MAX_LENGTH, bos_token_id=None, eos_token_id=None)
+    config = SDMHybridConfig(**fields)
     with torch.device("meta"):
         saved = SDMHybridForCausalLM(config)
     saved.load_state_dict(model.state_dict(), assign=True)

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...hybrid.batch import Batch, Paging, Requests
+from ...hybrid.decoder import Decoder, HybridLayer
+from ...hybrid.kinds.kind import Room
 from ...hybrid.language_model import LanguageModel
-from ...hybrid.layers import Decoder, HybridLayer, Rotation
 from ...hybrid.linear import apply_linear
-from ...hybrid.serving import Batch, ServingMixer, new_states
 from ...runtime.sizes import ceil_div, next_power_of_two, round_up
 from ...runtime.torch_internals import distinct_sizes
 
@@ -61,7 +62,7 @@ class _Step(NamedTuple):
 
 def _unpack(
     decoder: Decoder, page_table: Tensor, inputs: Tensor, N: int, T: int, max_seqlen: int
-) -> tuple[Tensor, Rotation, Batch]:
+) -> tuple[Tensor, Batch]:
     """From a bucket's line to the embeddings, and what every layer needs besides."""
     # Copied, since a compiled layer would be specialised to a view's offset.
     parts: Any = torch.ops.aten.split_with_sizes_copy(inputs, [N, N, N + 1, T])
@@ -72,11 +73,11 @@ def _unpack(
     positions = (indices + (computed - offsets[:-1])[request]) * live
     table = page_table[rows]
     slots = (table[request, positions // PAGE] * PAGE + positions % PAGE).where(live, -1)
-    lengths, window = computed + offsets.diff(), decoder.architecture.sliding_window
-    ragged = None if max_seqlen == 1 else offsets
-    batch = Batch(rows, table, lengths, ragged, max_seqlen, slots, window)
-    rotation = Rotation.at(positions[None], decoder.architecture)
-    return decoder.embed_tokens(tokens[None]), rotation, batch
+    paging = {window: Paging(table, slots) for window in decoder.architecture.windows()}
+    lengths, ragged = computed + offsets.diff(), None if max_seqlen == 1 else offsets
+    requests = Requests(rows, lengths, ragged, max_seqlen, paging, len(page_table))
+    batch = Batch(decoder.architecture, positions[None], None, requests)
+    return decoder.embed_tokens(tokens[None]), batch
 
 
 class Server:
@@ -103,15 +104,17 @@ class Server:
         self.sampled: list[Request] = []  # whose logits the sampler is given
         self.ahead: _Step | None = None
 
-        # Each row owns a ring of pages, and reuses those that have left its window.
-        weight, window = model.lm_head.weight, model.architecture.sliding_window or max_length
+        # Each row owns a ring of pages, and reuses those that have left the widest window.
+        weight = model.lm_head.weight
+        window = max(window or max_length for window in model.architecture.windows())
         ring = ceil_div(min(window + chunk, max_length), PAGE)
         pages = torch.arange(ceil_div(max_length, PAGE), device=weight.device) % ring
         self.page_table = torch.arange(rows, device=weight.device)[:, None] * ring + pages
-        layers = model.model.layers
-        self.states = new_states(layers, model.architecture, weight, rows, rows * ring, PAGE)
+        self.states = model.model.new_states()
+        for layer, state in zip(model.model.layers, self.states, strict=True):
+            state.allocate(layer.mixer, Room(rows, rows * ring, PAGE, weight))
 
-        self.run_layer: Callable[..., Tensor] = HybridLayer.forward
+        self.run_layer: Callable[..., Tensor] | None = None
         self.unpack: Callable[..., Any] = _unpack
         if compiled:
             compile = functools.partial(
@@ -125,10 +128,10 @@ class Server:
         """The logits after each request's last new token."""
         decoder = self.model.model
         with distinct_sizes():
-            x, rotation, batch = self.unpack(decoder, self.page_table, inputs, *bucket)
-            for layer, state in zip(decoder.layers, self.states, strict=True):
-                x = self.run_layer(layer, x, rotation, ServingMixer(batch, state))
-        last = x[0] if batch.cu_seqlens is None else x[0, batch.cu_seqlens[1:] - 1]
+            x, batch = self.unpack(decoder, self.page_table, inputs, *bucket)
+            x = decoder.run_layers(x, batch, self.states, self.run_layer)
+        offsets = batch.requests.cu_seqlens
+        last = x[0] if offsets is None else x[0, offsets[1:] - 1]
         return apply_linear(self.model.lm_head, last, norm=decoder.norm).float()
 
     def _run(self, bucket: _Bucket, line: list[int], tokens: Tensor | None) -> Tensor:
@@ -179,8 +182,7 @@ class Server:
         if not self.free:
             raise RuntimeError("expected a free row: step until a request has finished")
         for layer, state in zip(self.model.model.layers, self.states, strict=True):
-            if layer.memory is not None:  # a cache needs nothing: old keys are never read
-                layer.memory.reset_rows(state[0], self.free[-1:])
+            state.reset_rows(layer.mixer, self.free[-1:])
         request.computed = 0
         self.running[self.free.pop()] = request
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...hybrid.architecture import Architecture
+from ...hybrid.decoder import without_weight_decay
 from ...hybrid.language_model import LanguageModel
-from ...hybrid.layers import without_weight_decay
 from .model import small_hybrid
 
 Examples = tuple[Tensor, Tensor]  # tokens [B, T], and the targets that follow each, or -100

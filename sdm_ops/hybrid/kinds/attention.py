@@ -1,0 +1,131 @@
+"""Grouped-query attention, over all earlier tokens or over a sliding window."""
+
+from typing import ClassVar, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ...attention.growing import resized
+from ...attention.ops import append_kv, append_kv_rotary, paged_attention
+from ...common.fusing import fusable
+from ..architecture import Architecture
+from ..batch import Batch
+from ..linear import apply_linear
+from .kind import Room
+
+
+class AttentionState(Protocol):
+    """The keys and values of earlier tokens. vLLM keeps them in a class of its own."""
+
+    def attend(self, layer: "Attention", q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        """Applies RoPE, stores the new tokens and attends, on `[1, T, heads, head_dim]`."""
+
+
+@fusable
+class Attention(nn.Module):
+    attribute: ClassVar[str] = "self_attn"
+    window: int | None
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.heads = architecture.num_attention_heads
+        self.kv_heads = architecture.num_key_value_heads
+        self.head_dim = architecture.head_dim
+        hidden, bias = architecture.hidden_size, architecture.attention_bias
+        self.qkv_proj = nn.Linear(hidden, (self.heads + 2 * self.kv_heads) * self.head_dim, bias)
+        self.o_proj = nn.Linear(self.heads * self.head_dim, hidden, bias)
+        self.q_norm, self.k_norm = (
+            nn.RMSNorm(self.head_dim, architecture.rms_norm_eps) if architecture.qk_norm else None
+            for _ in "qk"
+        )
+
+    @staticmethod
+    def claims(architecture: Architecture, index: int) -> bool:
+        return True
+
+    def follow(self, architecture: Architecture, index: int) -> None:
+        self.window = architecture.window_of(index)
+
+    def new_state(self) -> "KeysAndValues":
+        return KeysAndValues()
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        batch: Batch,
+        state: AttentionState | None = None,
+        norm: nn.RMSNorm | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        by_head = apply_linear(self.qkv_proj, x, norm=norm).unflatten(-1, (-1, self.head_dim))
+        q, k, v = by_head.split([self.heads, self.kv_heads, self.kv_heads], -2)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
+        if batch.documents is not None:
+            q, k = batch.rotation.apply(q), batch.rotation.apply(k)
+            out = batch.documents.visibility[self.window].attend(q, k, v)
+            if isinstance(state, KeysAndValues):
+                state.store(self, k.detach(), v.detach(), batch)
+        else:
+            assert state is not None
+            out = state.attend(self, q, k, v, batch)
+        return apply_linear(self.o_proj, out.flatten(-2), residual=residual)
+
+
+class KeysAndValues:
+    """Two paged caches, each `[pages, page_size, kv_heads, head_dim]`."""
+
+    def __init__(self) -> None:
+        self.caches: list[Tensor] = []
+
+    def allocate(self, layer: Attention, room: Room) -> None:
+        """A GPU's attention has no float32, so a float32 model's caches are bfloat16 there."""
+        like, shape = room.like, (room.pages, room.page_size, layer.kv_heads, layer.head_dim)
+        dtype = torch.bfloat16 if like.is_cuda and like.itemsize > 2 else like.dtype
+        self.caches = [like.new_empty(shape, dtype=dtype) for _ in "kv"]
+
+    def reset_rows(self, layer: Attention, rows: list[int]) -> None:
+        """An earlier request's keys are never read."""
+
+    def select_rows(self, indices: Tensor) -> None:
+        """Only the page table has rows."""
+
+    def _make_room(self, layer: Attention, like: Tensor, batch: Batch) -> Tensor:
+        """Returns the slots of the new tokens."""
+        assert batch.requests is not None
+        paging = batch.requests.paging[layer.window]
+        if not self.caches:
+            self.allocate(layer, Room(batch.requests.row_count, 0, 1, like))
+        for i, cache in enumerate(self.caches):
+            if (ready := resized(cache, paging.resize)) is not cache:
+                self.caches[i] = ready
+        return paging.slots
+
+    def _append(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
+        k_cache, v_cache = self.caches
+        k, v = (x.flatten(0, 1).to(k_cache.dtype) for x in (k, v))
+        append_kv(k_cache, v_cache, k, v, slots)
+
+    def store(self, layer: Attention, k: Tensor, v: Tensor, batch: Batch) -> None:
+        """For the training path, whose keys are rotated already."""
+        self._append(k, v, self._make_room(layer, v, batch))
+
+    def attend(self, layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        requests, rotation = batch.requests, batch.rotation
+        assert requests is not None
+        slots = self._make_room(layer, v, batch)
+        k_cache, v_cache = self.caches
+        # The kernel that rotates and stores at once needs one dtype, and halves in multiples of 8.
+        if k_cache.dtype == q.dtype and layer.head_dim % 16 == 0:
+            cos, sin = (x[0, :, 0] for x in rotation)
+            rotated = append_kv_rotary(k_cache, v_cache, q[0], k[0], v[0], slots, cos, sin)
+        else:
+            self._append(rotation.apply(k), v, slots)
+            rotated = rotation.apply(q)[0].to(k_cache.dtype)
+        out, _ = paged_attention(
+            rotated, k_cache, v_cache, requests.paging[layer.window].page_table, requests.seq_lens,
+            cu_seqlens_q=requests.cu_seqlens, max_seqlen_q=requests.max_seqlen,
+            window_left=(layer.window or 0) - 1,
+        )  # fmt: skip
+        return out[None].to(q.dtype)

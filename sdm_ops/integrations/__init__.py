@@ -1,3 +1,0 @@
-"""Internal: what connects the ops to other libraries."""
-
-__all__: list[str] = []

@@ -1,1 +1,0 @@
-"""Hugging Face models on these ops. `sdm_ops.transformers` is the public name."""

@@ -1,0 +1,1 @@
+"""Turns each call of a memory op into kernel launches."""

@@ -1,0 +1,1 @@
+"""The state of requests: rows of a pool, and the journal from which they can be rebuilt."""
