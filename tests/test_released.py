@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import sdm_ops
-from sdm_ops.runtime.op import OPS
 
 from .compare import assert_close
 
@@ -21,7 +20,10 @@ def test_every_public_op_is_recorded_and_still_takes_its_released_arguments():
         line for path in RELEASED.glob("schemas*.txt") for line in path.read_text().splitlines()
     ]
     schemas = list(map(torch._C.parse_schema, lines))
-    assert {schema.name[5:] for schema in schemas} == {name for name in OPS if name[0] != "_"}
+    registered = {n[5:] for n in torch._C._dispatch_get_all_op_names() if n.startswith("sdm::")}
+    assert {schema.name[5:] for schema in schemas} == {
+        name for name in registered if name[0] != "_"
+    }
     for released in schemas:
         current = getattr(torch.ops.sdm, released.name[5:]).default._schema
         assert current.is_backward_compatible_with(released), released

@@ -32,7 +32,7 @@ class Missing:
 
 
 def bind(path: str, library: str = "torch") -> Any:
-    """What `path` names, as in "torch._C:_is_alias_of". Its import may depend on `library`."""
+    """What `path` names, as in "package.module:name". Its import may depend on `library`."""
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError) as cause:

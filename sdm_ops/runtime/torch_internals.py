@@ -62,13 +62,28 @@ def schema_of(overload: Any) -> Any:
 # Tracing.
 
 
-def traced_inputs() -> list[Tensor]:
-    """The fake inputs that Dynamo has met so far in the graph that it is tracing."""
+def _tracked_inputs() -> list[Any]:
     context: Any = torch._guards.TracingContext.try_get()
     shape_env = context and context.fake_mode and context.fake_mode.shape_env
     tracked = (shape_env and shape_env.tracked_fakes) or ()
-    given = [x.fake for x in tracked if getattr(x.source, "member", None) != "_base"]
-    return [fake for fake in given if isinstance(fake, Tensor)]
+    given = [x for x in tracked if getattr(x.source, "member", None) != "_base"]
+    return [x for x in given if isinstance(x.fake, Tensor)]
+
+
+def traced_inputs() -> list[Tensor]:
+    """The fake inputs that Dynamo has met so far in the graph that it is tracing."""
+    return [x.fake for x in _tracked_inputs()]
+
+
+def guard_storage_offset(fake_input: Tensor) -> None:
+    """Dynamo will compile again for an input that starts elsewhere in its allocation."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import TensorProperty, TensorPropertySource
+
+    for tracked in _tracked_inputs():
+        if tracked.fake is fake_input:
+            offset = TensorPropertySource(tracked.source, TensorProperty.STORAGE_OFFSET)
+            install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
 share_storage = bind("torch._C:_is_alias_of")

@@ -14,6 +14,7 @@ from .sizes import span
 from .torch_internals import (
     base_of,
     example_value,
+    guard_storage_offset,
     is_of_same_trace,
     share_storage,
     specialize,
@@ -44,7 +45,11 @@ def _can_be_written(x: Tensor, mutated: list[Tensor], inputs: list[Tensor]) -> b
     given = [other for other in mutated if any(other is each for each in sharing)]
     if any(_byte_range(other).start == _byte_range(x).start for other in given):
         return True
-    return not any(_byte_range(other).start for other in sharing) and specialize(x.storage_offset())
+    if any(_byte_range(other).start for other in sharing):
+        return False
+    for other in sharing:
+        guard_storage_offset(other)
+    return specialize(x.storage_offset())
 
 
 def check_written_views(op: str, mutated: Mapping[str, Tensor]) -> None:

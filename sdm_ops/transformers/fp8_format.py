@@ -56,6 +56,11 @@ def _renamed(key: str, transforms: Sequence[Any]) -> str | None:
     return key
 
 
+def _on_saving(model: Any) -> list[Any]:
+    on_loading = get_model_conversion_mapping(model, add_legacy=False)
+    return [transform.reverse_transform() for transform in reversed(on_loading)]
+
+
 def _stored_in_fp8(model: Any) -> dict[str, Any]:
     """The frozen layers whose scales come back from this type of checkpoint.
 
@@ -65,7 +70,7 @@ def _stored_in_fp8(model: Any) -> dict[str, Any]:
     is_tied = getattr(model.config, "tie_word_embeddings", False)
     tied_head = model.get_output_embeddings() if is_tied else None
     on_loading = get_model_conversion_mapping(model, add_legacy=False)
-    on_saving = [transform.reverse_transform() for transform in reversed(on_loading)]
+    on_saving = _on_saving(model)
 
     def survives(name: str) -> bool:
         weight, scale = (_renamed(f"{name}.weight{end}", on_saving) for end in ("", "_scale_inv"))
@@ -115,11 +120,18 @@ def _describe(model: Any) -> FineGrainedFP8Config | None:
     if not _frozen_layers(model):
         return None
     on_loading = get_model_conversion_mapping(model)
-    wide = [
-        _pattern_for(name, stored, on_loading)
+    names = [
+        name
         for name, module in modules.items()
         if (isinstance(module, nn.Linear) or name.endswith(".experts")) and name not in stored
     ]
+    wide = [_pattern_for(name, stored, on_loading) for name in names]
+    # Other readers, such as vLLM, know a module only by the name that its tensors are stored under.
+    renamings = [x for x in _on_saving(model) if not isinstance(x, WeightConverter)]
+    for name in names:
+        other = (_renamed(f"{name}.weight", renamings) or name).removesuffix(".weight")
+        if other != name and all(should_convert_module(x, [other]) for x in stored):
+            wide.append(other)
     block = _stored_block(list(stored.values()))
     return FineGrainedFP8Config(weight_block_size=block, modules_to_not_convert=wide)
 

@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 from safetensors.torch import load_file
+from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
@@ -21,19 +22,31 @@ FOLDER = Path(sys.argv[1])
 
 def config_of(name, **options):
     common = dict(skip_tokenizer_init=True, dtype="float32", enforce_eager=True, max_model_len=64)
-    arguments = EngineArgs(str(FOLDER / name), **common, gpu_memory_utilization=0.5, **options)
+    arguments = EngineArgs(str(FOLDER / name), **common | options, gpu_memory_utilization=0.5)
     with mock.patch.object(type(current_platform), "get_device_total_memory", return_value=2**34):
         return arguments.create_engine_config()
 
 
+def hybrid(**options):
+    with set_current_vllm_config(config := config_of("small", max_num_seqs=2, **options)):
+        return part("hybrid").HybridForVllm(vllm_config=config)
+
+
 def load(name):
-    from sdm_ops.vllm.parts.hybrid import HybridForVllm
-
-    with set_current_vllm_config(config := config_of("small", max_num_seqs=2)):
-        HybridForVllm(vllm_config=config).load_weights(load_file(FOLDER / name).items())
+    hybrid().load_weights(load_file(FOLDER / name).items())
 
 
-def sinks_and_scales():
+def head_dtype():
+    model = hybrid(dtype="bfloat16", hf_overrides=dict(head_dtype="float32")).bfloat16()
+    return str(model.compute_logits(torch.ones(1, 64, dtype=torch.bfloat16)).dtype)
+
+
+def batch_invariant(start):
+    with mock.patch.object(envs, "VLLM_BATCH_INVARIANT", True):
+        start()
+
+
+def sinks_and_scales(causal):
     """The largest error, on values that e4m3 holds exactly once they are scaled."""
     from sdm_ops.vllm.parts.attention import PagedImpl
 
@@ -44,11 +57,11 @@ def sinks_and_scales():
     cache = torch.zeros(2, 1, 16, 16, dtype=torch.uint8)
     impl.do_kv_cache_update(layer, k, v, cache, torch.arange(16, 21))
     batch = SimpleNamespace(
-        num_actual_tokens=5, num_reqs=1, max_query_len=5, causal=True, seq_lens=torch.tensor([5]),
+        num_actual_tokens=5, num_reqs=1, max_query_len=5, causal=causal, seq_lens=torch.tensor([5]),
         block_table_tensor=torch.tensor([[1]]), query_start_loc=torch.tensor([0, 5]),
     )  # fmt: skip
     got = impl.forward(layer, q, k, v, cache, batch, torch.empty_like(q))
-    scores = 0.3 * q.transpose(0, 1) @ k[:, 0].T + torch.ones(5, 5).tril().log()
+    scores = 0.3 * q.transpose(0, 1) @ k[:, 0].T + torch.ones(5, 5).tril(0 if causal else 5).log()
     weights = torch.cat([scores, sinks.view(2, 1, 1).expand(2, 5, 1)], -1).softmax(-1)
     return float((got - (weights[..., :5] @ v[:, 0]).transpose(0, 1)).abs().max() / 4096)
 
@@ -65,7 +78,7 @@ def part(name):
 
 
 DRAFTS = dict(method="ngram", num_speculative_tokens=2, prompt_lookup_max=3)
-OTHER_BLOCKS = dict(quant_method="fp8", weight_block_size=[64, 64])
+OTHER_BLOCKS = dict(quant_method="fp8", weight_block_size=[1, 64])
 PROBES = {
     "tensor parallel": lambda: config_of("small", tensor_parallel_size=2),
     "pipeline parallel": lambda: config_of("small", pipeline_parallel_size=2),
@@ -75,7 +88,15 @@ PROBES = {
     **{name: lambda name=name: load(name) for name in ("missing", "misshapen", "extra")},
     "other blocks": lambda: part("fp8").BlockScaledConfig.from_config(OTHER_BLOCKS),
     "alibi": lambda: part("attention").PagedImpl(2, 8, 1.0, alibi_slopes=[1.0, 2.0]),
-    "sinks and scales": sinks_and_scales,
+    "sinks and scales": lambda: max(
+        map(sinks_and_scales, (True, *torch.tensor([[True], [False]])))
+    ),
+    "head dtype": head_dtype,
+    "reload": lambda: hybrid().validate_weight_reload(),
+    "e5m2": lambda: hybrid(kv_cache_dtype="fp8_e5m2"),
+    "offloading": lambda: config_of("small", offload_group_size=2),
+    "invariant hybrid": lambda: batch_invariant(lambda: config_of("small")),
+    "invariant fp8": lambda: batch_invariant(part("on_load").OnLoadConfig),
     "other release": on_another_release,
 }
 

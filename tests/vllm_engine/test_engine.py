@@ -103,8 +103,10 @@ def test_a_hybrid_gives_the_tokens_of_transformers(tmp_path, variables, hybrid):
 def test_a_compiled_hybrid_with_every_option(tmp_path, variables):
     memory = dict(num_heads=2, slots_per_head=64, num_writes=4, num_reads=8, query_batchnorm=True)
     fields = dict(
-        vocab_size=256, sliding_window=None, memory_layers=[0, 2], tie_word_embeddings=True
-    )
+        vocab_size=256, num_hidden_layers=4, memory_layers=[0, 2], tie_word_embeddings=True,
+        layer_types=["full_attention"] * 2 + ["sliding_attention"] * 2, qk_norm=True,
+        rope_parameters=dict(rope_type="linear", factor=2.0),
+    )  # fmt: skip
     model = tiny(torch.float32, **fields, memory=memory | dict(key_weighted_decay=True), fp8=True)
     model.save_pretrained(tmp_path)
     rounds = standard_rounds(list(demo.read_text(None)))
@@ -133,16 +135,30 @@ def test_windows_and_softcaps(tmp_path, variables):
     assert_follows(model, rounds, results)
 
 
-def test_a_block_scaled_checkpoint_with_an_fp8_cache(tmp_path, variables):
+SAVED_IN_FP8 = {
+    "whole blocks": transformers.LlamaConfig(**TOY),
+    "gate and up share a block": transformers.LlamaConfig(**TOY | dict(intermediate_size=192)),
+    "renamed experts and narrow keys": transformers.MixtralConfig(
+        **TOY | dict(num_key_value_heads=1, num_local_experts=2, num_hidden_layers=1)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_IN_FP8)
+def test_a_checkpoint_that_we_saved_in_fp8_with_an_fp8_cache(tmp_path, variables, name):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(transformers.LlamaConfig(**TOY), dtype=torch.bfloat16)
-    assert len(use_fp8_linear(model)) == 14
+    model = AutoModelForCausalLM.from_config(SAVED_IN_FP8[name], dtype=torch.bfloat16)
+    for weight_name, weight in model.named_parameters():  # so that a misplaced scale shows
+        if weight_name.endswith((".up_proj.weight", ".v_proj.weight")):
+            weight.data *= 2
+    assert use_fp8_linear(model)
     model.eval().save_pretrained(tmp_path)
     rounds = standard_rounds(list(demo.read_text(None)))
     options = dict(quantization="sdm_fp8", kv_cache_dtype="fp8", dtype="bfloat16")
     results, _ = run_engine(
         tmp_path, variables, rounds, model=tmp_path, skip_tokenizer_init=True, **options
     )
+    assert not any("experts" in weight for weight in results["FP8 weights"])
     assert_follows(model, rounds, results, 0.05)  # its cache is not rounded
 
 

@@ -45,7 +45,12 @@ def test_registering_imports_nothing_that_is_not_chosen(outcomes):
         ("missing", "checkpoint with model.layers.1.memory.A_log, got one without"),
         ("misshapen", r"A_log of shape \[2\], got \[3\]"),
         ("extra", "only the weights that its config implies, got other"),
-        ("other blocks", r"weight_block_size \[128, 128\], got \[64, 64\]"),
+        ("other blocks", r"weight_block_size among .* got \[1, 64\]"),
+        ("reload", "does not support loading its weights again"),
+        ("e5m2", "--kv-cache-dtype among .* got fp8_e5m2"),
+        ("offloading", "does not support --offload-group-size"),
+        ("invariant hybrid", "hybrid model does not support VLLM_BATCH_INVARIANT"),
+        ("invariant fp8", "sdm_fp8 does not support VLLM_BATCH_INVARIANT"),
         ("alibi", "without ALiBi"),
         ("other release", "expected vLLM 0.35.* got 0.99.0"),
     ],
@@ -60,5 +65,9 @@ def test_the_running_requests_are_capped_to_the_banks_that_fit(outcomes):
     assert "max_num_seqs is 15, not 256, since no more banks fit" in outcomes["log"]
 
 
-def test_sinks_and_the_scales_of_an_fp8_cache_reach_the_op(outcomes):
+def test_the_logits_have_the_dtype_that_is_asked_for(outcomes):
+    assert outcomes["head dtype"] == "torch.float32"
+
+
+def test_sinks_scales_and_each_requests_causality_reach_the_op(outcomes):
     assert outcomes["sinks and scales"] < 1e-5

@@ -1,6 +1,5 @@
 """A sparse delta memory in place of attention."""
 
-import functools
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -59,9 +58,12 @@ class Memory(SparseDeltaMemory):
             assert state is not None
             tokens, gate = self.project_in(x, norm=norm)
             return self.project_out(state.advance(self, tokens, batch), gate, residual=residual)
-        store = None
-        if isinstance(state, Banks):
-            store = functools.partial(state.store, self, batch)
+        if not isinstance(state, Banks):
+            return super().forward(x, batch.documents.cu_seqlens)
+
+        def store(tokens: Any) -> None:
+            state.store(self, Tokens._make(x.detach() for x in tokens), batch)
+
         return super().forward(x, batch.documents.cu_seqlens, on_tokens=store)
 
 
@@ -98,8 +100,7 @@ class Banks:
             self.pool = pool
         return pool, batch.requests
 
-    @torch.no_grad()
-    def store(self, layer: Memory, batch: Batch, tokens: Tokens[Tensor]) -> None:
+    def store(self, layer: Memory, tokens: Tokens[Tensor], batch: Batch) -> None:
         """For the training path, which has read the memory already."""
         pool, requests = self._ready(layer, tokens.v, batch)
         k_idx, k, v, beta, g, *_ = (x.flatten(0, 1)[None] for x in for_pool(tokens, pool))

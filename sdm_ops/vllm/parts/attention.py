@@ -1,5 +1,6 @@
 """`paged_attention` as a back end, for any decoder whose cache is not latent."""
 
+import dataclasses
 from typing import Any, ClassVar
 
 import torch
@@ -19,18 +20,28 @@ from ...attention.ops import append_kv, paged_attention_out
 from ...runtime.dtypes import E4M3
 
 
+class PagedMetadata(CommonAttentionMetadata):
+    """vLLM's class has slots, and its wrappers of a builder add fields to what that builds."""
+
+
+_FIELDS = [field.name for field in dataclasses.fields(CommonAttentionMetadata) if field.init]
+
+
 class PassThroughBuilder(AttentionMetadataBuilder):
     """The ops plan nothing on the host, so vLLM's own description of a batch is all they need."""
 
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:  # vLLM's is abstract
+    def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
+        is_diffusion = getattr(self.vllm_config.model_config, "is_diffusion", False)
+        if is_diffusion and getattr(self.kv_cache_spec, "sliding_window", None):
+            raise ValueError("sdm_ops attention: expected sliding windows only in a causal model")
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
-    ) -> CommonAttentionMetadata:
-        return common_attn_metadata
+    ) -> PagedMetadata:
+        return PagedMetadata(**{name: getattr(common_attn_metadata, name) for name in _FIELDS})
 
 
 class PagedImpl(AttentionImpl):
@@ -86,25 +97,38 @@ class PagedImpl(AttentionImpl):
     ) -> Tensor:
         if (batch := attn_metadata) is None:  # vLLM is measuring its use of memory
             return output.zero_()
-        tokens = batch.num_actual_tokens
+        query, out = query[: batch.num_actual_tokens], output[: batch.num_actual_tokens]
+        if not isinstance(batch.causal, Tensor):
+            self._attend(out, query, kv_cache, layer, batch, batch.causal)
+            return output
+        # The op has one setting for all requests, so each token takes its own of two results.
+        self._attend(out, query, kv_cache, layer, batch, causal=False)
+        self._attend(masked := torch.empty_like(out), query, kv_cache, layer, batch, causal=True)
+        tokens = torch.arange(len(out), device=out.device, dtype=batch.query_start_loc.dtype)
+        requests = torch.searchsorted(batch.query_start_loc[1 : batch.num_reqs], tokens, right=True)
+        torch.where(batch.causal[requests, None, None] != 0, masked, out, out=out)
+        return output
+
+    def _attend(
+        self, out: Tensor, query: Tensor, kv_cache: Tensor, layer: Any, batch: Any, causal: bool
+    ) -> None:
         paged_attention_out(
-            output[:tokens],
-            query.new_empty(tokens, self.num_heads, dtype=torch.float32),
-            query[:tokens],
+            out,
+            query.new_empty(len(query), self.num_heads, dtype=torch.float32),
+            query,
             *self._keys_and_values(kv_cache),
             batch.block_table_tensor[: batch.num_reqs],
             batch.seq_lens,
             cu_seqlens_q=batch.query_start_loc,
             max_seqlen_q=batch.max_query_len,
             scale=self.scale,
-            causal=batch.causal,
+            causal=causal,
             window_left=self.window_left,
             softcap=self.softcap,
             sinks=self.sinks,
             batch_invariant=self.batch_invariant,
             **self._scales(layer),
         )
-        return output
 
 
 class PagedBackend(AttentionBackend):

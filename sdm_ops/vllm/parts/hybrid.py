@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from vllm.compilation.decorators import support_torch_compile
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 
 from ...hybrid.batch import Batch
 from ...hybrid.decoder import Decoder
@@ -71,10 +72,11 @@ def _checkpoint_error(expected: str, got: object) -> ValueError:
     return ValueError(f"sdm_ops: expected a checkpoint with {expected}, got {got}")
 
 
-class HybridForVllm(LanguageModel):
+class HybridForVllm(LanguageModel, WeightReloadValidator):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__(vllm_config.model_config.hf_config.architecture())
         self.requires_grad_(False)
+        self.head_dtype = vllm_config.model_config.head_dtype
         self.stored = self.state_dict()  # what a checkpoint holds
         self.step = Step(torch.full((vllm_config.scheduler_config.max_num_seqs,), -1))
         self.compiled = _CompiledDecoder(
@@ -98,11 +100,20 @@ class HybridForVllm(LanguageModel):
         return self.compiled(input_ids, positions, inputs_embeds)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        return self.lm_head(hidden_states)
+        weight, dtype = self.lm_head.weight, self.head_dtype
+        if dtype == hidden_states.dtype:
+            return self.lm_head(hidden_states)
+        if dtype == torch.float32 and weight.is_cuda:  # which needs no wide copy of the weight
+            return torch.mm(hidden_states, weight.T, out_dtype=dtype)
+        return hidden_states.to(dtype) @ weight.to(dtype).T
+
+    def validate_weight_reload(self) -> None:
+        """vLLM asks before it touches any weight."""
+        raise ValueError("sdm_ops: a hybrid model does not support loading its weights again")
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         if not self.stored:
-            raise ValueError("sdm_ops: a hybrid model does not support loading its weights again")
+            self.validate_weight_reload()
         missing = set(self.stored)
         if self.architecture.tie_word_embeddings:
             missing.remove("lm_head.weight")

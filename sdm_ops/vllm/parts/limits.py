@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
@@ -30,6 +31,8 @@ def _unsupported(config: Any) -> dict[str, object]:
         "--kv-offloading-size": config.cache_config.kv_offloading_size,
         "--quantization (set fp8 in its config)": model.quantization,
         "--cpu-offload-gb": config.offload_config.uva.cpu_offload_gb,
+        "--offload-group-size": config.offload_config.prefetch.offload_group_size,
+        "VLLM_BATCH_INVARIANT=1": envs.VLLM_BATCH_INVARIANT,
         "--enable-sleep-mode": model.enable_sleep_mode,
         "--runner pooling": model.runner_type != "generate",
     }

@@ -20,6 +20,8 @@ class HybridState(DefaultModelState):
         self.step = self.model.step
         self.joined: dict[int, int] = {}  # by row, the tokens that are computed already
         self.real_batch: Any = None  # vLLM also runs batches of no request
+        self.step_embeddings: torch.Tensor | None = None  # if the model takes them in place of ids
+        self.rehearsal: tuple[Any, dict[str, torch.Tensor]] | None = None  # metadata and slots
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         super().add_request(req_index, new_req_data)
@@ -44,8 +46,9 @@ class HybridState(DefaultModelState):
         which may compute some of the prefix. So the step first runs without its graph, and commits
         nothing. That happens only where a prefix hit leaves one token, in a batch of decodes."""
         tokens, self.step.commits = batch.num_tokens_after_padding, False
+        ids = batch.input_ids if self.step_embeddings is None else None
         with set_forward_context(metadata, self.vllm_config, num_tokens=tokens, slot_mapping=slots):
-            self.model(batch.input_ids, batch.positions, None, None)
+            self.model(ids, batch.positions, None, self.step_embeddings)
         self.step.restores, self.step.commits = [], True
 
     def runs_no_python(self, cudagraph_mode: CUDAGraphMode) -> bool:
@@ -72,5 +75,16 @@ class HybridState(DefaultModelState):
         self.step.restores = self._restores(input_batch.idx_mapping_np[:count].tolist())
         if self.step.restores and self.runs_no_python(cudagraph_mode):
             slots = build_slot_mappings_by_layer(slot_mappings, kv_cache_config)
-            self._rehearse(input_batch, metadata, slots)
+            self.rehearsal = metadata, slots
         return metadata
+
+    def prepare_inputs_embeds(self, *arguments: Any, **options: Any) -> torch.Tensor:
+        self.step_embeddings = embeddings = super().prepare_inputs_embeds(*arguments, **options)
+        return embeddings
+
+    def prepare_inputs(self, input_batch: Any, *others: Any, **options: Any) -> dict[str, Any]:
+        """vLLM calls this last before the forward, when the step's embeddings exist."""
+        if self.rehearsal is not None:
+            self._rehearse(input_batch, *self.rehearsal)
+        self.rehearsal = self.step_embeddings = None
+        return super().prepare_inputs(input_batch, *others, **options)
