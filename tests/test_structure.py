@@ -4,6 +4,8 @@ import ast
 import graphlib
 import re
 
+from sdm_ops.runtime.sources import SOURCES
+
 from .processes import ROOT, python
 
 FILES = sorted((ROOT / "sdm_ops").rglob("*.py"))
@@ -52,6 +54,12 @@ def test_no_imports_form_a_circle():
         graph[name_of(path)] = found & modules
     assert sum(map(len, graph.values())) > len(FILES)
     graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_no_family_of_kernels_includes_another():
+    for path, text in SOURCES.items():
+        folders = {name.split("/")[0] for name in re.findall(r'#include "(.*)"', text)}
+        assert folders <= {path.split("/")[0], "common"}, path
 
 
 def test_private_names_of_pytorch_stand_in_one_file():

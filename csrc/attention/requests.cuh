@@ -1,7 +1,5 @@
 // A batch's requests as the kernels read them, from the lengths and offsets as they are at launch.
 // Every index value is checked here, but for the pages themselves.
-//
-// Macros: Length, PageOffset, QueryOffset (index types).
 #pragma once
 #include "common/tensor.cuh"
 #include "common/warp.cuh"
@@ -23,9 +21,9 @@ struct Request {
 };
 
 struct Requests : Batch {
-  Strided<const Length, 1> lengths;
-  Strided<const PageOffset, 1> page_offsets;
-  Strided<const QueryOffset, 1> query_offsets;
+  Strided<const Config::Length, 1> lengths;
+  Strided<const Config::PageOffset, 1> page_offsets;
+  Strided<const Config::QueryOffset, 1> query_offsets;
   bool bad_offsets;
 
   // Starts request b's numbers into L2, which a kernel may do before pdl_wait().

@@ -1,16 +1,20 @@
 // Builds a layout's index (blocksparse/index.py) from its mask, with room for `capacity` blocks.
 // Each strip is one task. A warp owns a row of blocks or a strip, and takes 32 blocks at a time.
 // Bound by latency.
-//
-// Macros: BLOCK.
+#include "common/numeric.cuh"
+
+struct Config {
+  static constexpr int BLOCK = PLANNED;  // the side of a layout's block
+};
+
 #include "blocksparse/layout.cuh"
 #include "common/tensor.cuh"
 #include "common/warp.cuh"
 
-constexpr int STRIP_BLOCKS = STRIP / BLOCK;
-constexpr int SDD_ENTRIES = 256 / BLOCK;  // of a task, as in blocksparse/index.py
+constexpr int STRIP_BLOCKS = STRIP / Config::BLOCK;
+constexpr int SDD_ENTRIES = 256 / Config::BLOCK;  // of a task, as in blocksparse/index.py
 constexpr int SCAN_THREADS = 1024;
-using Entry = StripEntry<BLOCK>;
+using Entry = StripEntry<Config::BLOCK>;
 
 // The last four are the lengths of tables.
 struct MaskShape {

@@ -1,14 +1,11 @@
 // Stores a tile's accumulators. They go through shared memory 64 x 64 at a time, so that the stores
 // can follow the output's rows. The output is [z, head or block, row of the strip, wide line].
-//
-// Macros: those of mma.cuh; OUT_WIDE_MAJOR (the output is contiguous along the wide side);
-// OUT_ALIGNED (its rows start at multiples of 16 bytes).
 #pragma once
 #include "blocksparse/mma.cuh"
 #include "common/tensor.cuh"
 
 // The blocks of sdd's result in which a consumer has a part: STRIP_BLOCKS for each entry.
-constexpr int OUT_BLOCKS = 64 * SLABS / const_min(BLOCK, 64) * STRIP_BLOCKS;
+constexpr int OUT_BLOCKS = 64 * Config::SLABS / const_min(Config::BLOCK, 64) * STRIP_BLOCKS;
 
 // One for each consumer. 16-bit results take a tile for each half of the strip, and float32 both.
 struct EpilogueStorage {
@@ -19,7 +16,8 @@ struct EpilogueStorage {
 // This thread's element of `out_blocks`, to be fetched well before it is needed.
 inline int fetch_out_block(const Task& task, const Entry* entries) {
   const int thread = threadIdx.x % 128;
-  const int entry = task.begin + threadIdx.x / 128 * 64 * SLABS / BLOCK + thread / STRIP_BLOCKS;
+  const int entry =
+      task.begin + threadIdx.x / 128 * 64 * Config::SLABS / Config::BLOCK + thread / STRIP_BLOCKS;
   return thread < OUT_BLOCKS && entry < task.end ? entries[entry].blocks[thread % STRIP_BLOCKS]
                                                  : -1;
 }
@@ -39,7 +37,7 @@ inline void fill_with_nan(Accumulators& acc) {
 
 template <class T>
 struct Epilogue {
-  static constexpr int VEC = OUT_ALIGNED ? 16 / sizeof(T) : 1;
+  static constexpr int VEC = Config::OUT_ALIGNED ? 16 / sizeof(T) : 1;
   static constexpr int HALVES_AT_ONCE = 4 / sizeof(T);  // of the strip
   struct alignas(VEC * sizeof(T)) Vector {
     T x[VEC];
@@ -62,7 +60,7 @@ struct Epilogue {
   static void stage(SwizzledTile<64>* tiles, const Accumulators& acc, int s, int half) {
     const int lane = lane_id();
     const int first_wide = threadIdx.x / 32 % 4 * 16;
-    if constexpr (WGMMA && sizeof(T) == 2) {
+    if constexpr (Config::WGMMA && sizeof(T) == 2) {
       UNROLL
       for (int n = 0; n < 64; n += 16) {
         unsigned pairs[4];
@@ -73,17 +71,18 @@ struct Epilogue {
         }
         const int wide = first_wide + lane / 8 % 2 * 8;
         const int row = n + lane / 16 * 8;
-        stmatrix<OUT_WIDE_MAJOR>(OUT_WIDE_MAJOR ? tiles->at(row + lane % 8, wide * 2)
-                                                : tiles->at(wide + lane % 8, row * 2),
-                                 pairs);
+        stmatrix<Config::OUT_WIDE_MAJOR>(Config::OUT_WIDE_MAJOR
+                                             ? tiles->at(row + lane % 8, wide * 2)
+                                             : tiles->at(wide + lane % 8, row * 2),
+                                         pairs);
       }
     } else {
       UNROLL
       for (int i = 0; i < 32; i++) {
         const int wide = first_wide + lane / 4 + i / 2 % 2 * 8;
         const int row = i / 4 * 8 + lane % 4 * 2 + i % 2;
-        const int byte = (OUT_WIDE_MAJOR ? wide : row) * sizeof(T);
-        *(T*)tiles[byte / 128].at(OUT_WIDE_MAJOR ? row : wide, byte % 128) =
+        const int byte = (Config::OUT_WIDE_MAJOR ? wide : row) * sizeof(T);
+        *(T*)tiles[byte / 128].at(Config::OUT_WIDE_MAJOR ? row : wide, byte % 128) =
             from_float<T>(accumulator(acc, s, half, i));
       }
     }
@@ -97,20 +96,21 @@ struct Epilogue {
     UNROLL_BY(4)
     for (int i = 0; i < 64; i += 128 * VEC / 64) {
       const int staged_row = i + thread * VEC / 64;
-      const int in_slab = OUT_WIDE_MAJOR ? staged_column : staged_row;
-      const int wide = (consumer * SLABS + s) * 64 + in_slab;
-      const int row = half * 64 + (OUT_WIDE_MAJOR ? staged_row : staged_column);
+      const int in_slab = Config::OUT_WIDE_MAJOR ? staged_column : staged_row;
+      const int wide = (consumer * Config::SLABS + s) * 64 + in_slab;
+      const int row = half * 64 + (Config::OUT_WIDE_MAJOR ? staged_row : staged_column);
       const Vector vector = *(const Vector*)tiles[byte / 128].at(staged_row, byte % 128);
-      if constexpr (SDD) {
+      if constexpr (Config::SDD) {
         const unsigned block =
-            storage.out_blocks[(s * 64 + in_slab) / BLOCK * STRIP_BLOCKS + row / BLOCK];
+            storage.out_blocks[(s * 64 + in_slab) / Config::BLOCK * STRIP_BLOCKS +
+                               row / Config::BLOCK];
         if (block < problem.blocks) {
-          *(Vector*)(out.at(info.z) + u64(block) * (BLOCK * BLOCK) + row % BLOCK * BLOCK +
-                     wide % BLOCK) = vector;
+          *(Vector*)(out.at(info.z) + u64(block) * (Config::BLOCK * Config::BLOCK) +
+                     row % Config::BLOCK * Config::BLOCK + wide % Config::BLOCK) = vector;
         }
       } else if (row < rows_left && info.first_wide + wide < problem.dense) {
         T* to = out.at(info.z, matrix);
-        if constexpr (OUT_WIDE_MAJOR) {
+        if constexpr (Config::OUT_WIDE_MAJOR) {
           *(Vector*)(to + (top + row) * out.strides[2] + (info.first_wide + wide)) = vector;
         } else {
           *(Vector*)(to + (info.first_wide + wide) * out.strides[3] + (top + row)) = vector;
@@ -120,17 +120,17 @@ struct Epilogue {
   }
 
   bool is_stored(int s, int half) const {
-    return !SDD || info.mask >> mask_bit(consumer * SLABS + s, 0, half) & 1;
+    return !Config::SDD || info.mask >> mask_bit(consumer * Config::SLABS + s, 0, half) & 1;
   }
 
   void store(const Accumulators& acc, int out_block) const {
     const int thread = threadIdx.x % 128;
     UNROLL
-    for (int s = 0; s < SLABS; s++) {
+    for (int s = 0; s < Config::SLABS; s++) {
       UNROLL
       for (int first = 0; first < 2; first += HALVES_AT_ONCE) {
         sync_warpgroups();
-        if (SDD && s == 0 && first == 0 && thread < OUT_BLOCKS) {
+        if (Config::SDD && s == 0 && first == 0 && thread < OUT_BLOCKS) {
           storage.out_blocks[thread] = out_block;
         }
         UNROLL

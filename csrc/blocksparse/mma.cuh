@@ -5,22 +5,19 @@
 //             stored block is multiplied by itself, so that absent ones cost nothing.
 //   sdd       The wide lines are those of some entries, side by side.
 // The wide side is the tensor cores' side of 64, so that the other can be as narrow as a block.
-//
-// Macros: Value (the operands' type); BLOCK; SDD; SLABS (of 64 wide lines, for each of the two
-// consumers); WGMMA; WIDE_K_MAJOR, STRIP_K_MAJOR (whether that operand is contiguous along K).
 #pragma once
 #include "blocksparse/layout.cuh"
 #include "common/pipeline.cuh"
 
 constexpr int CONSUMERS = 2;
 constexpr int BLOCK_K = 64;
-constexpr int WIDE = 64 * SLABS * CONSUMERS;
-constexpr int STRIP_BLOCKS = STRIP / BLOCK;
+constexpr int WIDE = 64 * Config::SLABS * CONSUMERS;
+constexpr int STRIP_BLOCKS = STRIP / Config::BLOCK;
 
 // The rows of a strip that are multiplied, or skipped, together.
-constexpr int MMA_N = SDD && BLOCK < 64 ? STRIP : BLOCK;
+constexpr int MMA_N = Config::SDD && Config::BLOCK < 64 ? STRIP : Config::BLOCK;
 
-using Entry = StripEntry<BLOCK>;
+using Entry = StripEntry<Config::BLOCK>;
 
 // What the producer tells the consumers with each k-block.
 struct TileInfo {
@@ -43,13 +40,11 @@ struct Stage {
   SwizzledTile<64> strip[STRIP / 64];
 };
 
-using Accumulators = float[SLABS][STRIP / MMA_N][MMA_N / 2];
+using Accumulators = float[Config::SLABS][STRIP / MMA_N][MMA_N / 2];
 
 constexpr int mask_bit(int slab, int k, int part) {
-  return SDD ? slab * 2 + part : k / BLOCK * STRIP_BLOCKS + part;
+  return Config::SDD ? slab * 2 + part : k / Config::BLOCK * STRIP_BLOCKS + part;
 }
-
-#if WGMMA
 
 // Skips clear bits by halves, since each branch taken costs about as much as a small product.
 template <int FIRST, int COUNT, class Visit>
@@ -75,33 +70,34 @@ unsigned descriptor_at(unsigned first, int line, int k) {
 }
 
 // Leaves the products running.
-inline void multiply(Accumulators& acc, Stage& stage, int consumer, unsigned mask) {
+inline void multiply_by_wgmma(Accumulators& acc, Stage& stage, int consumer, unsigned mask) {
   // The values of K, and the slabs, that one bit of the mask covers.
-  constexpr int K_PER_BIT = SDD ? BLOCK_K : const_min(BLOCK, BLOCK_K);
-  constexpr int SLABS_PER_BIT = SDD ? 1 : SLABS;
+  constexpr int K_PER_BIT = Config::SDD ? BLOCK_K : const_min(Config::BLOCK, BLOCK_K);
+  constexpr int SLABS_PER_BIT = Config::SDD ? 1 : Config::SLABS;
   // A transposed operand of 128 lines spans two tiles. Bits 16 and up give their distance.
   constexpr unsigned LEADING_OFFSET = TILE_STRIDE << 16;
   const unsigned start = wgmma_descriptor(&stage);
-  const unsigned wide = start + consumer * SLABS * TILE_STRIDE;
+  const unsigned wide = start + consumer * Config::SLABS * TILE_STRIDE;
   const unsigned strip = start + WIDE * ROW_STRIDE + LEADING_OFFSET;
   wgmma_fence();
-  if (SDD) {
-    mask >>= consumer * SLABS * 2;
+  if (Config::SDD) {
+    mask >>= consumer * Config::SLABS * 2;
   }
   UNROLL
   for (int first_k = 0; first_k < BLOCK_K; first_k += K_PER_BIT) {
     UNROLL
-    for (int first_slab = 0; first_slab < SLABS; first_slab += SLABS_PER_BIT) {
+    for (int first_slab = 0; first_slab < Config::SLABS; first_slab += SLABS_PER_BIT) {
       const unsigned bits =
-          !SDD && STRIP_BLOCKS == 1 ? 1 : mask >> mask_bit(first_slab, first_k, 0);
+          !Config::SDD && STRIP_BLOCKS == 1 ? 1 : mask >> mask_bit(first_slab, first_k, 0);
       for_each_bit<0, STRIP / MMA_N>(bits, [&](int part) {
         UNROLL
         for (int k = first_k; k < first_k + K_PER_BIT; k += 16) {
           UNROLL
           for (int slab = first_slab; slab < first_slab + SLABS_PER_BIT; slab++) {
-            const unsigned a = descriptor_at<WIDE_K_MAJOR>(wide, slab * 64, k);
-            const unsigned b = descriptor_at<STRIP_K_MAJOR>(strip, part * MMA_N, k);
-            wgmma<Value, !WIDE_K_MAJOR, !STRIP_K_MAJOR>(acc[slab][part], a, b);
+            const unsigned a = descriptor_at<Config::WIDE_K_MAJOR>(wide, slab * 64, k);
+            const unsigned b = descriptor_at<Config::STRIP_K_MAJOR>(strip, part * MMA_N, k);
+            wgmma<Config::Value, !Config::WIDE_K_MAJOR, !Config::STRIP_K_MAJOR>(acc[slab][part], a,
+                                                                                b);
           }
         }
       });
@@ -109,8 +105,6 @@ inline void multiply(Accumulators& acc, Stage& stage, int consumer, unsigned mas
   }
   wgmma_commit();
 }
-
-#else
 
 // Loads 16 lines by 16 values of K. The four matrices are ordered as mma.sync's A operand, or as
 // two of its B operands.
@@ -126,23 +120,24 @@ void load_fragment(unsigned* x, SwizzledTile<64>* tiles, int line, int k) {
       x, K_MAJOR ? tile.at(line % 64 + lane % 8, k * 2) : tile.at(k + lane % 8, line % 64 * 2));
 }
 
-inline void multiply(Accumulators& acc, Stage& stage, int consumer, unsigned mask) {
+inline void multiply_by_mma_sync(Accumulators& acc, Stage& stage, int consumer, unsigned mask) {
   UNROLL
   for (int k = 0; k < BLOCK_K; k += 16) {
     UNROLL
-    for (int s = 0; s < SLABS; s++) {
-      const int slab = consumer * SLABS + s;
+    for (int s = 0; s < Config::SLABS; s++) {
+      const int slab = consumer * Config::SLABS + s;
       unsigned a[4];
-      load_fragment<WIDE_K_MAJOR, true>(a, stage.wide, slab * 64 + threadIdx.x / 32 % 4 * 16, k);
+      load_fragment<Config::WIDE_K_MAJOR, true>(a, stage.wide,
+                                                slab * 64 + threadIdx.x / 32 % 4 * 16, k);
       UNROLL
       for (int part = 0; part < STRIP / MMA_N; part++) {
         if (mask >> mask_bit(slab, k, part) & 1) {
           UNROLL
           for (int n = 0; n < MMA_N; n += 16) {
             unsigned b[4];
-            load_fragment<STRIP_K_MAJOR, false>(b, stage.strip, part * MMA_N + n, k);
-            mma_sync<Value>(acc[s][part] + n / 2, a, b);
-            mma_sync<Value>(acc[s][part] + n / 2 + 4, a, b + 2);
+            load_fragment<Config::STRIP_K_MAJOR, false>(b, stage.strip, part * MMA_N + n, k);
+            mma_sync<Config::Value>(acc[s][part] + n / 2, a, b);
+            mma_sync<Config::Value>(acc[s][part] + n / 2 + 4, a, b + 2);
           }
         }
       }
@@ -150,4 +145,10 @@ inline void multiply(Accumulators& acc, Stage& stage, int consumer, unsigned mas
   }
 }
 
-#endif
+inline void multiply(Accumulators& acc, Stage& stage, int consumer, unsigned mask) {
+  if constexpr (Config::WGMMA) {
+    multiply_by_wgmma(acc, stage, consumer, mask);
+  } else {
+    multiply_by_mma_sync(acc, stage, consumer, mask);
+  }
+}

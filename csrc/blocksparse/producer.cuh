@@ -1,7 +1,5 @@
 // The producer of matmul.cu: it takes tiles, looks up their entries, and has a loader fill the
 // pipeline with their k-blocks. It never follows a damaged index out of bounds.
-//
-// Macros: those of shared_storage.cuh and cp_async_loader.cuh; TMA (which loader).
 #pragma once
 #include "blocksparse/cp_async_loader.cuh"
 #include "blocksparse/shared_storage.cuh"
@@ -10,7 +8,7 @@
 constexpr int FIRST_PRODUCER_THREAD = 128 * CONSUMERS;
 
 // A stage is full after its TileInfo, and after TMA's bytes or every producer thread's copies.
-constexpr int PRODUCER_ARRIVALS = 1 + (TMA ? 1 : CpAsyncLoader::THREADS);
+constexpr int PRODUCER_ARRIVALS = 1 + (Config::TMA ? 1 : CpAsyncLoader::THREADS);
 
 template <class Loader>
 struct Producer {
@@ -21,18 +19,21 @@ struct Producer {
   const Problem& problem;
 
   LaneEntry look_up(const Task& task, int k_block) const {
-    constexpr int COLUMN_LANES = (SDD ? WIDE : const_max(BLOCK, BLOCK_K)) / BLOCK;
-    constexpr int BLOCK_LANES = SDD ? WIDE / 32 : const_max(BLOCK_K / BLOCK, 1) * STRIP_BLOCKS;
+    constexpr int COLUMN_LANES =
+        (Config::SDD ? WIDE : const_max(Config::BLOCK, BLOCK_K)) / Config::BLOCK;
+    constexpr int BLOCK_LANES =
+        Config::SDD ? WIDE / 32 : const_max(BLOCK_K / Config::BLOCK, 1) * STRIP_BLOCKS;
     const int lane = lane_id();
-    const int first = task.begin + k_block * BLOCK_K / BLOCK;
-    const int entry = first + (SDD ? lane / 2 * 64 / BLOCK : lane / STRIP_BLOCKS);
+    const int first = task.begin + k_block * BLOCK_K / Config::BLOCK;
+    const int entry = first + (Config::SDD ? lane / 2 * 64 / Config::BLOCK : lane / STRIP_BLOCKS);
     const int column =
         first + lane < task.end && lane < COLUMN_LANES ? entries[first + lane].column : -1;
     const bool exists = entry < task.end && lane < BLOCK_LANES;
     // sdd skips only what is a whole block and a whole wgmma.
-    return {column, !exists              ? -1
-                    : SDD && BLOCK != 64 ? 0
-                                         : entries[entry].blocks[lane % STRIP_BLOCKS]};
+    return {column, !exists ? -1
+                    : Config::SDD && Config::BLOCK != 64
+                        ? 0
+                        : entries[entry].blocks[lane % STRIP_BLOCKS]};
   }
 
   void commit(const TileInfo& info) {
@@ -40,7 +41,7 @@ struct Producer {
       shared.infos[pipe.stage] = info;
       pipe.full().arrive();
     }
-    if constexpr (TMA) {
+    if constexpr (Config::TMA) {
       pipe.advance();
     } else {
       pipe.producer_commit();
@@ -50,8 +51,9 @@ struct Producer {
   // A tile with no k-blocks still takes a stage, which carries its TileInfo.
   void load_tile(TileInfo info) {
     const Task task = info.task;
-    const int k_blocks = SDD ? ceil_div(problem.dense, BLOCK_K)
-                             : ceil_div((task.end - task.begin) * i64(BLOCK), BLOCK_K);
+    const int k_blocks = Config::SDD
+                             ? ceil_div(problem.dense, BLOCK_K)
+                             : ceil_div((task.end - task.begin) * i64(Config::BLOCK), BLOCK_K);
     info.k_blocks = k_blocks * PASSES;
     NO_UNROLL
     for (int pass = 0; pass < (k_blocks ? PASSES : 1); pass++) {
@@ -59,12 +61,12 @@ struct Producer {
       LaneEntry next = look_up(task, 0);  // a k-block ahead, so that no copy waits for the index
       NO_UNROLL
       for (int k_block = 0; k_block < max(k_blocks, 1); k_block++) {
-        const bool bad_column = next.column < -1 || next.column >= problem.columns / BLOCK;
+        const bool bad_column = next.column < -1 || next.column >= problem.columns / Config::BLOCK;
         const bool bad_block = next.block >= problem.blocks;
         const LaneEntry entry = {bad_column ? -1 : next.column, bad_block ? -1 : next.block};
         info.mask = ballot(entry.block >= 0);
         info.bad |= ballot(bad_column || bad_block) != 0;
-        if (!SDD) {
+        if (!Config::SDD) {
           next = look_up(task, k_block + 1);
         }
 
@@ -88,10 +90,10 @@ struct Producer {
       task.begin = 0;
       task.end = 0;
     }
-    if (SDD) {
-      task.begin += info.first_wide / BLOCK;
+    if (Config::SDD) {
+      task.begin += info.first_wide / Config::BLOCK;
     }
-    if (has_a_place && !(SDD && task.begin >= task.end)) {
+    if (has_a_place && !(Config::SDD && task.begin >= task.end)) {
       load_tile(info);
     }
   }
@@ -112,7 +114,7 @@ struct Producer {
       if (threadIdx.x == FIRST_PRODUCER_THREAD) {
         shared.next_tile[parity] = gridDim.x + atomicAdd(tile_counter, 1);
       }
-      if constexpr (TMA) {
+      if constexpr (Config::TMA) {
         __syncwarp();
       } else {
         sync_warpgroups();
@@ -123,7 +125,7 @@ struct Producer {
     TileInfo end = {};
     end.k_blocks = -1;
     pipe.producer_acquire();
-    if (TMA && threadIdx.x == FIRST_PRODUCER_THREAD) {
+    if (Config::TMA && threadIdx.x == FIRST_PRODUCER_THREAD) {
       pipe.full().arrive();  // in the loader's place
     }
     commit(end);

@@ -1,6 +1,4 @@
 // The shared memory of matmul.cu, with as many pipeline stages as fit.
-//
-// Macros: those of epilogue.cuh; SHARED_BUDGET (bytes).
 #pragma once
 #include "blocksparse/epilogue.cuh"
 
@@ -14,5 +12,5 @@ struct StagedStorage {
 };
 
 constexpr int MAX_STAGES = 8;
-constexpr int STAGES = stages_that_fit<StagedStorage, SHARED_BUDGET, MAX_STAGES>();
+constexpr int STAGES = stages_that_fit<StagedStorage, Config::SHARED_BUDGET, MAX_STAGES>();
 using SharedStorage = StagedStorage<STAGES>;

@@ -1,14 +1,19 @@
 // Softmax along the stored part of each row, and its gradient.
 // A warp owns one row, so that a full row of blocks is spread over many. Its second pass reads from
 // the cache. Bound by GPU memory.
-//
-// Macros: Value (the type); BLOCK.
+#include "common/numeric.cuh"
+
+struct Config {
+  using Value = PLANNED;                 // of the operands
+  static constexpr int BLOCK = PLANNED;  // the side of a layout's block
+};
+
 #include "blocksparse/layout.cuh"
 #include "common/online_softmax.cuh"
 #include "common/tensor.cuh"
 #include "common/warp.cuh"
 
-constexpr int VEC = 16 / sizeof(Value);
+constexpr int VEC = 16 / sizeof(Config::Value);
 
 // `block_rows` counts those of all the heads.
 struct SoftmaxProblem {
@@ -23,9 +28,9 @@ struct SparseRow {
   int end_block;
 
   SparseRow(const int* row_starts, const SoftmaxProblem& problem) {
-    const unsigned block_row = global_warp_id() / BLOCK % problem.block_rows;
-    z = global_warp_id() / BLOCK / problem.block_rows;
-    row = global_warp_id() % BLOCK;
+    const unsigned block_row = global_warp_id() / Config::BLOCK % problem.block_rows;
+    z = global_warp_id() / Config::BLOCK / problem.block_rows;
+    row = global_warp_id() % Config::BLOCK;
     first_block = max(row_starts[block_row], 0);
     end_block = min(row_starts[block_row + 1], problem.blocks);
   }
@@ -38,18 +43,19 @@ struct SparseRow {
   // Calls visit(block, column, visible) for this lane's vectors, whose first `visible` count.
   template <class Visit>
   void for_each_vector(const BlockPlace* places, bool causal, Visit visit) const {
-    const int column = lane_id() * VEC % BLOCK;
-    for (int block = first_block + lane_id() * VEC / BLOCK; block < end_block;
-         block += 32 * VEC / BLOCK) {
+    const int column = lane_id() * VEC % Config::BLOCK;
+    for (int block = first_block + lane_id() * VEC / Config::BLOCK; block < end_block;
+         block += 32 * VEC / Config::BLOCK) {
       const int visible =
-          causal ? (places[block].row - places[block].column) * BLOCK + row - column + 1 : VEC;
+          causal ? (places[block].row - places[block].column) * Config::BLOCK + row - column + 1
+                 : VEC;
       visit(block, column, visible);
     }
   }
 };
 
-inline void load_scores(float (&scores)[VEC], const Value* from, int visible, float scale) {
-  Vec<Value, VEC> given;
+inline void load_scores(float (&scores)[VEC], const Config::Value* from, int visible, float scale) {
+  Vec<Config::Value, VEC> given;
   given.load(from);
   UNROLL
   for (int c = 0; c < VEC; c++) {
@@ -58,8 +64,9 @@ inline void load_scores(float (&scores)[VEC], const Value* from, int visible, fl
 }
 
 KERNEL(128)
-blocksparse_softmax(Strided<Value, 3> y, Strided<const Value, 3> x, const int* row_starts,
-                    const BlockPlace* places, SoftmaxProblem problem, float scale) {
+blocksparse_softmax(Strided<Config::Value, 3> y, Strided<const Config::Value, 3> x,
+                    const int* row_starts, const BlockPlace* places, SoftmaxProblem problem,
+                    float scale) {
   const SparseRow row(row_starts, problem);
   OnlineSoftmax<Exponential::NATURAL> softmax;
   row.for_each_vector(places, problem.causal, [&](int block, int column, int visible) {
@@ -90,18 +97,18 @@ blocksparse_softmax(Strided<Value, 3> y, Strided<const Value, 3> x, const int* r
     for (int c = 0; c < VEC; c++) {
       scores[c] = c < visible ? softmax.weight(scores[c]) * reciprocal : 0.f;
     }
-    Vec<Value, VEC>::store(row.in(y, block, column), scores);
+    Vec<Config::Value, VEC>::store(row.in(y, block, column), scores);
   });
 }
 
 // dx = scale * y * (dy - sum(y * dy))
 KERNEL(128)
-blocksparse_softmax_backward(Strided<Value, 3> dx, Strided<const Value, 3> y,
-                             Strided<const Value, 3> dy, const int* row_starts,
+blocksparse_softmax_backward(Strided<Config::Value, 3> dx, Strided<const Config::Value, 3> y,
+                             Strided<const Config::Value, 3> dy, const int* row_starts,
                              const BlockPlace* places, SoftmaxProblem problem, float scale) {
   const SparseRow row(row_starts, problem);
-  Vec<Value, VEC> p;
-  Vec<Value, VEC> dp;
+  Vec<Config::Value, VEC> p;
+  Vec<Config::Value, VEC> dp;
   float mean = 0.f;
   row.for_each_vector(places, problem.causal, [&](int block, int column, int visible) {
     p.load(row.in(y, block, column));
@@ -123,6 +130,6 @@ blocksparse_softmax_backward(Strided<Value, 3> dx, Strided<const Value, 3> y,
     for (int c = 0; c < VEC; c++) {
       result[c] = c < visible ? scale * p[c] * (dp[c] - mean) : 0.f;
     }
-    Vec<Value, VEC>::store(row.in(dx, block, column), result);
+    Vec<Config::Value, VEC>::store(row.in(dx, block, column), result);
   });
 }

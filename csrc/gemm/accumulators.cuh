@@ -1,17 +1,16 @@
 // How a tile lies on the tensor cores. Its rows are the tokens and its columns the weights. With
 // SWAP_AB it is the reverse, so that a few tokens pad only to 8 and not to 64.
-//
-// Macros: those of scheduler.cuh; SWAP_AB.
 #pragma once
 #include "gemm/scheduler.cuh"
 
-constexpr int ROWS = SWAP_AB ? BLOCK_N : BLOCK_M;
-constexpr int COLUMNS = SWAP_AB ? BLOCK_M : BLOCK_N;
+constexpr int ROWS = Config::SWAP_AB ? Config::BLOCK_N : Config::BLOCK_M;
+constexpr int COLUMNS = Config::SWAP_AB ? Config::BLOCK_M : Config::BLOCK_N;
 
 // Each consumer warpgroup owns 64 rows. With SPLIT_COLUMNS it owns half the columns instead, in two
 // bands of 64 rows: wgrad_mainloop.cuh says why.
 constexpr int CONSUMERS = ROWS / 64;
-constexpr bool SPLIT_COLUMNS = MODE == WGRAD && BLOCK_M == 128 && BLOCK_N >= 128;
+constexpr bool SPLIT_COLUMNS =
+    Config::MODE == WGRAD && Config::BLOCK_M == 128 && Config::BLOCK_N >= 128;
 constexpr int OWN_COLUMNS = SPLIT_COLUMNS ? COLUMNS / 2 : COLUMNS;
 
 // A lane's accumulators: for each 8 columns, two neighbouring ones in each of two rows. A lower

@@ -1,7 +1,5 @@
 // The two ways in which a tile's accumulators reach the output, both through shared memory.
 // In both, `phase` counts the tiles stored before, modulo 2.
-//
-// Macros: those of accumulators.cuh; Out (the output's type).
 #pragma once
 #include "common/pipeline.cuh"
 #include "common/ptx_tma.cuh"
@@ -21,7 +19,7 @@ struct TmaEpilogue {
     Mbarrier written;
     Mbarrier read;
   };
-  alignas(16) Out staged[ROWS][PITCH];
+  alignas(16) Config::Out staged[ROWS][PITCH];
   Mailbox mailboxes[CONSUMERS];  // one for each 64 rows
 
   // Calls visit(mailbox) for each 64 rows in which this consumer has a part.
@@ -44,7 +42,8 @@ struct TmaEpilogue {
     }
   }
 
-  void store(const Accumulators& acc, const Tile& tile, const Strided<Out, 2>&, int, int phase) {
+  void store(const Accumulators& acc, const Tile& tile, const Strided<Config::Out, 2>&, int,
+             int phase) {
     wait_until_read(phase);
     UNROLL
     for (int j = 0; j < COLUMNS / 8; j += 2) {
@@ -52,12 +51,12 @@ struct TmaEpilogue {
       UNROLL
       for (int i = 0; i < 4; i++) {
         const float* x = acc[j + i / 2][i % 2];
-        if constexpr (sizeof(Out) == 4) {
+        if constexpr (sizeof(Config::Out) == 4) {
           *(float2*)&staged[lane_row(i % 2, j)][lane_column(j + i / 2)] = {x[0], x[1]};
         }
-        pairs[i] = pack<Out>(x[0], x[1]);
+        pairs[i] = pack<Config::Out>(x[0], x[1]);
       }
-      if constexpr (sizeof(Out) == 2) {
+      if constexpr (sizeof(Config::Out) == 2) {
         stmatrix<false>(&staged[warp_row(j) + lane_id() % 16][warp_column(j) + lane_id() / 16 * 8],
                         pairs);
       }
@@ -82,7 +81,7 @@ struct TmaEpilogue {
   }
 
   // The shuffles let the compiler keep TMA's operands in uniform registers.
-  void run_store_warp(int consumer, const Strided<Out, 2>& out, int N) {
+  void run_store_warp(int consumer, const Strided<Config::Out, 2>& out, int N) {
     Mailbox& mailbox = mailboxes[consumer];
     for (int phase = 0;; phase ^= 1) {
       mailbox.written.wait(phase);
@@ -92,18 +91,18 @@ struct TmaEpilogue {
       const Tile tile = mailbox.tile;
       const int first = tile.token + consumer * 64;
       const int rows = shfl(min(64, tile.token_end - first), 0);
-      const int bytes = shfl(min(COLUMNS, N - tile.weight), 0) * sizeof(Out);
+      const int bytes = shfl(min(COLUMNS, N - tile.weight), 0) * sizeof(Config::Out);
       const int paced = tile.k_blocks < SHALLOW_K_BLOCKS ? 2 * ROWS_AT_ONCE : ROWS_AT_ONCE;
       const int at_once = shfl(tile.is_last ? 64 : paced, 0);
-      Out* to = shfl(out.at(tile.out_batch(), first) + tile.weight, 0);
+      Config::Out* to = shfl(out.at(tile.out_batch(), first) + tile.weight, 0);
       fence_async_proxy();
       if (elect_one()) {
         NO_UNROLL
         for (int top = 0; top < rows; top += at_once) {
-          const Out* from = staged[consumer * 64 + top];
+          const Config::Out* from = staged[consumer * 64 + top];
           UNROLL_BY(4)
           for (int left = min(at_once, rows - top); left; left--) {
-            tma_store<ACCUMULATE>(to, from, bytes);
+            tma_store<Config::ACCUMULATE>(to, from, bytes);
             to += out.strides[1];
             from += PITCH;
           }
@@ -119,10 +118,13 @@ struct TmaEpilogue {
 // For split-K and for SWAP_AB. Each block lays out its float32 accumulators by token. It then adds
 // up a share of all the cluster's tiles, in the order of K, through distributed shared memory.
 struct ReducingEpilogue {
-  static constexpr int THREADS = 128 * CONSUMERS * SPLIT_K;  // of the cluster, four weights each
-  static constexpr int ROUNDS = ceil_div(BLOCK_M * BLOCK_N / 4, THREADS);
+  static constexpr int THREADS =
+      128 * CONSUMERS * Config::SPLIT_K;  // of the cluster, four weights each
+  static constexpr int ROUNDS = ceil_div(Config::BLOCK_M * Config::BLOCK_N / 4, THREADS);
 
-  alignas(16) float staged[BLOCK_M][BLOCK_N + (SWAP_AB ? 4 : 8)];  // padded against bank conflicts
+  alignas(16) float staged[Config::BLOCK_M]
+                          [Config::BLOCK_N +
+                           (Config::SWAP_AB ? 4 : 8)];  // padded against bank conflicts
   Mbarrier written;
   Mbarrier read;
 
@@ -133,20 +135,20 @@ struct ReducingEpilogue {
 
   static void arrive_in_every_block(Mbarrier& barrier) {
     __syncwarp();
-    if (lane_id() < SPLIT_K) {
+    if (lane_id() < Config::SPLIT_K) {
       cluster_arrive(barrier, lane_id());
     }
   }
 
   // The four weights of one token that this thread adds up in a round.
   static unsigned vector_of(int round) {
-    return round * THREADS + blockIdx.x % SPLIT_K * 128 * CONSUMERS + threadIdx.x;
+    return round * THREADS + blockIdx.x % Config::SPLIT_K * 128 * CONSUMERS + threadIdx.x;
   }
-  static unsigned token_of(int round) { return vector_of(round) / (BLOCK_N / 4); }
-  static unsigned weight_of(int round) { return vector_of(round) % (BLOCK_N / 4) * 4; }
+  static unsigned token_of(int round) { return vector_of(round) / (Config::BLOCK_N / 4); }
+  static unsigned weight_of(int round) { return vector_of(round) % (Config::BLOCK_N / 4) * 4; }
 
   static bool is_live(int round, const Tile& tile, int N) {
-    return int(token_of(round)) < min(BLOCK_M, tile.token_end - tile.token) &&
+    return int(token_of(round)) < min(Config::BLOCK_M, tile.token_end - tile.token) &&
            tile.weight + weight_of(round) < N;
   }
 
@@ -156,7 +158,7 @@ struct ReducingEpilogue {
       UNROLL
       for (int half = 0; half < 2; half++) {
         const float* x = acc[j][half];
-        if constexpr (SWAP_AB) {
+        if constexpr (Config::SWAP_AB) {
           staged[lane_column(j)][lane_row(half)] = x[0];
           staged[lane_column(j) + 1][lane_row(half)] = x[1];
         } else {
@@ -166,12 +168,12 @@ struct ReducingEpilogue {
     }
   }
 
-  void reduce(const Tile& tile, const Strided<Out, 2>& out, int N) {
-    float parts[ROUNDS][SPLIT_K][4] = {};
+  void reduce(const Tile& tile, const Strided<Config::Out, 2>& out, int N) {
+    float parts[ROUNDS][Config::SPLIT_K][4] = {};
     UNROLL
     for (int round = 0; round < ROUNDS; round++) {
       UNROLL
-      for (int rank = 0; rank < SPLIT_K; rank++) {
+      for (int rank = 0; rank < Config::SPLIT_K; rank++) {
         if (is_live(round, tile, N)) {
           cluster_load(parts[round][rank], &staged[token_of(round)][weight_of(round)], rank);
         }
@@ -180,38 +182,38 @@ struct ReducingEpilogue {
     UNROLL
     for (int round = 0; round < ROUNDS; round++) {
       if (is_live(round, tile, N)) {
-        Out* to =
+        Config::Out* to =
             out.at(tile.out_batch(), tile.token + token_of(round)) + tile.weight + weight_of(round);
-        Vec<Out, 4> before;
-        if constexpr (ACCUMULATE) {
+        Vec<Config::Out, 4> before;
+        if constexpr (Config::ACCUMULATE) {
           before.load_streaming(to);
         }
         float* sum = parts[round][0];
         UNROLL
         for (int c = 0; c < 4; c++) {
           UNROLL
-          for (int rank = 1; rank < SPLIT_K; rank++) {
+          for (int rank = 1; rank < Config::SPLIT_K; rank++) {
             sum[c] += parts[round][rank][c];
           }
-          if constexpr (ACCUMULATE) {
+          if constexpr (Config::ACCUMULATE) {
             sum[c] += before[c];
           }
         }
-        Vec<Out, 4>::store(to, sum);
+        Vec<Config::Out, 4>::store(to, sum);
       }
     }
   }
 
-  void store(const Accumulators& acc, const Tile& tile, const Strided<Out, 2>& out, int N,
+  void store(const Accumulators& acc, const Tile& tile, const Strided<Config::Out, 2>& out, int N,
              int phase) {
     read.wait(phase ^ 1);
     stage(acc);
-    if constexpr (SPLIT_K > 1) {
+    if constexpr (Config::SPLIT_K > 1) {
       cluster_release_fence();
     }
     arrive_in_every_block(written);
     written.wait(phase);
-    if constexpr (SPLIT_K > 1) {
+    if constexpr (Config::SPLIT_K > 1) {
       cluster_acquire_fence();
     }
     reduce(tile, out, N);
@@ -221,8 +223,9 @@ struct ReducingEpilogue {
   // A block's shared memory ends with it, so it waits until the others have read that.
   void finish(const Tile&, int phase) { read.wait(phase ^ 1); }
 
-  void run_store_warp(int, const Strided<Out, 2>&, int) {}
+  void run_store_warp(int, const Strided<Config::Out, 2>&, int) {}
 };
 
-using PlainEpilogue = Conditional<SWAP_AB || (SPLIT_K > 1), ReducingEpilogue, TmaEpilogue>;
-using Epilogue = Conditional<GATED, SwigluEpilogue, PlainEpilogue>;
+using PlainEpilogue =
+    Conditional<Config::SWAP_AB || (Config::SPLIT_K > 1), ReducingEpilogue, TmaEpilogue>;
+using Epilogue = Conditional<Config::GATED, SwigluEpilogue, PlainEpilogue>;

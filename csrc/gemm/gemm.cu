@@ -3,8 +3,26 @@
 // Blocks are persistent and warp-specialised. The first CONSUMERS warpgroups share out a tile.
 // After them come two producer warps, and a store warp for each consumer.
 // Bound by the bandwidth of shared memory for many tokens, and by reading the weights for few.
-//
-// Macros: those of shared_storage.cuh; HAS_BIAS, Bias (its type); HAS_RESIDUAL.
+#include "common/numeric.cuh"
+
+struct Config {
+  using Out = PLANNED;                           // of the result
+  using Bias = PLANNED;                          // of the bias
+  using GroupIndex = PLANNED;                    // of `grouping`
+  static constexpr int SHARED_BUDGET = PLANNED;  // bytes of shared memory for a block
+  static constexpr int BLOCK_M = PLANNED;        // tokens in a tile
+  static constexpr int BLOCK_N = PLANNED;        // weights in a tile
+  static constexpr int MODE = PLANNED;           // a Mode of scheduler.cuh: how rows are grouped
+  static constexpr int MULTICAST = PLANNED;      // blocks that share their loads of weights
+  static constexpr int SPLIT_K = PLANNED;        // blocks that share a tile's K
+  static constexpr bool CONSTANT_WEIGHTS = PLANNED;  // whether no running kernel writes them
+  static constexpr bool ACCUMULATE = PLANNED;        // whether it adds to the result
+  static constexpr bool GATED = PLANNED;             // whether it applies SwiGLU to gate and up
+  static constexpr bool HAS_BIAS = PLANNED;          // whether it adds a bias
+  static constexpr bool HAS_RESIDUAL = PLANNED;      // whether it adds a residual
+  static constexpr bool SWAP_AB = PLANNED;           // whether weights are the tensor cores' rows
+};
+
 #include "gemm/producer.cuh"
 #include "gemm/wgrad_mainloop.cuh"
 
@@ -21,9 +39,9 @@ constexpr int CONSUMER_REGISTERS = (3 * 168 - PRODUCER_REGISTERS) / 2;
 
 // Where the results go, and what is added to them. GATED has `hidden` in place of `out`.
 struct Output {
-  const Strided<Out, 2>& out;
-  const Strided<const Bias, 1>& bias;
-  const Strided<const Out, 1>& residual;
+  const Strided<Config::Out, 2>& out;
+  const Strided<const Config::Bias, 1>& bias;
+  const Strided<const Config::Out, 1>& residual;
   const Strided<e4m3, 1>& hidden;
   const Strided<float, 2>& hidden_scale;
 
@@ -39,14 +57,15 @@ struct Output {
 
 // With split-K, the first block of the cluster adds the bias and the residual.
 inline void initialise(Accumulators& acc, const Tile& tile, const Output& output, int N) {
-  for_each_accumulator(acc,
-                       [&](float& sum, int, int) { sum = MODE == DENSE ? 0.f : tile.initial; });
-  if ((HAS_BIAS || HAS_RESIDUAL) && blockIdx.x % SPLIT_K == 0) {
+  for_each_accumulator(
+      acc, [&](float& sum, int, int) { sum = Config::MODE == DENSE ? 0.f : tile.initial; });
+  if ((Config::HAS_BIAS || Config::HAS_RESIDUAL) && blockIdx.x % Config::SPLIT_K == 0) {
     for_each_accumulator(acc, [&](float& sum, int half, int column) {
-      const int weight = min(tile.weight + (SWAP_AB ? lane_row(half) : column), N - 1);
-      const int token = min(tile.token + (SWAP_AB ? column : lane_row(half)), tile.token_end - 1);
-      sum = HAS_BIAS ? to_float(output.bias(weight)) : 0.f;
-      if constexpr (HAS_RESIDUAL) {
+      const int weight = min(tile.weight + (Config::SWAP_AB ? lane_row(half) : column), N - 1);
+      const int token =
+          min(tile.token + (Config::SWAP_AB ? column : lane_row(half)), tile.token_end - 1);
+      sum = Config::HAS_BIAS ? to_float(output.bias(weight)) : 0.f;
+      if constexpr (Config::HAS_RESIDUAL) {
         sum += to_float(output.residual.at(token)[weight]);
       }
     });
@@ -55,11 +74,11 @@ inline void initialise(Accumulators& acc, const Tile& tile, const Output& output
 
 // For ROW_GROUPS: a row is in the group of the tile's first row, or padding, or else bad.
 inline void mask_other_groups(Accumulators& acc, const Tile& tile,
-                              const Strided<const GroupIndex, 1>& row_groups,
+                              const Strided<const Config::GroupIndex, 1>& row_groups,
                               const Problem& problem) {
   const auto group_at = [&](int row) { return row_groups(min(tile.token + row, problem.M - 1)); };
-  const GroupIndex first = group_at(0);
-  const GroupIndex own[2] = {group_at(lane_row(0)), group_at(lane_row(1))};
+  const Config::GroupIndex first = group_at(0);
+  const Config::GroupIndex own[2] = {group_at(lane_row(0)), group_at(lane_row(1))};
   if (!in_range(first, problem.G) || own[0] != first || own[1] != first) {
     for_each_accumulator(acc, [&](float& sum, int half, int) {
       const bool is_bad = own[half] != first || first >= problem.G;
@@ -71,10 +90,10 @@ inline void mask_other_groups(Accumulators& acc, const Tile& tile,
 using ChosenMainloop = Conditional<SPLIT_COLUMNS, WgradMainloop, Mainloop>;
 
 inline void consume(ChosenMainloop mainloop, const Output& output,
-                    const Strided<const GroupIndex, 1>& grouping, const Problem& problem) {
+                    const Strided<const Config::GroupIndex, 1>& grouping, const Problem& problem) {
   SharedStorage& shared = mainloop.shared;
   pdl_wait();
-  if (CONSTANT_WEIGHTS && threadIdx.x == 0) {
+  if (Config::CONSTANT_WEIGHTS && threadIdx.x == 0) {
     shared.preload.previous_kernel_ended.arrive();
   }
   int phase = 0;
@@ -84,7 +103,7 @@ inline void consume(ChosenMainloop mainloop, const Output& output,
     Accumulators acc;
     initialise(acc, tile, output, problem.N);
     multiply_tile(mainloop, acc, k_blocks);
-    if constexpr (MODE == ROW_GROUPS) {
+    if constexpr (Config::MODE == ROW_GROUPS) {
       mask_other_groups(acc, tile, grouping, problem);
     }
     output.store(shared.epilogue, acc, tile, problem.N, phase);
@@ -96,22 +115,22 @@ inline void consume(ChosenMainloop mainloop, const Output& output,
 // Each block prefetches its first `prefetched_k_blocks` of the weights while the last kernel ends.
 // With `leaves_sms_free`, the next kernel does not start early on the SMs that this one leaves.
 KERNEL(THREADS, 1)
-fp8_gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_scale,
-         Strided<const float, 3> b_scale, Strided<const Bias, 1> bias,
-         Strided<const Out, 1> residual, Strided<e4m3, 1> hidden, Strided<float, 2> hidden_scale,
-         Strided<const GroupIndex, 1> grouping, Problem problem, int prefetched_k_blocks,
-         int evict_weights_first, int leaves_sms_free) {
+fp8_gemm(Strided<Config::Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3> a_scale,
+         Strided<const float, 3> b_scale, Strided<const Config::Bias, 1> bias,
+         Strided<const Config::Out, 1> residual, Strided<e4m3, 1> hidden,
+         Strided<float, 2> hidden_scale, Strided<const Config::GroupIndex, 1> grouping,
+         Problem problem, int prefetched_k_blocks, int evict_weights_first, int leaves_sms_free) {
   SharedStorage& shared = *(SharedStorage*)aligned_shared;
   const int warp = shfl(threadIdx.x / 32, 0);
   if (threadIdx.x == 0) {
     // A stage is full after the lane that issues TMA, and every lane that copies scales.
-    shared.pipeline.init(1 + 32, CONSUMER_WARPS * MULTICAST);
+    shared.pipeline.init(1 + 32, CONSUMER_WARPS * Config::MULTICAST);
     shared.epilogue.init();
-    if constexpr (CONSTANT_WEIGHTS) {
+    if constexpr (Config::CONSTANT_WEIGHTS) {
       shared.preload.init();
     }
   }
-  if (!GATED && !leaves_sms_free) {
+  if (!Config::GATED && !leaves_sms_free) {
     pdl_launch_dependents();
   }
   if (threadIdx.x == 32 && problem.K) {
@@ -123,7 +142,7 @@ fp8_gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3
     cluster_sync();
   }
   PipelineState<STAGES> pipe = {shared.pipeline};
-  if (GATED && !leaves_sms_free) {
+  if (Config::GATED && !leaves_sms_free) {
     // The second product prefetches by the experts' offsets, so it starts once they are final.
     pdl_wait();
     pdl_launch_dependents();
@@ -141,9 +160,10 @@ fp8_gemm(Strided<Out, 2> out, TENSOR_MAP a, TENSOR_MAP b, Strided<const float, 3
     const Scheduler scheduler = {problem, grouping};
     Producer producer = {
         shared, pipe, a, b, a_scale, b_scale, problem.N, bool(evict_weights_first), loads_scales};
-    if (CONSTANT_WEIGHTS && !loads_scales) {
+    if (Config::CONSTANT_WEIGHTS && !loads_scales) {
       producer.preload_weights(scheduler);
-    } else if ((MODE == DENSE || MODE == EXPERTS) && prefetched_k_blocks && !loads_scales) {
+    } else if ((Config::MODE == DENSE || Config::MODE == EXPERTS) && prefetched_k_blocks &&
+               !loads_scales) {
       producer.prefetch_weights(scheduler, prefetched_k_blocks);
     }
     pdl_wait();

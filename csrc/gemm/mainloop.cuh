@@ -1,13 +1,11 @@
 // The main loop of a consumer warpgroup of gemm.cu. The tensor cores sum FP8 products in few bits,
 // so each k-block's product is promoted: scaled, and added to float32 accumulators. While one
 // consumer promotes, the tensor cores work for the other.
-//
-// Macros: those of shared_storage.cuh.
 #pragma once
 #include "gemm/shared_storage.cuh"
 
 // A lane's distinct scales: of its rows, and of its columns in one wave.
-constexpr int ROW_SCALES = SWAP_AB && MODE != WGRAD ? 1 : 2;
+constexpr int ROW_SCALES = Config::SWAP_AB && Config::MODE != WGRAD ? 1 : 2;
 constexpr int COLUMN_SCALES = COLUMNS_PER_SCALE == 1 ? WGMMA_N / 4 : WGMMA_N / COLUMNS_PER_SCALE;
 
 // Issuing a wgmma waits for the tensor cores, so each instruction after a wave's last one lengthens
@@ -26,11 +24,11 @@ struct Mainloop {
 
   // Both blocks of a multicast pair write each stage, so both hear that it is empty.
   void release_stage() {
-    if constexpr (MULTICAST == 1) {
+    if constexpr (Config::MULTICAST == 1) {
       pipe.consumer_release();
     } else {
       __syncwarp();
-      if (lane_id() < MULTICAST) {
+      if (lane_id() < Config::MULTICAST) {
         cluster_arrive(pipe.empty(), lane_id());
       }
       pipe.advance();

@@ -1,7 +1,5 @@
 // The two producer warps of gemm.cu. Both follow the schedule: one loads the operands by TMA, and
 // the other their scales by cp.async, which takes any strides.
-//
-// Macros: those of shared_storage.cuh.
 #pragma once
 #include "gemm/shared_storage.cuh"
 
@@ -17,7 +15,7 @@ struct Operand {
   int gap;  // with GATED, the lines between the two halves of a tile
 
   int line_at(int line) const {
-    return first_line + line + (GATED && line >= COLUMNS / 2 ? gap : 0);
+    return first_line + line + (Config::GATED && line >= COLUMNS / 2 ? gap : 0);
   }
 
   TmaCoordinates at(int k_block, int line = 0) const {
@@ -26,7 +24,7 @@ struct Operand {
 };
 
 // The weights that one TMA load takes.
-constexpr int LOADED_COLUMNS = GATED ? COLUMNS / 2 : COLUMNS / MULTICAST;
+constexpr int LOADED_COLUMNS = Config::GATED ? COLUMNS / 2 : COLUMNS / Config::MULTICAST;
 
 // For each block: together, about what keeps an H100's memory busy.
 constexpr int PRELOAD_BYTES_IN_FLIGHT = 32 * 1024;
@@ -107,7 +105,7 @@ struct Producer {
   // can go that far.
   void prefetch_weights(const Scheduler& scheduler, int k_blocks) const {
     scheduler.for_each_tile([&](const Tile& tile) {
-      const int weight = tile.weight + int(blockIdx.x % MULTICAST) * BLOCK_N / 2;
+      const int weight = tile.weight + int(blockIdx.x % Config::MULTICAST) * Config::BLOCK_N / 2;
       for (int i = 0; i < tile.k_blocks && k_blocks; i++, k_blocks--) {
         if (elect_one()) {
           tma_prefetch(b, {(tile.first_k_block + i) * BLOCK_K, weight, tile.b_batch()});
@@ -128,7 +126,8 @@ struct Producer {
         row_loader.load_next(shared.row_scales[pipe.stage]);
         column_loader.load_next(shared.column_scales[pipe.stage]);
       }
-      if constexpr (CONSTANT_WEIGHTS) {  // preloaded weights count towards `full` through this warp
+      if constexpr (Config::CONSTANT_WEIGHTS) {  // preloaded weights count towards `full` through
+                                                 // this warp
         shared.preload.landed[pipe.stage].wait(0);
       }
       pipe.producer_commit();
@@ -138,8 +137,8 @@ struct Producer {
   // Each block of a multicast pair loads half of the weights for both.
   void load_columns(const Tile& tile, const Operand& columns, int k_block) {
     SwizzledTile<COLUMNS>& to = shared.columns[pipe.stage];
-    if (MULTICAST == 2 && (MODE != ROW_GROUPS || tile.same_weights)) {
-      const int line = blockIdx.x % MULTICAST * COLUMNS / 2;
+    if (Config::MULTICAST == 2 && (Config::MODE != ROW_GROUPS || tile.same_weights)) {
+      const int line = blockIdx.x % Config::MULTICAST * COLUMNS / 2;
       tma_load<true>(to.at(line, 0), columns.map, columns.at(k_block, line), pipe.full(),
                      columns.evict_first);
     } else {
@@ -162,7 +161,7 @@ struct Producer {
       if (i == 0) {
         shared.tiles[pipe.stage] = tile;
       }
-      if (CONSTANT_WEIGHTS && i < preloaded) {
+      if (Config::CONSTANT_WEIGHTS && i < preloaded) {
         arrive_expect_bytes(pipe.full(), COLUMNS * BLOCK_K);
         load_columns(tile, columns, k_block);
         continue;
@@ -184,12 +183,12 @@ struct Producer {
                              b_scale,
                              tile.b_batch(),
                              tile.weight,
-                             GATED ? 2 * N : N,
-                             MODE == WGRAD ? 0 : 7,
+                             Config::GATED ? 2 * N : N,
+                             Config::MODE == WGRAD ? 0 : 7,
                              evict_weights_first,
                              N - COLUMNS / 2};
-    const Operand& rows = SWAP_AB ? weights : tokens;
-    const Operand& columns = SWAP_AB ? tokens : weights;
+    const Operand& rows = Config::SWAP_AB ? weights : tokens;
+    const Operand& columns = Config::SWAP_AB ? tokens : weights;
     if (loads_scales) {
       load_scales(tile, rows, columns);
     } else {
@@ -207,7 +206,7 @@ struct Producer {
     load(end);
 
     // The other block must be done with this one's barriers before it ends.
-    if constexpr (MULTICAST == 2) {
+    if constexpr (Config::MULTICAST == 2) {
       for (int i = 0; i < STAGES; i++) {
         pipe.producer_acquire();
         pipe.advance();

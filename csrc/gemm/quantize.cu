@@ -1,13 +1,19 @@
 // Quantises to e4m3, with a scale for each BLOCK_ROWS x 128 values.
 // A block owns 128 x 128 values and a thread 8 x 8, which it reads along whichever side is
 // contiguous. Bound by GPU memory.
-//
-// Macros: Value (the type given); BLOCK_ROWS (1 or 128); COLUMN_MAJOR (how the input lies).
+#include "common/numeric.cuh"
+
+struct Config {
+  using Value = PLANNED;                         // of the input
+  static constexpr int BLOCK_ROWS = PLANNED;     // that share a scale: 1 or 128
+  static constexpr bool COLUMN_MAJOR = PLANNED;  // whether the input's columns are contiguous
+};
+
 #include "gemm/scaling.cuh"
 
 constexpr int THREADS = 256;
 constexpr int TILE = SCALE_BLOCK;
-constexpr bool SCALE_PER_ROW = BLOCK_ROWS == 1;
+constexpr bool SCALE_PER_ROW = Config::BLOCK_ROWS == 1;
 
 // The rows of `data` are padded with zeros to `padded_columns`.
 struct Quantized {
@@ -33,10 +39,10 @@ inline Corner corner_by_squares() {
 // A thread's 8 x 8 values. A line is a row, or with BY_COLUMNS a column.
 template <bool BY_COLUMNS>
 struct Patch {
-  static constexpr int VEC = 16 / sizeof(Value);
-  Vec<Value, VEC> lines[8][8 / VEC];
+  static constexpr int VEC = 16 / sizeof(Config::Value);
+  Vec<Config::Value, VEC> lines[8][8 / VEC];
 
-  void load(const Strided<const Value, 3>& x, unsigned batch, int top, int left, int rows,
+  void load(const Strided<const Config::Value, 3>& x, unsigned batch, int top, int left, int rows,
             int columns) {
     UNROLL
     for (int i = 0; i < 8; i++) {
@@ -107,7 +113,7 @@ float tile_amax(const Values& patch) {
 }
 
 template <bool BY_COLUMNS>
-void quantize_tile(const Strided<const Value, 3>& x, const Quantized& out, unsigned batch,
+void quantize_tile(const Strided<const Config::Value, 3>& x, const Quantized& out, unsigned batch,
                    int tile_row, int tile_column, ScaleRule rule) {
   const Corner corner = BY_COLUMNS && !SCALE_PER_ROW ? corner_by_squares() : corner_by_rows();
   const int top = tile_row * TILE + corner.row;
@@ -124,8 +130,8 @@ void quantize_tile(const Strided<const Value, 3>& x, const Quantized& out, unsig
   const float own_scale = rule.scale_for(amax);
   const float own_reciprocal = 1.f / own_scale;
   const int own_row = top + threadIdx.x % 8;
-  if (threadIdx.x % 16 < 8 && own_row < out.rows && own_row % BLOCK_ROWS == 0) {
-    out.scales(batch, own_row / BLOCK_ROWS, tile_column) = own_scale;
+  if (threadIdx.x % 16 < 8 && own_row < out.rows && own_row % Config::BLOCK_ROWS == 0) {
+    out.scales(batch, own_row / Config::BLOCK_ROWS, tile_column) = own_scale;
   }
 
   UNROLL
@@ -145,16 +151,16 @@ void quantize_tile(const Strided<const Value, 3>& x, const Quantized& out, unsig
 }
 
 KERNEL(THREADS)
-quantize(Strided<const Value, 3> x, Strided<e4m3, 2> data, Strided<float, 3> scales, int rows,
-         int columns, int padded_columns, float min_amax, int pow2) {
+quantize(Strided<const Config::Value, 3> x, Strided<e4m3, 2> data, Strided<float, 3> scales,
+         int rows, int columns, int padded_columns, float min_amax, int pow2) {
   const unsigned across = ceil_div(columns, TILE);
   const unsigned down = ceil_div(rows, TILE);
   const unsigned batch = blockIdx.x / (across * down);
   // Blocks that run together read neighbouring memory.
-  const int tile_column = COLUMN_MAJOR ? blockIdx.x / down % across : blockIdx.x % across;
-  const int tile_row = COLUMN_MAJOR ? blockIdx.x % down : blockIdx.x / across % down;
+  const int tile_column = Config::COLUMN_MAJOR ? blockIdx.x / down % across : blockIdx.x % across;
+  const int tile_row = Config::COLUMN_MAJOR ? blockIdx.x % down : blockIdx.x / across % down;
   pdl_launch_dependents();
   pdl_wait();
-  quantize_tile<COLUMN_MAJOR>(x, {data, scales, rows, columns, padded_columns}, batch, tile_row,
-                              tile_column, {min_amax, bool(pow2)});
+  quantize_tile<Config::COLUMN_MAJOR>(x, {data, scales, rows, columns, padded_columns}, batch,
+                                      tile_row, tile_column, {min_amax, bool(pow2)});
 }

@@ -2,8 +2,16 @@
 // transposed, with one for each 128 values of a column. A weight gradient takes the second form.
 // A block owns 128 x 128 values and a thread 8 x 8. Bound by GPU memory, but only just: between
 // FP8 products the clock is low, so each scale is worked out once, and each sigmoid.
-//
-// Macros: ACTIVATION; Value (the type given), Second, Third; Offset (the type of `offsets`).
+#include "common/numeric.cuh"
+
+struct Config {
+  using Value = PLANNED;                      // of the input
+  using Offset = PLANNED;                     // of `offsets`
+  using Second = PLANNED;                     // of `second`
+  using Third = PLANNED;                      // of `third`
+  static constexpr int ACTIVATION = PLANNED;  // an Activation, applied to what it reads
+};
+
 #include "gemm/activation.cuh"
 #include "gemm/scaling.cuh"
 
@@ -12,10 +20,10 @@ constexpr int TILE = SCALE_BLOCK;
 constexpr int PATCHES = TILE / 8;  // along a side of a tile
 
 // SwiGLU's backward gives two tiles from one read: of gate's gradient, and of up's.
-constexpr int RESULTS = ACTIVATION == SWIGLU_BACKWARD ? 2 : 1;
+constexpr int RESULTS = Config::ACTIVATION == SWIGLU_BACKWARD ? 2 : 1;
 
 // What their patches leave registers for.
-constexpr int BLOCKS_PER_SM = RESULTS == 1 ? 3 : sizeof(Value) == 2 ? 2 : 1;
+constexpr int BLOCKS_PER_SM = RESULTS == 1 ? 3 : sizeof(Config::Value) == 2 ? 2 : 1;
 
 // The rows that become one block of 128 columns in the transpose, whose rest is zeros.
 struct RowRange {
@@ -23,7 +31,7 @@ struct RowRange {
 };
 
 // A thread's 8 x 8 values, by rows, and where they start in the tile.
-using Patch = Eight<Value>[8];
+using Patch = Eight<Config::Value>[8];
 inline int patch_top() { return threadIdx.x / PATCHES * 8; }
 inline int patch_left() { return threadIdx.x % PATCHES * 8; }
 
@@ -36,32 +44,32 @@ struct Extent {
 };
 
 struct Source {
-  const Strided<const Value, 1>& x;
-  const Strided<const Second, 1>& second;
-  const Strided<const Third, 1>& third;
+  const Strided<const Config::Value, 1>& x;
+  const Strided<const Config::Second, 1>& second;
+  const Strided<const Config::Third, 1>& third;
 
   void load(Patch (&patches)[RESULTS], const Extent& tile) const {
-    constexpr int BATCH = ACTIVATION == IDENTITY ? 8 : 4 / RESULTS;  // rows in flight
+    constexpr int BATCH = Config::ACTIVATION == IDENTITY ? 8 : 4 / RESULTS;  // rows in flight
     const int top = tile.top + patch_top();
     const int left = tile.left + patch_left();
     UNROLL
     for (int first = 0; first < 8; first += BATCH) {
-      Eight<Value> givens[BATCH];
-      Eight<Second> seconds[BATCH];
-      Eight<Third> thirds[BATCH];
+      Eight<Config::Value> givens[BATCH];
+      Eight<Config::Second> seconds[BATCH];
+      Eight<Config::Third> thirds[BATCH];
       float row_factors[BATCH];
       UNROLL
       for (int i = 0; i < BATCH; i++) {
         const int r = first + i;
         const bool inside = tile.has_patch_row(r);
         givens[i].load(x.at(top) + left + r * x.strides[0], inside);
-        if constexpr (ACTIVATION != IDENTITY) {
+        if constexpr (Config::ACTIVATION != IDENTITY) {
           seconds[i].load(second.at(top) + left + r * second.strides[0], inside);
         }
-        if constexpr (ACTIVATION == SWIGLU_BACKWARD) {
+        if constexpr (Config::ACTIVATION == SWIGLU_BACKWARD) {
           thirds[i].load(third.at(top) + left + r * third.strides[0], inside);
         }
-        row_factors[i] = ACTIVATION == SCALED && inside ? to_float(third(top + r)) : 0.f;
+        row_factors[i] = Config::ACTIVATION == SCALED && inside ? to_float(third(top + r)) : 0.f;
       }
       UNROLL
       for (int i = 0; i < BATCH; i++) {
@@ -70,25 +78,26 @@ struct Source {
     }
   }
 
-  static void activate(Patch (&patches)[RESULTS], int r, const Eight<Value>& given,
-                       const Eight<Second>& second, const Eight<Third>& third, float row_factor) {
-    if constexpr (ACTIVATION == IDENTITY) {
+  static void activate(Patch (&patches)[RESULTS], int r, const Eight<Config::Value>& given,
+                       const Eight<Config::Second>& second, const Eight<Config::Third>& third,
+                       float row_factor) {
+    if constexpr (Config::ACTIVATION == IDENTITY) {
       patches[0][r] = given;
       return;
     }
     float values[8], of_up[8];
     UNROLL
     for (int c = 0; c < 8; c++) {
-      if constexpr (ACTIVATION == SWIGLU_BACKWARD) {
+      if constexpr (Config::ACTIVATION == SWIGLU_BACKWARD) {
         values[c] = given[c] * third[c] * silu_derivative(second[c]);
         of_up[c] = swiglu(second[c], given[c]);
       } else {
-        values[c] =
-            ACTIVATION == SCALED ? given[c] * row_factor * second[c] : swiglu(given[c], second[c]);
+        values[c] = Config::ACTIVATION == SCALED ? given[c] * row_factor * second[c]
+                                                 : swiglu(given[c], second[c]);
       }
     }
     patches[0][r].set(values);
-    if constexpr (ACTIVATION == SWIGLU_BACKWARD) {
+    if constexpr (Config::ACTIVATION == SWIGLU_BACKWARD) {
       patches[RESULTS - 1][r].set(of_up);
     }
   }
@@ -110,7 +119,7 @@ struct SharedStorage {
 
 // Each thread finds the scale of one line, and returns it.
 inline float find_scales(SharedStorage& shared, const Patch& patch) {
-  Eight<Value> of_column = patch[0];
+  Eight<Config::Value> of_column = patch[0];
   UNROLL
   for (int r = 1; r < 8; r++) {
     of_column.keep_larger_magnitudes(patch[r]);
@@ -197,8 +206,8 @@ inline void store_transposed(const SharedStorage& shared, const Quantized& out,
 // `ranges` is absent without groups. `data` may be absent too. `columns` is the width of `x`, and
 // the rows of `transposed_data` have `padded_rows` values.
 KERNEL(THREADS, BLOCKS_PER_SM)
-quantize_both(Strided<const Value, 1> x, Strided<const Second, 1> second,
-              Strided<const Third, 1> third, const RowRange* ranges, Strided<e4m3, 1> data,
+quantize_both(Strided<const Config::Value, 1> x, Strided<const Config::Second, 1> second,
+              Strided<const Config::Third, 1> third, const RowRange* ranges, Strided<e4m3, 1> data,
               Strided<float, 2> scales, Strided<e4m3, 1> transposed_data,
               Strided<float, 2> transposed_scales, int rows, int columns, int padded_rows) {
   __shared__ SharedStorage shared;
@@ -231,8 +240,8 @@ quantize_both(Strided<const Value, 1> x, Strided<const Second, 1> second,
 // blocks, and gives each group's end there, or -1 for all if the offsets are bad.
 // One warp does it all. Bound by latency.
 KERNEL(32)
-align_groups(Strided<const Offset, 1> offsets, int groups, int rows, int tiles, RowRange* ranges,
-             int* aligned_ends) {
+align_groups(Strided<const Config::Offset, 1> offsets, int groups, int rows, int tiles,
+             RowRange* ranges, int* aligned_ends) {
   const int lane = lane_id();
   pdl_launch_dependents();
   pdl_wait();

@@ -1,23 +1,29 @@
 // RMSNorm or SwiGLU, quantised to e4m3 with a scale for each 128 values of a row.
 // A thread owns eight values at a time. A block owns SPAN columns of a row, or with RMS_NORM the
 // whole row, which it reads again from L2. Bound by GPU memory, and for a few rows by latency.
-//
-// Macros: ACTIVATION; Value (the type given), Second.
+#include "common/numeric.cuh"
+
+struct Config {
+  using Value = PLANNED;                      // of the input
+  using Second = PLANNED;                     // of `second`
+  static constexpr int ACTIVATION = PLANNED;  // an Activation, applied to what it reads
+};
+
 #include "gemm/activation.cuh"
 #include "gemm/scaling.cuh"
 
 constexpr int THREADS = 256;
 constexpr int SPAN = 8 * THREADS;
-constexpr int KEPT_SPANS = ACTIVATION == RMS_NORM ? 2 : 1;  // which stay in registers
+constexpr int KEPT_SPANS = Config::ACTIVATION == RMS_NORM ? 2 : 1;  // which stay in registers
 
 struct Row {
-  const Value* x;
-  const Second* second;
+  const Config::Value* x;
+  const Config::Second* second;
   int columns;
 
   struct Loaded {
-    Eight<Value> x;
-    Eight<Second> second;
+    Eight<Config::Value> x;
+    Eight<Config::Second> second;
   };
 
   Loaded load(int column) const {
@@ -59,16 +65,16 @@ inline float block_sum(float x) {
 
 // `second` has a row for each of x's, which for a norm's weight are all the same.
 KERNEL(THREADS)
-normalize_or_gate(Strided<const Value, 1> x, Strided<const Second, 1> second, Strided<e4m3, 1> data,
-                  Strided<float, 2> scales, int columns, float eps) {
-  const unsigned blocks_per_row = ACTIVATION == RMS_NORM ? 1 : ceil_div(columns, SPAN);
+normalize_or_gate(Strided<const Config::Value, 1> x, Strided<const Config::Second, 1> second,
+                  Strided<e4m3, 1> data, Strided<float, 2> scales, int columns, float eps) {
+  const unsigned blocks_per_row = Config::ACTIVATION == RMS_NORM ? 1 : ceil_div(columns, SPAN);
   const unsigned r = blockIdx.x / blocks_per_row;
   const int first = blockIdx.x % blocks_per_row * SPAN;
-  const int end = ACTIVATION == RMS_NORM ? columns : first + SPAN;
+  const int end = Config::ACTIVATION == RMS_NORM ? columns : first + SPAN;
   const Row row = {x.at(r), second.at(r), columns};
   pdl_launch_dependents();
-  if (ACTIVATION == RMS_NORM && r == 0 && threadIdx.x == 0) {
-    prefetch_range_to_l2(row.second, columns * sizeof(Second));
+  if (Config::ACTIVATION == RMS_NORM && r == 0 && threadIdx.x == 0) {
+    prefetch_range_to_l2(row.second, columns * sizeof(Config::Second));
   }
   pdl_wait();
 
@@ -78,7 +84,7 @@ normalize_or_gate(Strided<const Value, 1> x, Strided<const Second, 1> second, St
     kept[i] = row.load(first + i * SPAN + threadIdx.x * 8);
   }
   float inverse_rms = 0.f;
-  if constexpr (ACTIVATION == RMS_NORM) {
+  if constexpr (Config::ACTIVATION == RMS_NORM) {
     float squares = 0.f;
     row.for_each(kept, first, end, [&](int, const Row::Loaded& loaded) {
       UNROLL
@@ -93,9 +99,10 @@ normalize_or_gate(Strided<const Value, 1> x, Strided<const Second, 1> second, St
     float values[8];
     UNROLL
     for (int c = 0; c < 8; c++) {
-      values[c] = ACTIVATION == RMS_NORM ? loaded.x[c] * inverse_rms * loaded.second[c]
-                                         : swiglu(loaded.x[c], loaded.second[c]);
-      values[c] = to_float(from_float<Value>(values[c]));  // as a pass of its own would store it
+      values[c] = Config::ACTIVATION == RMS_NORM ? loaded.x[c] * inverse_rms * loaded.second[c]
+                                                 : swiglu(loaded.x[c], loaded.second[c]);
+      values[c] =
+          to_float(from_float<Config::Value>(values[c]));  // as a pass of its own would store it
     }
     const float scale = scale_row_block(values);
     if (column < columns) {

@@ -6,9 +6,6 @@
 // tiles of tokens, which share their loads of the weights, or SPLIT_K blocks with parts of K.
 //
 // With GATED, `b` has 2 * N rows, a gate's and then up's, and a tile takes as many of each.
-//
-// Macros: MODE; GroupIndex (the type of `grouping`); BLOCK_M, BLOCK_N; MULTICAST, SPLIT_K; GATED;
-// ACCUMULATE (add to the output).
 #pragma once
 #include "common/tensor.cuh"
 #include "common/warp.cuh"
@@ -24,13 +21,13 @@ enum Mode {
 };
 
 constexpr int BLOCK_K = 128;
-constexpr int RESULT_COLUMNS = GATED ? BLOCK_N / 2 : BLOCK_N;  // of a tile
-constexpr int CLUSTER = MULTICAST * SPLIT_K;
+constexpr int RESULT_COLUMNS = Config::GATED ? Config::BLOCK_N / 2 : Config::BLOCK_N;  // of a tile
+constexpr int CLUSTER = Config::MULTICAST * Config::SPLIT_K;
 
 // Tiles are rasterised in bands of this many tokens, so that those in flight form a square whose
 // operands stay in L2.
 constexpr int BAND_TOKENS = 2048;
-constexpr int BAND_HEIGHT = BAND_TOKENS / (BLOCK_M * MULTICAST);
+constexpr int BAND_HEIGHT = BAND_TOKENS / (Config::BLOCK_M * Config::MULTICAST);
 
 struct Problem {
   int M, N, K, G;
@@ -47,21 +44,23 @@ struct alignas(16) Tile {
   bool same_weights;  // as the other block of a multicast pair
   bool is_last;       // of this block
 
-  int a_batch() const { return MODE == MASKED ? group : 0; }
-  int b_batch() const { return MODE == WGRAD ? 0 : group; }
-  int out_batch() const { return MODE == MASKED || MODE == WGRAD ? group : 0; }
+  int a_batch() const { return Config::MODE == MASKED ? group : 0; }
+  int b_batch() const { return Config::MODE == WGRAD ? 0 : group; }
+  int out_batch() const { return Config::MODE == MASKED || Config::MODE == WGRAD ? group : 0; }
 };
 
 struct Scheduler : Problem {
-  Strided<const GroupIndex, 1> grouping;
+  Strided<const Config::GroupIndex, 1> grouping;
 
   // After the last group of OFFSETS comes one for the padding rows.
   int group_count() const {
-    return MODE == OFFSETS ? G + 1 : MODE == DENSE || MODE == ROW_GROUPS ? 1 : G;
+    return Config::MODE == OFFSETS                               ? G + 1
+           : Config::MODE == DENSE || Config::MODE == ROW_GROUPS ? 1
+                                                                 : G;
   }
 
   bool has_bad_offsets() const {
-    if constexpr (MODE != OFFSETS) {
+    if constexpr (Config::MODE != OFFSETS) {
       return false;
     }
     bool bad = false;
@@ -76,7 +75,7 @@ struct Scheduler : Problem {
   Tile whole_group(int g, bool bad_offsets) const {
     const Tile all_nan = {0, M, 0, g, 0, 0, not_a_number()};
     Tile whole = {0, M, 0, g, 0, ceil_div(K, BLOCK_K)};
-    if (MODE == OFFSETS || MODE == EXPERTS) {
+    if (Config::MODE == OFFSETS || Config::MODE == EXPERTS) {
       if (bad_offsets) {
         return g ? Tile{} : all_nan;
       }
@@ -86,19 +85,19 @@ struct Scheduler : Problem {
       } else {
         whole.k_blocks = 0;
       }
-    } else if (MODE == MASKED) {
+    } else if (Config::MODE == MASKED) {
       if (u64(grouping(g)) > M) {
         return all_nan;
       }
       whole.token_end = grouping(g);
-    } else if (MODE == WGRAD && grouping.data) {
+    } else if (Config::MODE == WGRAD && grouping.data) {
       const i64 begin = g ? grouping(g - 1) : 0;
       const i64 end = grouping(g);
       if (begin < 0 || end < begin || end > K || (begin % BLOCK_K && begin < K) ||
           (end % BLOCK_K && end < K)) {
         return all_nan;
       }
-      if (ACCUMULATE && begin == end) {
+      if (Config::ACCUMULATE && begin == end) {
         return {};
       }
       whole.first_k_block = begin / BLOCK_K;
@@ -109,7 +108,7 @@ struct Scheduler : Problem {
 
   // In clusters' worth of tokens.
   static int height_of(Tile whole) {
-    return ceil_div(whole.token_end - whole.token, BLOCK_M * MULTICAST);
+    return ceil_div(whole.token_end - whole.token, Config::BLOCK_M * Config::MULTICAST);
   }
 
   // For ROW_GROUPS. -1 stands for padding and for a bad group.
@@ -123,20 +122,22 @@ struct Scheduler : Problem {
     const unsigned band_top = i / (BAND_HEIGHT * width) * BAND_HEIGHT;
     const unsigned band_height = min(unsigned(BAND_HEIGHT), height - band_top);
     const unsigned in_band = i - band_top * width;
-    tile.token += ((band_top + in_band % band_height) * MULTICAST + rank % MULTICAST) * BLOCK_M;
+    tile.token +=
+        ((band_top + in_band % band_height) * Config::MULTICAST + rank % Config::MULTICAST) *
+        Config::BLOCK_M;
     tile.weight = in_band / band_height * RESULT_COLUMNS;
     tile.same_weights = true;
-    if (MODE == ROW_GROUPS) {
+    if (Config::MODE == ROW_GROUPS) {
       const int own = group_of_row(tile.token);
-      const int other = MULTICAST == 2 ? group_of_row(tile.token ^ BLOCK_M) : own;
+      const int other = Config::MULTICAST == 2 ? group_of_row(tile.token ^ Config::BLOCK_M) : own;
       tile.group = own < 0 ? other : own;
       tile.same_weights = other < 0 || other == tile.group;
       if (tile.group < 0) {
         tile.k_blocks = 0;
       }
     }
-    const int share = ceil_div(tile.k_blocks, SPLIT_K);
-    const int skipped = min(int(rank / MULTICAST) * share, tile.k_blocks);
+    const int share = ceil_div(tile.k_blocks, Config::SPLIT_K);
+    const int skipped = min(int(rank / Config::MULTICAST) * share, tile.k_blocks);
     tile.first_k_block += skipped;
     tile.k_blocks = min(share, tile.k_blocks - skipped);
     return tile;
@@ -150,9 +151,9 @@ struct Scheduler : Problem {
     const int lane = lane_id();
     const int width = ceil_div(N, RESULT_COLUMNS);
     const bool bad_offsets = has_bad_offsets();
-    if (MODE == EXPERTS) {
+    if (Config::MODE == EXPERTS) {
       // The loop below would wait for L2 once for each 32 of them.
-      Vec<GroupIndex, 1>().load(grouping.at(lane * 32), lane * 32 < G);
+      Vec<Config::GroupIndex, 1>().load(grouping.at(lane * 32), lane * 32 < G);
     }
     int next = blockIdx.x / CLUSTER;
     int counted = 0;

@@ -1,7 +1,4 @@
 // The shared memory of gemm.cu, with as many pipeline stages as fit.
-//
-// Macros: those of epilogue.cuh; SHARED_BUDGET (bytes); CONSTANT_WEIGHTS (no kernel that may still
-// be running writes them; only with SWAP_AB).
 #pragma once
 #include "gemm/epilogue.cuh"
 
@@ -12,7 +9,8 @@ constexpr int WAVES = OWN_COLUMNS <= MAX_WGMMA_N ? 1 : 2;
 constexpr int WGMMA_N = OWN_COLUMNS / WAVES;
 
 // Neighbouring columns that share a scale in every tile.
-constexpr int COLUMNS_PER_SCALE = SWAP_AB || MODE == WGRAD ? 1 : const_min(WGMMA_N & -WGMMA_N, 128);
+constexpr int COLUMNS_PER_SCALE =
+    Config::SWAP_AB || Config::MODE == WGRAD ? 1 : const_min(WGMMA_N & -WGMMA_N, 128);
 
 // Scales of single columns are permuted, so that a lane reads four of its own at once.
 constexpr bool PERMUTED_SCALES = COLUMNS_PER_SCALE == 1 && WGMMA_N > 8;
@@ -38,12 +36,12 @@ struct StagedStorage {
   Epilogue epilogue;
   Tile tiles[STAGE_COUNT];  // each comes with its first k-block
   Pipeline<STAGE_COUNT> pipeline;
-  Preload<CONSTANT_WEIGHTS ? STAGE_COUNT : 1> preload;
+  Preload<Config::CONSTANT_WEIGHTS ? STAGE_COUNT : 1> preload;
   alignas(16) float row_scales[STAGE_COUNT][ROWS];
   alignas(16) float column_scales[STAGE_COUNT][COLUMNS / COLUMNS_PER_SCALE];
 };
 
 constexpr int MAX_STAGES = 12;
-constexpr int STAGES = stages_that_fit<StagedStorage, SHARED_BUDGET, MAX_STAGES>();
+constexpr int STAGES = stages_that_fit<StagedStorage, Config::SHARED_BUDGET, MAX_STAGES>();
 static_assert(STAGES >= 3, "gemm/tiles.py chose a tile that is too large");
 using SharedStorage = StagedStorage<STAGES>;

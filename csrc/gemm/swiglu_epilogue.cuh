@@ -1,8 +1,6 @@
 // The epilogue of an expert's first product. A tile's columns are 128 of the gate and the same 128
 // of up, so each lane has both, and each four lanes a whole block of a row. It applies SwiGLU,
 // quantises that for the second product, and stores it from registers.
-//
-// Macros: those of accumulators.cuh.
 #pragma once
 #include "gemm/accumulators.cuh"
 #include "gemm/activation.cuh"

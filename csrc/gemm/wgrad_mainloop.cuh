@@ -2,8 +2,6 @@
 // Promoting then takes two instructions for an element, and reading the scales competes with wgmma
 // for shared memory. So a consumer takes all the rows and half the columns, which halves its reads,
 // and it promotes its upper band of 64 rows while the tensor cores multiply the lower.
-//
-// Macros: those of shared_storage.cuh.
 #pragma once
 #include "gemm/mainloop.cuh"
 

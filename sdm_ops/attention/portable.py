@@ -218,7 +218,7 @@ def paged_prefill_portable(  # type: ignore[no-untyped-def]
         score_scale = scale * _scale_of(k_scale, k_scale_strides, request, kv_head, has_keys)
         bad = _sees_bad_page(table, position + in_tile, key_begin, key_end, window)
 
-        # A stretch at a time, for the reason in csrc/attention/accumulation.cuh.
+        # A stretch at a time, for the reason in csrc/common/attention/accumulation.cuh.
         maximum = tl.full((ROWS,), _LOWEST_SCORE, tl.float32)
         total = tl.where(bad | (tl.load(work + _BAD) != 0), float("nan"), 0.0)
         for begin in range(key_begin, tl.maximum(key_end, key_begin + 1), STRETCH):

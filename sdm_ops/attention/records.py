@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..runtime.cuda_kernel import Macro
+from ..runtime.cuda_kernel import Setting
 from ..runtime.sizes import ceil_div
 from ..runtime.spec import TensorSpec, dtype_or
 from .inputs import MAX_COUNT, Attention
@@ -74,8 +74,8 @@ def table_by_request(x: Attention[TensorSpec]) -> TensorSpec:
     return table if x.page_indptr is None else table.expand(x.seq_lens.shape[0], *table.shape)
 
 
-def request_types(x: Attention[TensorSpec]) -> dict[str, Macro]:
-    """The macros of requests.cuh."""
+def request_types(x: Attention[TensorSpec]) -> dict[str, Setting]:
+    """The fields of a Config that requests.cuh reads."""
     return {
         "Length": x.seq_lens.dtype,
         "PageOffset": dtype_or(x.page_indptr, torch.int32),
@@ -83,7 +83,7 @@ def request_types(x: Attention[TensorSpec]) -> dict[str, Macro]:
     }
 
 
-def operand_types(x: Attention[TensorSpec]) -> dict[str, Macro]:
+def operand_types(x: Attention[TensorSpec]) -> dict[str, Setting]:
     return {
         "Query": x.q.dtype,
         "Cache": x.k_cache.dtype,

@@ -30,7 +30,7 @@ _BARRIER_BYTES = 256
 
 
 class DecodeConfig(NamedTuple):
-    """Macros of csrc/attention/decode/decode.cu."""
+    """Part of the Config of csrc/attention/decode/decode.cu."""
 
     ROWS: int
     CONSUMERS: int
@@ -110,7 +110,7 @@ _PORTABLE_OTHER_BYTES = 1024
 
 
 class PrefillConfig(NamedTuple):
-    """Macros of csrc/attention/prefill/prefill.cu."""
+    """Part of the Config of csrc/attention/prefill/prefill.cu."""
 
     CONSUMERS: int
     TILE_KEYS: int

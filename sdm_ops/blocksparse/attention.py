@@ -107,9 +107,10 @@ def plan_attention(
     plan: PlanBuilder, out: TensorSpec, lse: TensorSpec, x: Attention[TensorSpec]
 ) -> None:
     x = _aligned(plan, x)
-    schedule = plan_schedule(plan, x, owns_keys=False)
+    on_hopper = _uses_hopper_kernels(plan, x)
+    schedule = plan_schedule(plan, x, owns_keys=False, sums_in_stretches=on_hopper)
     shares, share_lses = schedule.shares(plan, out.shape[3]), schedule.shares(plan)
-    forward = _hopper_forward if _uses_hopper_kernels(plan, x) else portable.forward_launch
+    forward = _hopper_forward if on_hopper else portable.forward_launch
     plan.launch(forward(plan, x, schedule, out=out, lse=lse, shares=shares, share_lses=share_lses))
     plan_merge(plan, schedule, out, shares, lse, share_lses)
 

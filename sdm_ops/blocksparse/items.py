@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..common import accumulation
 from ..runtime.builder import PlanBuilder
 from ..runtime.cuda_kernel import cuda_kernel
 from ..runtime.sizes import ceil_div
@@ -54,7 +55,10 @@ class Schedule(NamedTuple):
         return plan.empty((self.slots, STRIP, *sizes), torch.float32) if self.slots else None
 
 
-def plan_schedule(plan: PlanBuilder, x: Attention[TensorSpec], owns_keys: bool) -> Schedule:
+def plan_schedule(
+    plan: PlanBuilder, x: Attention[TensorSpec], owns_keys: bool, sums_in_stretches: bool = False
+) -> Schedule:
+    """`sums_in_stretches` says that the kernel keeps long sums accurate by itself."""
     (Z, Hq, M, D), (_, Hkv, N, _), block = x.q.shape, x.k.shape, x.layout.sizes.block
     own, streamed, side = (N, M, "column") if owns_keys else (M, N, "row")
     heads = Hkv if owns_keys else Hq
@@ -62,9 +66,12 @@ def plan_schedule(plan: PlanBuilder, x: Attention[TensorSpec], owns_keys: bool) 
     H, strips = x.layout.sizes.H, ceil_div(own, STRIP)
     sizes = Pass(Z, heads, Hq // heads, H, strips, entries.shape[0], ceil_div(streamed, block))
 
-    # A strip is cut only if it alone would outlast an SM's fair part of all.
+    # A strip is cut if it alone would outlast an SM's fair part of all, or if it is too long a sum
+    # for the tensor cores.
     total, count = Z * Hq // H * sizes.entries, Z * heads * strips
     longest = max(ceil_div(total, plan.card.sms), _LEAST_SHARE // block)
+    if not sums_in_stretches:
+        longest = min(longest, 2**accumulation.MAX_STRETCH_BITS // block)
     longest_possible = sizes.streamed_heads * sizes.streamed_blocks
     slots = 2 * total // longest if longest_possible > longest else 0
     schedule = Schedule(

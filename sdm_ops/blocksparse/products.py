@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..common import accumulation
 from ..runtime.builder import PlanBuilder
 from ..runtime.cuda_kernel import cuda_kernel
 from ..runtime.device import Card
@@ -16,6 +17,7 @@ from .index import SDD_TASK_COLUMNS, STRIP
 from .inputs import MAX_SIZE, Layout
 
 _NARROW_TILE_TIME = 0.64  # of a wide tile's, on an H100
+_FLOAT32_PASSES = 6  # as in csrc/blocksparse/cp_async_loader.cuh
 _TMA_TILE = 64  # a side, which lies within one block
 _LARGEST_TERM = 3.38e38  # larger floats would round to infinity in bfloat16
 
@@ -148,6 +150,9 @@ def _plan_matmul(
     strip, strip_k_major = _operand(plan, strip)
     wide_map, strip_map = _tensor_map(wide, wide_k_major), _tensor_map(strip, strip_k_major)
     by_tma = bool(card.is_hopper and sizes.block >= _TMA_TILE and wide_map and strip_map)
+    passes = 1 if wide.shape[0] == 1 else _FLOAT32_PASSES
+    has_long_sums = passes * (dense if sdd else schedule.columns) > 2**accumulation.MAX_STRETCH_BITS
+    workers = min(tiles, card.sms)
     matmul = cuda_kernel(
         "blocksparse/matmul.cu",
         "blocksparse_matmul",
@@ -166,9 +171,11 @@ def _plan_matmul(
         OUT_ALIGNED=(out if wide_major else out.mT).alignment() == MAX_ALIGNMENT,
         TERMS=wide.shape[0],
         SHARED_BUDGET=card.shared_bytes,
+        LONG_SUMS=has_long_sums,
+        MAX_STRETCH_BITS=accumulation.MAX_STRETCH_BITS,
     )
     launch = matmul(
-        min(tiles, card.sms),
+        workers,
         out=out,
         parts=parts,
         wide=wide,
@@ -180,6 +187,9 @@ def _plan_matmul(
         # sdd's tiles are all alike, so they need no balancing.
         tile_counter=_tile_counter(plan) if tiles > card.sms and not sdd else None,
         problem=problem,
+        stretch_sums=(
+            plan.empty((workers, 128 * slabs, STRIP), torch.float32) if has_long_sums else None
+        ),
     )
     plan.launch(launch)
     if parts:

@@ -1,3 +1,3 @@
-"""What the planners of both attentions share with csrc/attention/accumulation.cuh."""
+"""What planners share with csrc/common/attention/accumulation.cuh."""
 
-MAX_STRETCH_BITS = 16  # the tensor cores sum at most 2^this keys into one accumulator
+MAX_STRETCH_BITS = 16  # the tensor cores sum at most 2^this terms into one accumulator

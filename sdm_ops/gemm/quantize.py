@@ -125,7 +125,7 @@ def plan_quantize_both(
     require_fp8(plan.card)
     x, activation, second, third, _ = source
     (rows, columns), tiles_down = x.shape, by_columns.scale.shape[1]
-    macros = {
+    settings = {
         "ACTIVATION": activation,
         "Value": x.dtype,
         "Second": dtype_or(second, x.dtype),
@@ -135,12 +135,14 @@ def plan_quantize_both(
     ranges = ends = None
     if offsets:
         ranges, ends = (plan.empty(s, torch.int32) for s in ((tiles_down, 2), offsets.shape))
-        align = cuda_kernel("gemm/quantize_both.cu", "align_groups", threads=32, pdl=True, **macros)
+        align = cuda_kernel(
+            "gemm/quantize_both.cu", "align_groups", threads=32, pdl=True, **settings
+        )
         sizes = {"groups": offsets.shape[0], "rows": rows, "tiles": tiles_down}
         plan.launch(align(1, offsets=offsets, **sizes, ranges=ranges, aligned_ends=ends))
 
     kernel = cuda_kernel(
-        "gemm/quantize_both.cu", "quantize_both", threads=_THREADS, pdl=True, **macros
+        "gemm/quantize_both.cu", "quantize_both", threads=_THREADS, pdl=True, **settings
     )
     is_gradient = activation is Activation.SWIGLU_BACKWARD
     launch = kernel(

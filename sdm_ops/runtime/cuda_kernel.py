@@ -12,15 +12,15 @@ from .device import Card
 from .plan import Launch
 from .signature import C_TYPES, Packing, Signature
 from .sizes import ceil_div
-from .sources import SOURCES, expand_includes
+from .sources import SOURCES, configured, expand_includes
 
-Macro = torch.dtype | int | str
+Setting = torch.dtype | int | str
 
 WARPS_PER_BLOCK = 4  # as in csrc/common/warp.cuh
 
 
 class CudaKernel:
-    """The kernel `name` of csrc/`path`, with these macros. Get one from `cuda_kernel`.
+    """The kernel `name` of csrc/`path`, with these settings. Get one from `cuda_kernel`.
 
     Calling it with a number of blocks, and with its arguments by name, gives a `Launch`.
     """
@@ -33,7 +33,7 @@ class CudaKernel:
         threads: int = 32 * WARPS_PER_BLOCK,
         pdl: bool = False,
         cluster: int = 1,
-        **macros: Macro,
+        **settings: Setting,
     ) -> None:
         self.path = path
         self.name = name
@@ -41,19 +41,18 @@ class CudaKernel:
         self.pdl = pdl
         self.cluster = cluster
         self.config: dict[str, Any] = {
-            macro: int(value) if isinstance(value, int) else C_TYPES.get(value, value)
-            for macro, value in sorted(macros.items())
+            setting: int(value) if isinstance(value, int) else C_TYPES.get(value, value)
+            for setting, value in sorted(settings.items())
         }
-        self.signature = Signature(path, name, macros)
+        self.signature = Signature(path, name, settings)
         self.layout = [(p.offset, p.size) for p in self.signature.parameters.values()]
 
     def __repr__(self) -> str:
-        macros = " ".join(f"{macro}={value}" for macro, value in self.config.items())
-        return f"{self.name} ({macros})"
+        settings = " ".join(f"{setting}={value}" for setting, value in self.config.items())
+        return f"{self.name} ({settings})"
 
     def source(self, sources: Mapping[str, str] = SOURCES) -> str:
-        defines = "".join(f"#define {macro} {value}\n" for macro, value in self.config.items())
-        return defines + expand_includes(self.path, sources)
+        return configured(expand_includes(self.path, sources), self.config)
 
     def compile(self, card: Card, for_inspection: bool = False) -> Binary:
         return compile_cuda(repr(self), self.source(), card, for_inspection)

@@ -22,7 +22,7 @@ class Kernel(Hashable, Protocol):
     """One specialisation of a CUDA or Triton kernel. Equal ones are the same object."""
 
     name: str
-    config: dict[str, Any]  # its macros or constexprs
+    config: dict[str, Any]  # its settings or constexprs
     threads: int
     cluster: int  # blocks
     pdl: bool  # whether it may start before the previous kernel ends

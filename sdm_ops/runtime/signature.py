@@ -6,7 +6,7 @@
 | `float`                  | A float                                          |
 | `T*`                     | A `TensorSpec` of T, or None                     |
 | `Strided<T, N>`          | The same, with N or more dimensions              |
-| `Several<T, N>`          | A sequence of N of them, where N is a macro      |
+| `Several<T, N>`          | A sequence of N of them, with N from its Config  |
 | `TENSOR_MAP`             | A `TensorMapSpec`, or None                       |
 | `TENSOR_MAPS<N>`         | A sequence of N of those                         |
 | A struct of any of these | A NamedTuple with the same fields, in that order |
@@ -144,7 +144,7 @@ def _alignment(field: _Parameter) -> int:
 
 @functools.cache
 def _code(path: str) -> str:
-    return re.sub(r"//.*", "", expand_includes(path))
+    return re.sub(r"//.*|Config::", "", expand_includes(path))
 
 
 @functools.cache
@@ -173,42 +173,42 @@ def _struct_fields(path: str, name: str) -> dict[str, str]:
     return fields
 
 
-def _struct(path: str, name: str, offset: int, macros: Mapping[str, Any]) -> _Struct:
+def _struct(path: str, name: str, offset: int, settings: Mapping[str, Any]) -> _Struct:
     fields, end = {}, offset
     for field, c_type in _struct_fields(path, name).items():
-        alignment = _alignment(_parameter(path, c_type, offset, macros))
-        fields[field] = _parameter(path, c_type, round_up(end, alignment), macros)
+        alignment = _alignment(_parameter(path, c_type, offset, settings))
+        fields[field] = _parameter(path, c_type, round_up(end, alignment), settings)
         end = fields[field].offset + fields[field].size
     return _Struct(offset, fields)
 
 
-def _parameter(path: str, c_type: str, offset: int, macros: Mapping[str, Any]) -> _Parameter:
+def _parameter(path: str, c_type: str, offset: int, settings: Mapping[str, Any]) -> _Parameter:
     if c_type in _SCALAR_FORMATS:
         return _Scalar(offset, _SCALAR_FORMATS[c_type])
     if c_type == "TENSOR_MAP":
         return _TensorMap(offset)
     if several := re.fullmatch(r"Several<(\w+),(\w+)>", c_type):
-        address = functools.partial(_Tensor, dtypes=(macros[several[1]],), rank=0)
-        return _Several(offset, address, macros[several[2]])
+        address = functools.partial(_Tensor, dtypes=(settings[several[1]],), rank=0)
+        return _Several(offset, address, settings[several[2]])
     if maps := re.fullmatch(r"TENSOR_MAPS<(\w+)>", c_type):
-        return _Several(offset, _TensorMap, macros[maps[1]])
+        return _Several(offset, _TensorMap, settings[maps[1]])
     if tensor := re.fullmatch(r"Strided<(\w+),(\d)>|(.*)\*", c_type):
         element = tensor[1] or tensor[3]
-        dtype = macros.get(element) or _DTYPES.get(element)
+        dtype = settings.get(element) or _DTYPES.get(element)
         return _Tensor(offset, (dtype,) if dtype else _RECORD_DTYPES, int(tensor[2] or 0))
-    return _struct(path, c_type, offset, macros)
+    return _struct(path, c_type, offset, settings)
 
 
 class Signature:
     """In the packed form, each parameter starts on a word of 8 bytes."""
 
-    def __init__(self, path: str, name: str, macros: Mapping[str, Any]) -> None:
+    def __init__(self, path: str, name: str, settings: Mapping[str, Any]) -> None:
         self.name = name
         self.declarations = _declarations(path, name)
         self.parameters: dict[str, _Parameter] = {}
         self.size = 0
         for parameter, c_type in self.declarations.items():
-            self.parameters[parameter] = _parameter(path, c_type, self.size, macros)
+            self.parameters[parameter] = _parameter(path, c_type, self.size, settings)
             self.size += round_up(self.parameters[parameter].size, _WORD)
 
     def mismatch(self, arguments: Mapping[str, Any]) -> TypeError:

@@ -12,6 +12,7 @@ CSRC = Path(__file__).parents[1] / "csrc"
 SOURCES = {str(path.relative_to(CSRC)): path.read_text("utf-8") for path in CSRC.rglob("*.cu*")}
 
 _INCLUDE = re.compile(r'#include "(.*)"')
+_PLANNED = re.compile(r"(\w+)( = \{?)PLANNED\b")
 
 
 def expand_includes(path: str, sources: Mapping[str, str] = SOURCES) -> str:
@@ -32,3 +33,17 @@ def expand_includes(path: str, sources: Mapping[str, str] = SOURCES) -> str:
 
     expand(path)
     return "\n".join(lines) + "\n"
+
+
+def configured(source: str, settings: Mapping[str, object]) -> str:
+    """Fills in each field of the kernel's `Config` that is written `NAME = PLANNED`.
+
+    The memory's kernels declare no such fields, and take their settings as macros.
+    """
+    declared = {name for name, _ in _PLANNED.findall(source)}
+    if not declared:
+        return "".join(f"#define {name} {value}\n" for name, value in settings.items()) + source
+    if declared != settings.keys():
+        lacking, unknown = sorted(declared - settings.keys()), sorted(settings.keys() - declared)
+        raise TypeError(f"sdm_ops: a kernel's Config lacks {lacking}, and has no {unknown}")
+    return _PLANNED.sub(lambda field: f"{field[1]}{field[2]}{settings[field[1]]}", source)

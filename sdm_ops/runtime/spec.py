@@ -166,5 +166,5 @@ TensorLike = TypeVar("TensorLike", bound=Tensor | TensorSpec)
 
 
 def dtype_or(x: TensorSpec | None, default: torch.dtype) -> torch.dtype:
-    """A kernel's macro needs a type even for an argument that is absent."""
+    """A kernel's Config needs a type even for an argument that is absent."""
     return default if x is None else x.dtype

@@ -528,6 +528,7 @@ def blocksparse_sdd(
 @_example(
     _FLOAT32_BLOCKS,
     dict(M=2048, N=2048, K=2048, block=16, mask=_ONE_FULL_ROW),
+    dict(M=256, N=16384, K=2**17, block=128),  # whose sums are taken in stretches
     differentiable=["values", "b"],
 )
 def blocksparse_dsd(

@@ -173,6 +173,20 @@ def test_a_long_row_is_summed_in_stretches(kernels, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("block", [32, 64])
+def test_a_global_tokens_gradient_does_not_come_out_small(block):
+    """With more heads than SMs, no strip is cut only to share out the work."""
+    T, heads = 2**20, 140
+    layout = BlockLayout(torch.ones(1, T // block, 1, dtype=torch.bool), block).to("cuda")
+    q = torch.zeros(1, 1, T, 16, device="cuda").half().expand(1, heads, T, 16)
+    k, v = (torch.randn(1, heads, block, 16, device="cuda").half().requires_grad_() for _ in "kv")
+    d_out = torch.rand(1, 1, T, 16, device="cuda").half()
+    out, _ = sdm_ops.blocksparse_attention(q, k, v, layout)
+    (dv,) = torch.autograd.grad(out, v, d_out.expand_as(out))
+    assert (dv / (d_out.double().sum(2, keepdim=True) / block) - 1).abs().max() < 3e-3
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("block", [32, 64, 128])
 @pytest.mark.parametrize(("Z", "heads", "D"), [(2, (8, 8), 128), (1, (4, 1), 64)])
 def test_long_sequences_repeat_their_bits(kernels, block, Z, heads, D):

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import sdm_ops
 from sdm_ops import BlockLayout, BlockSparseMatmul
 from sdm_ops.blocksparse import index
+from sdm_ops.common import accumulation
 
 from ..compare import LAYOUTS, assert_close, assert_same_bits, relayout
 
@@ -150,6 +151,39 @@ def test_a_full_row_and_column_are_cut_into_parts(path, mode):
     for side in ("row", "column"):
         tasks = tables[f"{side}_tasks"]
         assert len(tables[f"{side}_splits"]) == 1 and (tasks[:, 3] - tasks[:, 2]).max() <= 32
+
+
+@pytest.mark.parametrize(
+    ("mode", "block", "dtype"),
+    [("sdd", 64, torch.bfloat16), ("dsd", 32, torch.float32), ("dds", 128, torch.float16)],
+    ids=str,
+)
+def test_long_sums_are_taken_in_stretches(path, monkeypatch, mode, block, dtype):
+    monkeypatch.setattr(accumulation, "MAX_STRETCH_BITS", 7)
+    check(
+        path.device,
+        mode,
+        random_mask(1, 384 // block, 384 // block, density=0.9),
+        block,
+        300,
+        dtype=dtype,
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("block", [32, 128])
+def test_a_million_terms_do_not_come_out_small(block, dtype):
+    layout = BlockLayout(torch.ones(1, 1, 2**20 // block, dtype=torch.bool), block).to("cuda")
+    a, b = (
+        torch.rand(1, 1, *x, device="cuda").to(dtype) / 8 for x in ((block, 2**20), (2**20, block))
+    )
+    one_block = BlockLayout(torch.ones(1, 1, 1, dtype=torch.bool), block).to("cuda")
+    for got in (
+        sdm_ops.blocksparse_dsd(layout.pack(a), b, layout),
+        sdm_ops.blocksparse_sdd(a, b, one_block),
+    ):
+        assert (got / (a.double() @ b.double()) - 1).abs().max() < 3e-3
 
 
 def test_what_a_row_does_not_store_cannot_reach_it(path):

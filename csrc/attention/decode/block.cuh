@@ -1,18 +1,15 @@
 // What the producer and the consumers of one block of decode.cu share.
 //
 // A consumer warpgroup has ROWS rows of the query tile (heads.cuh).
-//
-// Macros: those of scheduler.cuh and mma.cuh; Page, Sink (types); ROWS; CONSUMERS; STAGES;
-// K_BLOCKS, V_BLOCKS (the head sizes, in 64s); MLA (V is the first columns of K).
 #pragma once
 #include "attention/decode/mma.cuh"
 #include "attention/decode/scheduler.cuh"
 #include "attention/heads.cuh"
 
 // A key or a value spans this many tiles of 128 bytes.
-constexpr int K_TILES = ceil_div(K_BLOCKS * int(sizeof(Cache)), 2);
-constexpr int V_TILES = ceil_div(V_BLOCKS * int(sizeof(Cache)), 2);
-constexpr int BLOCK_ROWS = ROWS * CONSUMERS;
+constexpr int K_TILES = ceil_div(Config::K_BLOCKS * int(sizeof(Config::Cache)), 2);
+constexpr int V_TILES = ceil_div(Config::V_BLOCKS * int(sizeof(Config::Cache)), 2);
+constexpr int BLOCK_ROWS = Config::ROWS * Config::CONSUMERS;
 
 // Where a row goes after a stretch, and how that stretch joins it.
 struct alignas(16) Destination {
@@ -22,18 +19,18 @@ struct alignas(16) Destination {
 
 // For reductions across the warps of a consumer: a value for each warp and row.
 struct RowExchange {
-  float of_warp[4][ROWS];
-  float maximum[ROWS];
+  float of_warp[4][Config::ROWS];
+  float maximum[Config::ROWS];
 };
 
 struct SharedStorage {
-  SwizzledTile<TILE_KEYS> kv[STAGES][const_max(K_TILES, V_TILES)];  // K and V take turns
-  SwizzledTile<ROWS> q[CONSUMERS][K_BLOCKS];
+  SwizzledTile<TILE_KEYS> kv[Config::STAGES][const_max(K_TILES, V_TILES)];  // K and V take turns
+  SwizzledTile<Config::ROWS> q[Config::CONSUMERS][Config::K_BLOCKS];
   SwizzledTile<BLOCK_ROWS> p;
   Destination destinations[BLOCK_ROWS];
-  RowExchange exchange[CONSUMERS];
+  RowExchange exchange[Config::CONSUMERS];
   float rescale_factors[BLOCK_ROWS];  // in the epilogue, the normalisers
-  Pipeline<STAGES> pipeline;
+  Pipeline<Config::STAGES> pipeline;
 };
 
 // This block's place in the grid.

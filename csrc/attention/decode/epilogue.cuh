@@ -2,21 +2,19 @@
 // stretch into the rows' totals, which wait in `totals` until the last one, and then normalises
 // them. A whole query tile goes to `out`. One whose keys were split goes to `parts`, in float32,
 // for merge.cu; with INVARIANT, each of its stretches goes there as it is, for merge_stretches.cu.
-//
-// Macros: those of block.cuh.
 #pragma once
 #include "attention/decode/mainloop.cuh"
 
 constexpr int SUMS = OWN_V_BLOCKS * BLOCK_ROWS / 2;  // of a thread
-constexpr bool TOTALS_IN_REGISTERS = INVARIANT && SUMS <= 8;
+constexpr bool TOTALS_IN_REGISTERS = Config::INVARIANT && SUMS <= 8;
 
 struct Epilogue {
   SharedStorage& shared;
   const Heads& heads;
   const BlockPlace& place;
   int consumer;
-  const Strided<const Sink, 1>& sinks;
-  const Strided<Query, 2>& out;
+  const Strided<const Config::Sink, 1>& sinks;
+  const Strided<Config::Query, 2>& out;
   const Strided<float, 2>& lse;
   const Strided<float, 3>& parts;
   const Strided<float, 3>& part_softmaxes;  // a log-sum-exp, or with INVARIANT a StretchSoftmax
@@ -26,7 +24,7 @@ struct Epilogue {
   float few_totals[TOTALS_IN_REGISTERS ? SUMS : 1];
 
   static bool keeps_stretches_apart(const Segment& segment) {
-    return INVARIANT && segment.splits.count > 1;
+    return Config::INVARIANT && segment.splits.count > 1;
   }
 
   // A thread reads back only what it stored itself.
@@ -34,7 +32,7 @@ struct Epilogue {
     if constexpr (TOTALS_IN_REGISTERS) {
       return few_totals[block * BLOCK_ROWS / 2 + i];
     }
-    constexpr int THREADS = 128 * CONSUMERS;
+    constexpr int THREADS = 128 * Config::CONSUMERS;
     return (totals + blockIdx.x * SUMS * THREADS +
             threadIdx.x)[(block * BLOCK_ROWS / 2 + i) * THREADS];
   }
@@ -63,7 +61,7 @@ struct Epilogue {
     if (!r.live) {
       return {};
     }
-    if (SPLIT_KV && segment.is_first && stretch.is_first && r.head == 0) {
+    if (Config::SPLIT_KV && segment.is_first && stretch.is_first && r.head == 0) {
       token_splits[r.token] = segment.splits;
     }
     const RowExchange& exchange = shared.exchange[consumer];
@@ -121,7 +119,7 @@ struct Epilogue {
   void store_columns(T* row, const Accumulators& acc, int i, float normaliser) const {
     UNROLL
     for (int j = 0; j < OWN_V_BLOCKS * 2; j++) {
-      const int block = j / 2 * CONSUMERS + consumer;
+      const int block = j / 2 * Config::CONSUMERS + consumer;
       const int column = block * 64 + warp_in_warpgroup() * 16 + value_column(lane_id() / 4, j % 2);
       if (row && (j / 2 + 1 < OWN_V_BLOCKS || column < heads.value_size)) {
         row[column] = from_float<T>(acc.out[j / 2][register_of(i, j % 2)] * normaliser);
@@ -131,14 +129,14 @@ struct Epilogue {
 
   void store(Accumulators& acc, const Segment& segment, const Stretch& stretch, float value_scale) {
     const int thread = threadIdx.x % 128;
-    const int own_row = consumer * ROWS + thread;
+    const int own_row = consumer * Config::ROWS + thread;
     share_row_sums(acc);
-    sync_warpgroups<CONSUMERS>();
-    if (thread < ROWS) {
+    sync_warpgroups<Config::CONSUMERS>();
+    if (thread < Config::ROWS) {
       shared.destinations[own_row] =
           finish_row(segment, stretch, thread, value_scale, shared.rescale_factors[own_row]);
     }
-    sync_warpgroups<CONSUMERS>();
+    sync_warpgroups<Config::CONSUMERS>();
 
     if (stretch.is_first || keeps_stretches_apart(segment)) {
       fold_sums<false>(acc);
@@ -153,7 +151,7 @@ struct Epilogue {
     for (int i = 0; i < BLOCK_ROWS / 4; i++) {
       void* row = shared.destinations[lane_row(i)].row;
       if (segment.splits.count == 1) {
-        store_columns((Query*)row, acc, i, shared.rescale_factors[lane_row(i)]);
+        store_columns((Config::Query*)row, acc, i, shared.rescale_factors[lane_row(i)]);
       } else {
         store_columns((float*)row, acc, i, shared.rescale_factors[lane_row(i)]);
       }

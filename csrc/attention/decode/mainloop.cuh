@@ -4,16 +4,14 @@
 //
 // The accumulators are transposed (mma.cuh): of every 8 rows a lane holds two, and of each row two
 // keys, or two columns for each block of V.
-//
-// Macros: those of block.cuh.
 #pragma once
 #include "attention/decode/block.cuh"
 #include "common/online_softmax.cuh"
 
-constexpr int LANE_ROWS = ROWS / 4;
-constexpr int OWN_V_BLOCKS = ceil_div(V_BLOCKS, CONSUMERS);
+constexpr int LANE_ROWS = Config::ROWS / 4;
+constexpr int OWN_V_BLOCKS = ceil_div(Config::V_BLOCKS, Config::CONSUMERS);
 
-using Scores = float[ROWS / 2];
+using Scores = float[Config::ROWS / 2];
 
 // What a consumer's thread has summed over a stretch. Scores are in powers of two.
 struct Accumulators {
@@ -48,12 +46,12 @@ void reduce_over_keys(RowExchange& exchange, float (&x)[LANE_ROWS], Join join) {
 inline QueryRow query_row(const Segment& segment, const Heads& heads, const BlockPlace& place,
                           int consumer, int row) {
   return {heads,         place.kv_head,  place.first_head,
-          segment.token, segment.tokens, unsigned(consumer * ROWS + row)};
+          segment.token, segment.tokens, unsigned(consumer * Config::ROWS + row)};
 }
 
 struct Mainloop {
   SharedStorage& shared;
-  PipelineState<STAGES>& pipe;
+  PipelineState<Config::STAGES>& pipe;
   const Scheduler& scheduler;
   const Heads& heads;
   const BlockPlace& place;
@@ -61,18 +59,19 @@ struct Mainloop {
   float softcap;
 
   // Starts the copies, which `wait_for_queries` ends.
-  void load_queries(const Segment& segment, const Strided<const Query, 2>& q) {
-    for (int row = int(threadIdx.x % 128) / 8; row < ROWS; row += 16) {
+  void load_queries(const Segment& segment, const Strided<const Config::Query, 2>& q) {
+    for (int row = int(threadIdx.x % 128) / 8; row < Config::ROWS; row += 16) {
       const QueryRow r = query_row(segment, heads, place, consumer, row);
-      const Query* from = q.at(r.live ? r.token : 0, r.live ? r.head : 0);
-      copy_row<K_BLOCKS, 16>(shared.q[consumer], row, from, r.live ? heads.key_size * 2 : 0);
+      const Config::Query* from = q.at(r.live ? r.token : 0, r.live ? r.head : 0);
+      copy_row<Config::K_BLOCKS, 16>(shared.q[consumer], row, from,
+                                     r.live ? heads.key_size * 2 : 0);
     }
   }
 
   void wait_for_queries() {
     cp_async_wait_all();
     fence_for_products();
-    sync_warpgroups<CONSUMERS>();
+    sync_warpgroups<Config::CONSUMERS>();
   }
 
   void multiply_qk(Scores& scores) {
@@ -80,24 +79,24 @@ struct Mainloop {
     fence_for_products();
     begin_products(scores);
     UNROLL
-    for (int block = 0; block < K_BLOCKS; block++) {
+    for (int block = 0; block < Config::K_BLOCKS; block++) {
       // A is the keys, and B the queries.
-      multiply<Query, false>(scores, shared.kv[pipe.stage], block, shared.q[consumer]);
+      multiply<Config::Query, false>(scores, shared.kv[pipe.stage], block, shared.q[consumer]);
     }
     finish_products(scores);
-    if constexpr (!MLA) {
+    if constexpr (!Config::MLA) {
       pipe.consumer_release();
     }
   }
 
   void scale_and_cap(Scores& scores, float scale) const {
     UNROLL
-    for (int i = 0; i < ROWS / 2; i++) {
+    for (int i = 0; i < Config::ROWS / 2; i++) {
       scores[i] = __fmul_rn(scores[i], scale);
     }
     if (softcap > 0.f) {
       UNROLL
-      for (int i = 0; i < ROWS / 2; i++) {
+      for (int i = 0; i < Config::ROWS / 2; i++) {
         scores[i] = __fmul_rn(tanhf(scores[i]), softcap * LOG2_E);
       }
     }
@@ -121,7 +120,7 @@ struct Mainloop {
           scheduler.window < 0 ? segment.tokens : min(ahead + scheduler.window + 1, segment.tokens);
       const bool is_seen = key < segment.key_end && end_token > first_token;
       const unsigned seeing_rows = is_seen ? (end_token - first_token) * heads.per_block : 0;
-      const unsigned offset = consumer * ROWS - unsigned(first_token) * heads.per_block;
+      const unsigned offset = consumer * Config::ROWS - unsigned(first_token) * heads.per_block;
       UNROLL
       for (int i = 0; i < LANE_ROWS; i++) {
         if (offset + lane_row(i) >= seeing_rows) {
@@ -141,11 +140,11 @@ struct Mainloop {
       passed |= highest[i] > acc.softmax[i].maximum + RESCALE_THRESHOLD;
     }
     // This barrier also tells that every warp is done with the last tile's probabilities.
-    const bool moved = sync_warpgroups_or<CONSUMERS>(passed);
+    const bool moved = sync_warpgroups_or<Config::CONSUMERS>(passed);
     if (moved) {
       RowExchange& exchange = shared.exchange[consumer];
       reduce_over_keys(exchange, highest, [](float a, float b) { return fmaxf(a, b); });
-      sync_warpgroups<CONSUMERS>();
+      sync_warpgroups<Config::CONSUMERS>();
       UNROLL
       for (int i = 0; i < LANE_ROWS; i++) {
         UNROLL
@@ -156,7 +155,7 @@ struct Mainloop {
         const float factor =
             acc.softmax[i].rescale_to(highest[i] > old + RESCALE_THRESHOLD ? highest[i] : old);
         if (threadIdx.x % 128 < 4) {
-          shared.rescale_factors[consumer * ROWS + lane_row(i)] = factor;
+          shared.rescale_factors[consumer * Config::ROWS + lane_row(i)] = factor;
         }
       }
     }
@@ -169,7 +168,7 @@ struct Mainloop {
       UNROLL
       for (int half = 0; half < 2; half++) {
         const float p = acc.softmax[i].add(scores[register_of(i, half)]);
-        *(Probability*)shared.p.at(consumer * ROWS + lane_row(i), lane_key(half) * 2) =
+        *(Probability*)shared.p.at(consumer * Config::ROWS + lane_row(i), lane_key(half) * 2) =
             from_float<Probability>(p);
       }
     }
@@ -190,8 +189,8 @@ struct Mainloop {
     UNROLL
     for (int j = 0; j < OWN_V_BLOCKS; j++) {
       // With an odd number of blocks, the second consumer repeats the last and stores nothing.
-      const int own = j * CONSUMERS + consumer;
-      const int block = V_BLOCKS % CONSUMERS ? min(own, V_BLOCKS - 1) : own;
+      const int own = j * Config::CONSUMERS + consumer;
+      const int block = Config::V_BLOCKS % Config::CONSUMERS ? min(own, Config::V_BLOCKS - 1) : own;
       // A is the values, and B the probabilities, which the softmax stored to shared memory.
       multiply<Probability, true>(acc.out[j], shared.kv[pipe.stage], block, &shared.p);
     }
@@ -212,11 +211,11 @@ struct Mainloop {
       store_probabilities(acc, scores);
 
       // V has landed, and every consumer has stored its probabilities.
-      if constexpr (!MLA) {
+      if constexpr (!Config::MLA) {
         pipe.consumer_wait();
       }
       fence_for_products();
-      sync_warpgroups<CONSUMERS>();
+      sync_warpgroups<Config::CONSUMERS>();
       if (moved) {
         rescale_output(acc);
       }

@@ -1,7 +1,14 @@
 // With `batch_invariant`, folds the stretches (stretches.cuh) of the tokens whose keys were split.
 // A thread owns four columns of one head of one token. Bound by the latency of L2.
-//
-// Macros: those of stretches.cuh; Query, Sink (types).
+#include "common/numeric.cuh"
+
+struct Config {
+  using Query = PLANNED;                            // of the queries and of the result
+  using Sink = PLANNED;                             // of `sinks`
+  static constexpr int MAX_STRETCH_BITS = PLANNED;  // an accumulator takes 2^this terms
+  static constexpr bool INVARIANT = PLANNED;        // whether `batch_invariant` is set
+};
+
 #include "attention/decode/stretches.cuh"
 #include "attention/splits.cuh"
 #include "common/tensor.cuh"
@@ -12,8 +19,9 @@ constexpr int BATCH = 16;  // stretches that a thread has in flight
 // `softmaxes` holds a StretchSoftmax for each part, token and head.
 KERNEL(128)
 merge_stretches(Strided<const float, 3> parts, Strided<const float, 3> softmaxes,
-                const Splits* token_splits, Strided<const Sink, 1> sinks, Strided<Query, 2> out,
-                Strided<float, 2> lse, int tokens, int heads, int size) {
+                const Splits* token_splits, Strided<const Config::Sink, 1> sinks,
+                Strided<Config::Query, 2> out, Strided<float, 2> lse, int tokens, int heads,
+                int size) {
   const i64 thread = i64(blockIdx.x) * 128 + threadIdx.x;
   const unsigned row = thread / (size / COLUMNS);
   const int column = thread % (size / COLUMNS) * COLUMNS;
@@ -54,7 +62,7 @@ merge_stretches(Strided<const float, 3> parts, Strided<const float, 3> softmaxes
   const float normaliser = total.normaliser(value_scale);
   UNROLL
   for (int c = 0; c < COLUMNS; c++) {
-    out.at(token, head)[column + c] = from_float<Query>(sums[c] * normaliser);
+    out.at(token, head)[column + c] = from_float<Config::Query>(sums[c] * normaliser);
   }
   if (column == 0) {
     lse(token, head) = total.log_sum_exp();

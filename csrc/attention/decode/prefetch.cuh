@@ -3,8 +3,6 @@
 //
 // That kernel may still be writing the lengths and the table. What is read here is only a hint: it
 // is checked before it is followed, it passes by L1, and all is read again after pdl_wait().
-//
-// Macros: those of block.cuh.
 #pragma once
 #include "attention/decode/block.cuh"
 
@@ -18,17 +16,19 @@ i64 peek(const Index* from) {
   return Index(u64(words[1]) << 32 | words[0]);
 }
 
-inline void prefetch_row(const Cache* row, int size) {
-  for (int column = 0; column < size; column += 128 / sizeof(Cache)) {
+inline void prefetch_row(const Config::Cache* row, int size) {
+  for (int column = 0; column < size; column += 128 / sizeof(Config::Cache)) {
     prefetch_to_l2(row + column);
   }
 }
 
 // Each request gets the same number of workers, which take turns at its keys.
 inline void prefetch_short_request(const Requests& batch, const BlockPlace& place,
-                                   const Heads& heads, const Strided<const Cache, 3>& k_cache,
-                                   const Strided<const Cache, 3>& v_cache,
-                                   const Strided<const Page, 2>& page_table, int page_count) {
+                                   const Heads& heads,
+                                   const Strided<const Config::Cache, 3>& k_cache,
+                                   const Strided<const Config::Cache, 3>& v_cache,
+                                   const Strided<const Config::Page, 2>& page_table,
+                                   int page_count) {
   const int sharing = batch.requests ? batch.workers / batch.requests : 0;
   if (place.worker >= sharing * batch.requests || place.first_head) {
     return;
@@ -51,7 +51,7 @@ inline void prefetch_short_request(const Requests& batch, const BlockPlace& plac
     const int offset = key % batch.page_size;
     if (in_range(page, page_count)) {
       prefetch_row(k_cache.at(page, offset, place.kv_head), heads.key_size);
-      prefetch_row(v_cache.at(page, offset, place.kv_head), MLA ? 0 : heads.value_size);
+      prefetch_row(v_cache.at(page, offset, place.kv_head), Config::MLA ? 0 : heads.value_size);
     }
   }
 }

@@ -1,7 +1,5 @@
 // The producer warpgroup of decode.cu: it copies tiles of K and V from their pages into the
 // pipeline by cp.async, and runs ahead of the consumers across requests.
-//
-// Macros: those of block.cuh; COPY_BYTES (16, or 8 for caches that are less aligned).
 #pragma once
 #include "attention/decode/block.cuh"
 
@@ -18,10 +16,10 @@ struct Producer {
   };
 
   SharedStorage& shared;
-  PipelineState<STAGES>& pipe;
-  const Strided<const Cache, 3>& k_cache;
-  const Strided<const Cache, 3>& v_cache;
-  const Strided<const Page, 2>& page_table;
+  PipelineState<Config::STAGES>& pipe;
+  const Strided<const Config::Cache, 3>& k_cache;
+  const Strided<const Config::Cache, 3>& v_cache;
+  const Strided<const Config::Page, 2>& page_table;
   const Heads& heads;
   int page_count;
   int page_size;
@@ -33,7 +31,8 @@ struct Producer {
     return key >= segment.key_begin && key < segment.key_end;
   }
 
-  void look_up_pages(Page (&pages)[KEYS_PER_THREAD], const Segment& segment, int first_key) const {
+  void look_up_pages(Config::Page (&pages)[KEYS_PER_THREAD], const Segment& segment,
+                     int first_key) const {
     UNROLL
     for (int i = 0; i < KEYS_PER_THREAD; i++) {
       const unsigned key = first_key + key_in_tile(i);
@@ -43,7 +42,7 @@ struct Producer {
     }
   }
 
-  void find_sources(Sources& keys, Sources& values, const Page (&pages)[KEYS_PER_THREAD],
+  void find_sources(Sources& keys, Sources& values, const Config::Page (&pages)[KEYS_PER_THREAD],
                     const Segment& segment, int first_key) const {
     UNROLL
     for (int i = 0; i < KEYS_PER_THREAD; i++) {
@@ -53,8 +52,9 @@ struct Producer {
       const unsigned page = exists ? pages[i] : 0;
       keys.rows[i] = exists ? (const void*)k_cache.at(page, offset, kv_head) : &NAN_ROW;
       values.rows[i] = v_cache.at(page, offset, kv_head);
-      keys.bytes[i] = is_needed(segment, key) ? heads.key_size * sizeof(Cache) : 0;
-      values.bytes[i] = is_needed(segment, key) && exists ? heads.value_size * sizeof(Cache) : 0;
+      keys.bytes[i] = is_needed(segment, key) ? heads.key_size * sizeof(Config::Cache) : 0;
+      values.bytes[i] =
+          is_needed(segment, key) && exists ? heads.value_size * sizeof(Config::Cache) : 0;
     }
   }
 
@@ -63,15 +63,15 @@ struct Producer {
     pipe.producer_acquire();
     UNROLL
     for (int i = 0; i < KEYS_PER_THREAD; i++) {
-      copy_row<TILES, COPY_BYTES>(shared.kv[pipe.stage], key_in_tile(i), from.rows[i],
-                                  from.bytes[i]);
+      copy_row<TILES, Config::COPY_BYTES>(shared.kv[pipe.stage], key_in_tile(i), from.rows[i],
+                                          from.bytes[i]);
     }
     pipe.producer_commit();
   }
 
   // Pages are looked up one tile ahead, so that no copy waits for the table.
   void load(const Segment& segment) {
-    Page pages[KEYS_PER_THREAD];
+    Config::Page pages[KEYS_PER_THREAD];
     look_up_pages(pages, segment, segment.first_tile_key());
     for (int first_key = segment.first_tile_key(); first_key < segment.key_end;
          first_key += TILE_KEYS) {
@@ -80,7 +80,7 @@ struct Producer {
       find_sources(keys, values, pages, segment, first_key);
       look_up_pages(pages, segment, first_key + TILE_KEYS);
       fill_stage<K_TILES>(keys);
-      if constexpr (!MLA) {
+      if constexpr (!Config::MLA) {
         fill_stage<V_TILES>(values);
       }
     }

@@ -7,8 +7,6 @@
 // it reads whole pages at once. A segment is the part of a query tile that falls to one worker.
 //
 // With INVARIANT, a cut moves on to the end of its stretch (stretches.cuh).
-//
-// Macros: those of requests.cuh and stretches.cuh; SPLIT_KV (whether query tiles are cut at all).
 #pragma once
 #include "attention/decode/stretches.cuh"
 #include "attention/requests.cuh"
@@ -134,7 +132,7 @@ struct Scheduler : Requests {
     const int first_tile = max(begin - at, 0ll);
     const int end_tile = min(end - at, i64(tiles));
     segment.is_first = at >= begin;
-    if (!SPLIT_KV || (segment.is_first && end_tile == tiles)) {
+    if (!Config::SPLIT_KV || (segment.is_first && end_tile == tiles)) {
       return segment.is_first;
     }
     if (first_tile >= tiles) {
@@ -144,7 +142,7 @@ struct Scheduler : Requests {
     const int last_worker = worker_at(at + tiles - 1);
     int from = segment.first_tile_key() + first_tile * TILE_KEYS;
     int to = segment.first_tile_key() + end_tile * TILE_KEYS;
-    if constexpr (INVARIANT) {
+    if constexpr (Config::INVARIANT) {
       from = segment.is_first ? from : stretch_end(from - 1);
       to = stretch_end(to - 1);
       const int slot = first_worker / slots.workers;
@@ -162,7 +160,7 @@ struct Scheduler : Requests {
     }
     segment.key_begin = max(segment.key_begin, from);
     segment.key_end = min(segment.key_end, to);
-    return !INVARIANT || segment.key_begin < segment.key_end;
+    return !Config::INVARIANT || segment.key_begin < segment.key_end;
   }
 
   template <class Visit>

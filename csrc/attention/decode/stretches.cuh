@@ -1,20 +1,18 @@
 // Decoding sums a row's keys a stretch at a time, and then folds the stretches together from left
 // to right. The stretches start at fixed keys, and decode.cu and merge_stretches.cu fold them with
 // the same arithmetic. So with `batch_invariant` no bit depends on which block took which.
-//
-// Macros: those of accumulation.cuh; INVARIANT.
 #pragma once
-#include "attention/accumulation.cuh"
+#include "common/attention/accumulation.cuh"
 #include "common/online_softmax.cuh"
 #include "common/warp.cuh"
 
 // With INVARIANT they are short enough to share out one request of 2,048 keys. They then grow, 16
 // to each doubling of the position, so that a long request has few. attention/tiles.py counts them.
-constexpr int MIN_STRETCH_BITS = INVARIANT ? 8 : MAX_STRETCH_BITS;
+constexpr int MIN_STRETCH_BITS = Config::INVARIANT ? 8 : Config::MAX_STRETCH_BITS;
 constexpr int DOUBLING_BITS = 4;
 
 inline int stretch_bits(int key) {
-  return min(max(31 - __clz(key) - DOUBLING_BITS, MIN_STRETCH_BITS), MAX_STRETCH_BITS);
+  return min(max(31 - __clz(key) - DOUBLING_BITS, MIN_STRETCH_BITS), Config::MAX_STRETCH_BITS);
 }
 
 inline int stretch_number(int key) {

@@ -1,7 +1,5 @@
 // How schedule.cu goes through a batch: by bands of up to BAND_TILES query tiles of one request,
 // each taken by that many lanes, an octet.
-//
-// Macros: those of requests.cuh; TILE_KEYS.
 #pragma once
 #include "attention/prefill/work.cuh"
 #include "attention/requests.cuh"
@@ -14,7 +12,7 @@ inline int lane_in_octet() { return threadIdx.x % BAND_TILES; }
 struct KeyRange {
   int begin, end;
 
-  int tiles() const { return ceil_div(unsigned(end - begin), TILE_KEYS); }
+  int tiles() const { return ceil_div(unsigned(end - begin), Config::TILE_KEYS); }
 };
 
 // Of the tokens from `first` on, counted within their request.

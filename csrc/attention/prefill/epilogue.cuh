@@ -1,8 +1,6 @@
 // The epilogue of prefill.cu: it normalises a work item's rows, and stores them from registers. A
 // whole query tile goes to `out`. One whose keys were split goes to `parts`, in float32, for
 // merge.cu.
-//
-// Macros: those of block.cuh; Sink (its type).
 #pragma once
 #include "attention/heads.cuh"
 #include "attention/prefill/paged_block.cuh"
@@ -11,8 +9,8 @@
 struct Epilogue {
   const Heads& heads;
   int consumer;
-  const Strided<const Sink, 1>& sinks;
-  const Strided<Query, 2>& out;
+  const Strided<const Config::Sink, 1>& sinks;
+  const Strided<Config::Query, 2>& out;
   const Strided<float, 2>& lse;
   const Strided<float, 2>& parts;
   const Strided<float, 2>& part_lses;
@@ -22,7 +20,7 @@ struct Epilogue {
   // `row` is null unless it is live.
   template <class T>
   void store_own_columns(T* row, const Accumulators& acc, int half, float scale) const {
-    const int size = WHOLE_BLOCKS ? OWN_V_BLOCKS * 64 : heads.value_size - first_column();
+    const int size = Config::WHOLE_BLOCKS ? OWN_V_BLOCKS * 64 : heads.value_size - first_column();
     store_row(row ? row + first_column() : nullptr, acc.out, half, scale, size);
   }
 
@@ -30,7 +28,7 @@ struct Epilogue {
     UNROLL
     for (int half = 0; half < 2; half++) {
       const QueryRow r(heads, work.kv_head, work.first_head, work.token, work.tokens,
-                       (MLA ? 0 : consumer * 64) + lane_row(half));
+                       (Config::MLA ? 0 : consumer * 64) + lane_row(half));
       auto& softmax = acc.softmax[half];
       softmax.sum += shfl_xor(softmax.sum, 1);
       softmax.sum += shfl_xor(softmax.sum, 2);

@@ -1,6 +1,4 @@
 // A block (block.cuh) whose keys come from a paged cache.
-//
-// Macros: those of block.cuh.
 #pragma once
 #include "attention/prefill/work.cuh"
 
@@ -11,9 +9,9 @@ struct Work : TileWork {
 };
 
 struct ProducerStorage {
-  alignas(16) const void* row_sources[4][TILE_KEYS / 4];  // for each of its warps
+  alignas(16) const void* row_sources[4][Config::TILE_KEYS / 4];  // for each of its warps
 };
 constexpr int WORK_READING_PRODUCER_WARPS = 4;
 constexpr int PRODUCER_ARRIVALS = 128;
 
-#include "attention/prefill/block.cuh"
+#include "common/attention/block.cuh"

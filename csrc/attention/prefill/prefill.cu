@@ -4,27 +4,43 @@
 // item is one query tile of one KV head. One producer warpgroup feeds CONSUMERS others.
 // Bound by the tensor cores; at a head size of 64 by the softmax, and on the decodes of a mixed
 // batch by GPU memory.
-//
-// Macros: those of producer.cuh, mainloop.cuh and epilogue.cuh.
+#include "common/numeric.cuh"
+
+struct Config {
+  using Cache = PLANNED;                            // of the keys and values in the cache
+  using Query = PLANNED;                            // of the queries and of the result
+  using Page = PLANNED;                             // of the page table
+  using Sink = PLANNED;                             // of `sinks`
+  static constexpr int CONSUMERS = PLANNED;         // warpgroups that multiply
+  static constexpr int K_BLOCKS = PLANNED;          // the keys' head size, in 64s
+  static constexpr int V_BLOCKS = PLANNED;          // the values' head size, in 64s
+  static constexpr int MAX_STRETCH_BITS = PLANNED;  // an accumulator takes 2^this terms
+  static constexpr int SHARED_BUDGET = PLANNED;     // bytes of shared memory for a block
+  static constexpr int TILE_KEYS = PLANNED;         // keys in a tile
+  static constexpr bool MLA = PLANNED;              // whether V is the first columns of K
+  static constexpr bool SOFTCAP = PLANNED;          // whether scores have a softcap
+  static constexpr bool WHOLE_BLOCKS = PLANNED;     // whether both head sizes are multiples of 64
+};
+
 #include "attention/prefill/epilogue.cuh"
 #include "attention/prefill/key_tiles.cuh"
-#include "attention/prefill/mainloop.cuh"
 #include "attention/prefill/producer.cuh"
+#include "common/attention/mainloop.cuh"
 
 EXPORT_SHARED_SIZE(SharedStorage);
 
 // Of a thread. The producer gives the consumers what it can spare.
-constexpr int STARTING_REGISTERS = 512 / (CONSUMERS + 1) / 8 * 8;
+constexpr int STARTING_REGISTERS = 512 / (Config::CONSUMERS + 1) / 8 * 8;
 constexpr int PRODUCER_REGISTERS = 56;
 constexpr int CONSUMER_REGISTERS =
-    ((CONSUMERS + 1) * STARTING_REGISTERS - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
+    ((Config::CONSUMERS + 1) * STARTING_REGISTERS - PRODUCER_REGISTERS) / Config::CONSUMERS / 8 * 8;
 
 // `window` is more than any length if there is none. `stretch_sums` is for stretches.cuh.
-KERNEL(128 * (CONSUMERS + 1), 1)
-paged_prefill(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache,
-              Strided<const Cache, 3> v_cache, Strided<const Page, 2> page_table,
-              Strided<const Sink, 1> sinks, Strided<const float, 2> k_scale,
-              Strided<const float, 2> v_scale, Strided<Query, 2> out, Strided<float, 2> lse,
+KERNEL(128 * (Config::CONSUMERS + 1), 1)
+paged_prefill(Strided<const Config::Query, 2> q, Strided<const Config::Cache, 3> k_cache,
+              Strided<const Config::Cache, 3> v_cache, Strided<const Config::Page, 2> page_table,
+              Strided<const Config::Sink, 1> sinks, Strided<const float, 2> k_scale,
+              Strided<const float, 2> v_scale, Strided<Config::Query, 2> out, Strided<float, 2> lse,
               Strided<float, 2> parts, Strided<float, 2> part_lses, float* stretch_sums,
               WorkQueue* queue, const TileWork* works, Heads heads, int page_count, int page_size,
               int window, float scale, float softcap) {
@@ -38,7 +54,7 @@ paged_prefill(Strided<const Query, 2> q, Strided<const Cache, 3> k_cache,
   pdl_launch_dependents();
   pdl_wait();
 
-  if (warpgroup == CONSUMERS) {
+  if (warpgroup == Config::CONSUMERS) {
     setmaxnreg_dec<PRODUCER_REGISTERS>();
     Producer producer = {shared,     pipes, q,          k_cache,  v_cache,
                          page_table, heads, page_count, page_size};

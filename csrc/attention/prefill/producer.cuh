@@ -4,13 +4,11 @@
 //
 // Each thread finds where one row lies, and then eight threads copy it. An e4m3 lands in the place
 // that it will fill as 16 bits, and the thread that copied it widens it there.
-//
-// Macros: those of block.cuh; Page (the table's type).
 #pragma once
 #include "attention/prefill/work_feed.cuh"
 #include "common/tensor.cuh"
 
-__device__ const NanRow<K_BLOCKS * 128> NAN_ROW;
+__device__ const NanRow<Config::K_BLOCKS * 128> NAN_ROW;
 
 // Eight threads copy a row, so the warpgroup takes 16 rows in each step, and each warp four. This
 // is which of its warp's rows of a tile a thread finds the source of. The last lanes may repeat
@@ -42,13 +40,13 @@ struct LandingStage {
   void widen() const {
     UNROLL
     for (int block = 0; block < BLOCKS; block++) {
-      u64 eights[TILE_KEYS / 16];
+      u64 eights[Config::TILE_KEYS / 16];
       UNROLL
-      for (int step = 0; step < TILE_KEYS / 16; step++) {
+      for (int step = 0; step < Config::TILE_KEYS / 16; step++) {
         eights[step] = *(const u64*)own_piece(tiles[block], step);
       }
       UNROLL
-      for (int step = 0; step < TILE_KEYS / 16; step++) {
+      for (int step = 0; step < Config::TILE_KEYS / 16; step++) {
         Fragment wide;
         UNROLL
         for (int j = 0; j < 4; j++) {
@@ -66,10 +64,10 @@ struct LandingStage {
       return;
     }
     cp_async_wait<LATER>();
-    if (!MLA && is_values) {
-      widen<Value, V_BLOCKS>();
+    if (!Config::MLA && is_values) {
+      widen<Value, Config::V_BLOCKS>();
     } else {
-      widen<Query, K_BLOCKS>();
+      widen<Config::Query, Config::K_BLOCKS>();
     }
     fence_async_proxy();
     full->arrive();
@@ -80,10 +78,10 @@ struct LandingStage {
 struct Producer {
   SharedStorage& shared;
   Pipes& pipes;
-  const Strided<const Query, 2>& q;
-  const Strided<const Cache, 3>& k_cache;
-  const Strided<const Cache, 3>& v_cache;
-  const Strided<const Page, 2>& page_table;
+  const Strided<const Config::Query, 2>& q;
+  const Strided<const Config::Cache, 3>& k_cache;
+  const Strided<const Config::Cache, 3>& v_cache;
+  const Strided<const Config::Page, 2>& page_table;
   const Heads& heads;
   int page_count;
   int page_size;
@@ -99,7 +97,7 @@ struct Producer {
     sources[own_source<HEIGHT>()] = own;
     __syncwarp();
     const int column = lane_id() % 8 * 8;
-    const bool has_last_block = WHOLE_BLOCKS || (BLOCKS - 1) * 64 + column < size;
+    const bool has_last_block = Config::WHOLE_BLOCKS || (BLOCKS - 1) * 64 + column < size;
     UNROLL
     for (int first = 0; first < STEPS; first += BATCH) {
       const T* rows[BATCH];
@@ -119,11 +117,11 @@ struct Producer {
   }
 
   template <bool IS_VALUES, class Pipe>
-  void fill_stage(Pipe& pipe, const Cache* own) {
+  void fill_stage(Pipe& pipe, const Config::Cache* own) {
     KeyTile* tiles = IS_VALUES ? shared.values(pipe.stage) : shared.k[pipe.stage];
     const int size = IS_VALUES ? heads.value_size : heads.key_size;
     pipe.producer_acquire();
-    copy_rows<IS_VALUES ? V_BLOCKS : K_BLOCKS>(tiles, own, size);
+    copy_rows<IS_VALUES ? Config::V_BLOCKS : Config::K_BLOCKS>(tiles, own, size);
     if constexpr (FP8_CACHE) {
       cp_async_commit();
       landing.finish<1>();
@@ -134,8 +132,8 @@ struct Producer {
     }
   }
 
-  void fill_values(const Cache* own) {
-    if constexpr (!MLA) {
+  void fill_values(const Config::Cache* own) {
+    if constexpr (!Config::MLA) {
       fill_stage<true>(pipes.v, own);
     }
   }
@@ -146,43 +144,43 @@ struct Producer {
     for (int group = 0; group < ROW_GROUPS; group++) {
       const QueryRow r(heads, work.kv_head, work.first_head, work.token, work.tokens,
                        group * 64 + own_row<64>());
-      copy_rows<K_BLOCKS>(shared.q[group], r.live ? q.at(r.token, r.head) : nullptr,
-                          heads.key_size);
+      copy_rows<Config::K_BLOCKS>(shared.q[group], r.live ? q.at(r.token, r.head) : nullptr,
+                                  heads.key_size);
     }
     pipes.q.producer_commit();
   }
 
-  Page look_up_page(const Work& work, unsigned key) const {
+  Config::Page look_up_page(const Work& work, unsigned key) const {
     return key < work.key_end ? page_table(work.request, work.table_start + key / page_size) : 0;
   }
 
   // K runs a tile ahead of V, as the consumers use them, and the pages' look-up a tile ahead of K.
   void load(const Work& work, WorkFeed& feed) {
     // Unless the consumers keep Q in registers, its place is free later than the first of K's.
-    constexpr bool QUERIES_FIRST = Q_REGISTER_BLOCKS == K_BLOCKS;
-    unsigned key = work.key_begin + own_row<TILE_KEYS>();
-    Page page = look_up_page(work, key);
-    const Cache* values = nullptr;
+    constexpr bool QUERIES_FIRST = Q_REGISTER_BLOCKS == Config::K_BLOCKS;
+    unsigned key = work.key_begin + own_row<Config::TILE_KEYS>();
+    Config::Page page = look_up_page(work, key);
+    const Config::Cache* values = nullptr;
     // The next item is claimed as late as hides the wait, so it goes to the block nearest to done.
-    const bool is_short = work.key_end - work.key_begin <= 2 * TILE_KEYS;
+    const bool is_short = work.key_end - work.key_begin <= 2 * Config::TILE_KEYS;
     if (is_short) {
       feed.claim();
     }
     if (QUERIES_FIRST && work.key_begin < work.key_end) {
       load_queries(work);
     }
-    for (int first_key = work.key_begin; first_key < work.key_end; first_key += TILE_KEYS) {
-      if (!is_short && first_key + TILE_KEYS >= work.key_end) {
+    for (int first_key = work.key_begin; first_key < work.key_end; first_key += Config::TILE_KEYS) {
+      if (!is_short && first_key + Config::TILE_KEYS >= work.key_end) {
         feed.claim();
       }
       const bool is_needed = key < work.key_end;
       const bool exists = in_range(page, page_count);
       const unsigned offset = key % page_size;
-      const Cache* earlier_values = values;
-      const Cache* keys =
-          exists ? k_cache.at(unsigned(page), offset, work.kv_head) : (const Cache*)&NAN_ROW;
+      const Config::Cache* earlier_values = values;
+      const Config::Cache* keys = exists ? k_cache.at(unsigned(page), offset, work.kv_head)
+                                         : (const Config::Cache*)&NAN_ROW;
       values = is_needed && exists ? v_cache.at(unsigned(page), offset, work.kv_head) : nullptr;
-      key += TILE_KEYS;
+      key += Config::TILE_KEYS;
       page = look_up_page(work, key);
 
       fill_stage<false>(pipes.k, is_needed ? keys : nullptr);

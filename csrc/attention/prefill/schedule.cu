@@ -3,8 +3,15 @@
 // idle, it splits the longest ones' keys.
 //
 // One block does it all. Bound by latency.
-//
-// Macros: those of bands.cuh.
+#include "common/numeric.cuh"
+
+struct Config {
+  using Length = PLANNED;                    // of `seq_lens`
+  using PageOffset = PLANNED;                // of the offsets into a flat page table
+  using QueryOffset = PLANNED;               // of `cu_seqlens_q`
+  static constexpr int TILE_KEYS = PLANNED;  // keys in a tile
+};
+
 #include "attention/prefill/split_choice.cuh"
 #include "attention/splits.cuh"
 
@@ -75,7 +82,8 @@ inline TileWork tile_work(const Requests& batch, const Band& band, unsigned spli
   const unsigned each = keys.tiles() / splits;
   const int with_one_more = keys.tiles() % splits;
   const auto start_of = [&](int split) {
-    return min(keys.begin + int(each * split + min(split, with_one_more)) * TILE_KEYS, keys.end);
+    return min(keys.begin + int(each * split + min(split, with_one_more)) * Config::TILE_KEYS,
+               keys.end);
   };
   work.key_begin = start_of(work.split);
   work.key_end = start_of(work.split + 1);
@@ -84,10 +92,11 @@ inline TileWork tile_work(const Requests& batch, const Band& band, unsigned spli
 
 // Without `split_tokens`, no keys are split. It gets their count, and then the tokens.
 KERNEL(32 * WARPS)
-schedule_prefill(Strided<const Length, 1> lengths, Strided<const PageOffset, 1> page_offsets,
-                 Strided<const QueryOffset, 1> query_offsets, WorkQueue* queue, TileWork* works,
-                 int* split_tokens, Splits* token_splits, Batch sizes, SplitCapacity capacity,
-                 int head_blocks) {
+schedule_prefill(Strided<const Config::Length, 1> lengths,
+                 Strided<const Config::PageOffset, 1> page_offsets,
+                 Strided<const Config::QueryOffset, 1> query_offsets, WorkQueue* queue,
+                 TileWork* works, int* split_tokens, Splits* token_splits, Batch sizes,
+                 SplitCapacity capacity, int head_blocks) {
   __shared__ Counters counters;
   __shared__ SplitChoice choice;
   Requests batch = {sizes, lengths, page_offsets, query_offsets};

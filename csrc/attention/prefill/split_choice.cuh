@@ -2,8 +2,6 @@
 // an item's key tiles, one for each lane of an octet, and takes the best.
 //
 // The floats are summed in a fixed order, since the choice reaches the result's bits.
-//
-// Macros: those of bands.cuh.
 #pragma once
 #include "attention/prefill/bands.cuh"
 

@@ -1,7 +1,5 @@
 // How the first warp of prefill.cu's producer takes work items from the queue. Each step waits for
 // the answer to the one before, so the producer spreads them among its copies.
-//
-// Macros: those of block.cuh.
 #pragma once
 #include "attention/prefill/paged_block.cuh"
 

@@ -8,8 +8,16 @@
 // first streamed one in the scores, and the two second ones give dP.
 // Blocks are persistent and warp-specialised. Each of two consumer warpgroups owns half of a strip,
 // and skips what it does not see. Bound by the tensor cores and their reads of shared memory.
-//
-// Macros: those of producer.cuh; Value (the type); OWNS_KEYS; SHARED_BUDGET (bytes).
+#include "common/numeric.cuh"
+
+struct Config {
+  using Value = PLANNED;                         // of the operands
+  static constexpr int K_BLOCKS = PLANNED;       // the keys' head size, in 64s
+  static constexpr int SHARED_BUDGET = PLANNED;  // bytes of shared memory for a block
+  static constexpr int BLOCK = PLANNED;          // the side of a layout's block
+  static constexpr bool OWNS_KEYS = PLANNED;     // whether it finds dK and dV, and not dQ
+};
+
 #include "blocksparse/attention/producer.cuh"
 #include "common/store_rows.cuh"
 
@@ -19,7 +27,7 @@ constexpr int CONSUMER_REGISTERS = (3 * 168 - PRODUCER_REGISTERS) / 2;
 
 // With one gradient to sum, there are registers for the own operands, whose place is then free.
 // But at a head size of 64, ptxas 13.0 gives those registers to dS as well.
-constexpr bool OWN_IN_REGISTERS = !OWNS_KEYS && K_BLOCKS > 1;
+constexpr bool OWN_IN_REGISTERS = !Config::OWNS_KEYS && Config::K_BLOCKS > 1;
 constexpr int OWN_STAGES = OWN_IN_REGISTERS ? 1 : 2;
 constexpr int WORK_STAGES = 3;
 constexpr int MAX_STAGES = 6;
@@ -29,7 +37,7 @@ constexpr int ALONG_ROW = 2;
 constexpr int DOWN_ROWS = 128;
 
 using Tile = SwizzledTile<HALF>;
-using Operand = Tile[K_BLOCKS];
+using Operand = Tile[Config::K_BLOCKS];
 
 template <int STAGE_COUNT>
 struct Storage {
@@ -43,7 +51,7 @@ struct Storage {
   Pipeline<STAGE_COUNT> streamed_pipeline;
 };
 
-constexpr int STAGES = stages_that_fit<Storage, SHARED_BUDGET, MAX_STAGES>();
+constexpr int STAGES = stages_that_fit<Storage, Config::SHARED_BUDGET, MAX_STAGES>();
 using SharedStorage = Storage<STAGES>;
 EXPORT_SHARED_SIZE(SharedStorage);
 
@@ -69,7 +77,7 @@ struct Producer {
   Pipes& pipes;
   const Pair& own;
   const Pair& streamed;
-  const Strided<const Value, 3>& statistics;
+  const Strided<const Config::Value, 3>& statistics;
   const Pass& sizes;
   const Lengths& lengths;
   int group;
@@ -94,7 +102,7 @@ struct Producer {
       arrive_expect_bytes(pipe.full(), 2 * HALF_BYTES);
       streamed.load(shared.streamed[pipe.stage], z, head, half.line, pipe.full(), false);
     }
-    if constexpr (OWNS_KEYS) {
+    if constexpr (Config::OWNS_KEYS) {
       UNROLL
       for (int i = 0; i < 4; i++) {
         const int row = i / 2 * 32 + lane_id();
@@ -112,7 +120,7 @@ struct Producer {
     const auto halves_of = [&](int i) {
       const EntryRange range = item.range(sizes, ranges, i);
       is_bad |= range.begin < 0;
-      return Halves<OWNS_KEYS>(entries, range, sizes, lengths, item.strip);
+      return Halves<Config::OWNS_KEYS>(entries, range, sizes, lengths, item.strip);
     };
     int count = 0;
     for (int i = 0; i < sizes.streamed_heads; i++) {
@@ -124,7 +132,7 @@ struct Producer {
     }
     load_own(item);
     for (int i = 0; i < sizes.streamed_heads; i++) {
-      const int head = OWNS_KEYS ? item.head * group + i : item.head / group;
+      const int head = Config::OWNS_KEYS ? item.head * group + i : item.head / group;
       halves_of(i).for_each_seen([&](Half half) { load_streamed(item.z, head, half); });
     }
   }
@@ -132,7 +140,7 @@ struct Producer {
 
 // A lane has two rows of its consumer's 64, in the layout of common/ptx_mma.cuh.
 using Scores = float[HALF / 2];
-using Gradient = float[K_BLOCKS * 32];
+using Gradient = float[Config::K_BLOCKS * 32];
 using Fragments = unsigned[HALF / 16][4];
 
 inline int lane_row(int half) {
@@ -148,14 +156,14 @@ struct Consumer {
   float scale;  // in powers of two
   int first_line;
   Vec<float, 2> row_statistics[2];
-  unsigned own[OWN_IN_REGISTERS ? 2 : 1][OWN_IN_REGISTERS ? K_BLOCKS * 4 : 1][4];
+  unsigned own[OWN_IN_REGISTERS ? 2 : 1][OWN_IN_REGISTERS ? Config::K_BLOCKS * 4 : 1][4];
 
   void take_own() {
     pipes.own.consumer_wait();
     if constexpr (OWN_IN_REGISTERS) {
       const int row = int(threadIdx.x % 128) / 32 * 16 + lane_id() % 16;
       UNROLL
-      for (int i = 0; i < 2 * K_BLOCKS * 4; i++) {
+      for (int i = 0; i < 2 * Config::K_BLOCKS * 4; i++) {
         const int k = i / 2;
         Tile& tile = shared.own[0][consumer][i % 2][k / 4];
         ldmatrix<4, false>(own[i % 2][k], tile.at(row, k % 4 * 32 + lane_id() / 16 * 16));
@@ -172,15 +180,15 @@ struct Consumer {
     fence_operand(scores);
     wgmma_fence();
     UNROLL
-    for (int k = 0; k < K_BLOCKS * 4; k++) {
+    for (int k = 0; k < Config::K_BLOCKS * 4; k++) {
       const unsigned step = k / 4 * Tile::DESCRIPTOR_STRIDE + k % 4 * ALONG_ROW;
       if constexpr (OWN_IN_REGISTERS) {
         // A is the own side, and B the streamed.
-        wgmma_from_registers<Value, false>(
+        wgmma_from_registers<Config::Value, false>(
             scores, own[WHICH * OWN_IN_REGISTERS][k * OWN_IN_REGISTERS], b + step, k > 0);
       } else {
         // A is the own side, and B the streamed.
-        wgmma<Value>(scores, a + step, b + step, k > 0);
+        wgmma<Config::Value>(scores, a + step, b + step, k > 0);
       }
     }
     wgmma_commit();
@@ -190,7 +198,7 @@ struct Consumer {
   void start_gradient(Gradient& gradient, Fragments& fragments, const Scores& weights, int which) {
     UNROLL
     for (int i = 0; i < HALF / 4; i++) {
-      fragments[i / 4][i % 4] = pack<Value>(weights[2 * i], weights[2 * i + 1]);
+      fragments[i / 4][i % 4] = pack<Config::Value>(weights[2 * i], weights[2 * i + 1]);
     }
     // The operand has a row for each k, and spans several tiles. Bits 16 and up give their
     // distance.
@@ -201,14 +209,14 @@ struct Consumer {
     UNROLL
     for (int k = 0; k < HALF / 16; k++) {
       // A is P or dS, as the scores left them, and B the streamed side.
-      wgmma_from_registers<Value, true>(gradient, fragments[k], b + k * DOWN_ROWS);
+      wgmma_from_registers<Config::Value, true>(gradient, fragments[k], b + k * DOWN_ROWS);
     }
     wgmma_commit();
   }
 
   // The lse or the delta of score i's query.
   float statistic(int which, int i) const {
-    if constexpr (OWNS_KEYS) {
+    if constexpr (Config::OWNS_KEYS) {
       const float2 pair =
           *(const float2*)&shared.statistics[pipes.streamed.stage][which][lane_column(i & ~1)];
       return i % 2 ? pair.y : pair.x;
@@ -218,16 +226,16 @@ struct Consumer {
 
   // Zeroes what is right of the diagonal, or of a key past the end.
   void mask(Scores& x, int streamed_line) const {
-    const int first_key = OWNS_KEYS ? first_line : streamed_line;
-    const int keys = (OWNS_KEYS ? lengths.own : lengths.streamed) - first_key;
+    const int first_key = Config::OWNS_KEYS ? first_line : streamed_line;
+    const int keys = (Config::OWNS_KEYS ? lengths.own : lengths.streamed) - first_key;
     const bool is_diagonal = lengths.causal && streamed_line == first_line;
     if (!is_diagonal && keys >= HALF) {
       return;
     }
     UNROLL
     for (int i = 0; i < HALF / 2; i++) {
-      const int key = OWNS_KEYS ? lane_row(i / 2 % 2) : lane_column(i);
-      const int query = OWNS_KEYS ? lane_column(i) : lane_row(i / 2 % 2);
+      const int key = Config::OWNS_KEYS ? lane_row(i / 2 % 2) : lane_column(i);
+      const int query = Config::OWNS_KEYS ? lane_column(i) : lane_row(i / 2 % 2);
       x[i] = key >= keys || (is_diagonal && key > query) ? 0.f : x[i];
     }
   }
@@ -251,13 +259,13 @@ struct Consumer {
     for (int i = 0; i < HALF / 2; i++) {
       dp[i] = p[i] * (dp[i] - statistic(1, i));
     }
-    if constexpr (OWNS_KEYS) {
+    if constexpr (Config::OWNS_KEYS) {
       start_gradient(second, p_fragments, p, 1);
     }
     start_gradient(first, ds_fragments, dp, 0);
     wgmma_wait<0>();
     fence_operand(first);
-    if constexpr (OWNS_KEYS) {
+    if constexpr (Config::OWNS_KEYS) {
       fence_operand(second);
     }
   }
@@ -279,7 +287,7 @@ struct Consumer {
   }
 };
 
-inline void store_gradient(const Gradient& gradient, const Strided<Value, 3>& out,
+inline void store_gradient(const Gradient& gradient, const Strided<Config::Value, 3>& out,
                            const Strided<float, 2>& shares, const Work& work,
                            const Lengths& lengths, int consumer, float scale) {
   scale = work.bad ? not_a_number() : scale;
@@ -288,7 +296,7 @@ inline void store_gradient(const Gradient& gradient, const Strided<Value, 3>& ou
     const int in_strip = consumer * HALF + lane_row(half);
     const int line = work.strip * STRIP + in_strip;
     if (work.slot < 0) {
-      Value* to = line < lengths.own ? out.at(work.z, work.head, line) : nullptr;
+      Config::Value* to = line < lengths.own ? out.at(work.z, work.head, line) : nullptr;
       store_row(to, gradient, half, scale, lengths.size);
     } else {
       store_row(shares.at(work.slot, in_strip), gradient, half, scale, lengths.size);
@@ -301,8 +309,9 @@ inline void store_gradient(const Gradient& gradient, const Strided<Value, 3>& ou
 KERNEL(128 * (CONSUMERS + 1), 1)
 blocksparse_attention_backward(TENSOR_MAP q, TENSOR_MAP d_out, TENSOR_MAP k, TENSOR_MAP v,
                                BatchSteps q_steps, BatchSteps d_out_steps, BatchSteps k_steps,
-                               BatchSteps v_steps, Strided<const Value, 3> statistics,
-                               Strided<Value, 3> first_gradient, Strided<Value, 3> second_gradient,
+                               BatchSteps v_steps, Strided<const Config::Value, 3> statistics,
+                               Strided<Config::Value, 3> first_gradient,
+                               Strided<Config::Value, 3> second_gradient,
                                Strided<float, 2> first_shares, Strided<float, 2> second_shares,
                                ItemQueue* queue, const Item* items, const EntryRange* ranges,
                                const Entry* entries, Pass sizes, Lengths lengths, int group,
@@ -311,7 +320,7 @@ blocksparse_attention_backward(TENSOR_MAP q, TENSOR_MAP d_out, TENSOR_MAP k, TEN
   if (threadIdx.x == 0) {
     shared.work_pipeline.init(1, 4 * CONSUMERS);
     shared.own_pipeline.init(1, 4 * CONSUMERS);
-    shared.streamed_pipeline.init(OWNS_KEYS ? 1 + 32 : 1, 4 * CONSUMERS);
+    shared.streamed_pipeline.init(Config::OWNS_KEYS ? 1 + 32 : 1, 4 * CONSUMERS);
   }
   __syncthreads();
   const int warpgroup = warpgroup_id();
@@ -324,9 +333,14 @@ blocksparse_attention_backward(TENSOR_MAP q, TENSOR_MAP d_out, TENSOR_MAP k, TEN
     if (threadIdx.x % 128 < 32) {
       const Pair queries = {q, d_out, q_steps, d_out_steps};
       const Pair keys = {k, v, k_steps, v_steps};
-      Producer producer = {
-          shared,  pipes, OWNS_KEYS ? keys : queries, OWNS_KEYS ? queries : keys, statistics, sizes,
-          lengths, group};
+      Producer producer = {shared,
+                           pipes,
+                           Config::OWNS_KEYS ? keys : queries,
+                           Config::OWNS_KEYS ? queries : keys,
+                           statistics,
+                           sizes,
+                           lengths,
+                           group};
       for_each_item(queue, items, [&](const Item& item) { producer.load(item, ranges, entries); });
       publish(pipes.work, shared.work, {0, -1});
       cp_async_wait_all();
@@ -342,7 +356,7 @@ blocksparse_attention_backward(TENSOR_MAP q, TENSOR_MAP d_out, TENSOR_MAP k, TEN
       const int first_line = shfl(work.strip * STRIP + warpgroup * HALF, 0);
       Consumer consumer = {shared, pipes, lengths, warpgroup, scale * LOG2_E, first_line};
       UNROLL
-      for (int half = 0; half < 2 && !OWNS_KEYS; half++) {
+      for (int half = 0; half < 2 && !Config::OWNS_KEYS; half++) {
         const int row = first_line + lane_row(half);
         consumer.row_statistics[half].load_streaming(
             (const float*)statistics.at(work.z, work.head, row), row < lengths.own);
@@ -352,7 +366,7 @@ blocksparse_attention_backward(TENSOR_MAP q, TENSOR_MAP d_out, TENSOR_MAP k, TEN
         consumer.run(first, second, halves);
       }
       store_gradient(first, first_gradient, first_shares, work, lengths, warpgroup, scale);
-      if constexpr (OWNS_KEYS) {
+      if constexpr (Config::OWNS_KEYS) {
         store_gradient(second, second_gradient, second_shares, work, lengths, warpgroup, 1.f);
       }
       pipes.work.consumer_release();

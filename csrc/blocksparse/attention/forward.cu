@@ -3,8 +3,22 @@
 // Blocks are persistent and warp-specialised, and take items (items.cuh) in the order of
 // schedule.cu. Each of two consumer warpgroups owns half of a strip of queries. A tile of keys is
 // any two halves (producer.cuh) that either consumer sees. Bound by the tensor cores.
-//
-// Macros: those of producer.cuh and of attention/prefill/mainloop.cuh.
+#include "common/numeric.cuh"
+
+struct Config {
+  using Cache = PLANNED;                            // of the keys and values
+  using Query = PLANNED;                            // of the queries and of the result
+  static constexpr int CONSUMERS = PLANNED;         // warpgroups that multiply
+  static constexpr int K_BLOCKS = PLANNED;          // the keys' head size, in 64s
+  static constexpr int V_BLOCKS = PLANNED;          // the values' head size, in 64s
+  static constexpr int MAX_STRETCH_BITS = PLANNED;  // an accumulator takes 2^this terms
+  static constexpr int SHARED_BUDGET = PLANNED;     // bytes of shared memory for a block
+  static constexpr int TILE_KEYS = PLANNED;         // keys in a tile
+  static constexpr int BLOCK = PLANNED;             // the side of a layout's block
+  static constexpr bool MLA = PLANNED;              // whether V is the first columns of K
+  static constexpr bool SOFTCAP = PLANNED;          // whether scores have a softcap
+};
+
 #include "blocksparse/attention/producer.cuh"
 
 // A tile's halves outlive its stage of K, so they have a longer ring of their own.
@@ -15,10 +29,10 @@ struct ProducerStorage {
 constexpr int WORK_READING_PRODUCER_WARPS = 0;
 constexpr int PRODUCER_ARRIVALS = 1;
 
-#include "attention/prefill/mainloop.cuh"
+#include "common/attention/mainloop.cuh"
 #include "common/store_rows.cuh"
 
-static_assert(TILE_KEYS == 2 * HALF && CONSUMERS == 2 && STAGES + 2 < RING);
+static_assert(Config::TILE_KEYS == 2 * HALF && Config::CONSUMERS == 2 && STAGES + 2 < RING);
 EXPORT_SHARED_SIZE(SharedStorage);
 
 constexpr int PRODUCER_REGISTERS = 40;
@@ -137,7 +151,7 @@ struct Producer {
 };
 
 struct Epilogue {
-  const Strided<Query, 3>& out;
+  const Strided<Config::Query, 3>& out;
   const Strided<float, 3>& lse;
   const Strided<float, 2>& shares;
   const Strided<float, 2>& share_lses;
@@ -153,7 +167,7 @@ struct Epilogue {
       sum = work.bad ? not_a_number() : sum;
       const float scale = sum == 0.f ? 0.f : 1.f / sum;
       if (work.slot < 0) {
-        Query* to = row < lengths.own ? out.at(work.z, work.head, row) : nullptr;
+        Config::Query* to = row < lengths.own ? out.at(work.z, work.head, row) : nullptr;
         store_row(to, acc.out, half, scale, lengths.size);
       } else {
         store_row(shares.at(work.slot, in_strip), acc.out, half, scale, lengths.size);
@@ -166,10 +180,10 @@ struct Epilogue {
   }
 };
 
-// `stretch_sums` is for attention/prefill/stretches.cuh.
-KERNEL(128 * (CONSUMERS + 1), 1)
+// `stretch_sums` is for common/attention/stretches.cuh.
+KERNEL(128 * (Config::CONSUMERS + 1), 1)
 blocksparse_attention(TENSOR_MAP q, TENSOR_MAP k, TENSOR_MAP v, BatchSteps q_steps,
-                      BatchSteps k_steps, BatchSteps v_steps, Strided<Query, 3> out,
+                      BatchSteps k_steps, BatchSteps v_steps, Strided<Config::Query, 3> out,
                       Strided<float, 3> lse, Strided<float, 2> shares, Strided<float, 2> share_lses,
                       float* stretch_sums, ItemQueue* queue, const Item* items,
                       const EntryRange* ranges, const Entry* entries, Pass sizes, Lengths lengths,
@@ -184,7 +198,7 @@ blocksparse_attention(TENSOR_MAP q, TENSOR_MAP k, TENSOR_MAP v, BatchSteps q_ste
   pdl_launch_dependents();
   pdl_wait();
 
-  if (warpgroup == CONSUMERS) {
+  if (warpgroup == Config::CONSUMERS) {
     setmaxnreg_dec<PRODUCER_REGISTERS>();
     if (threadIdx.x % 128 < 32) {
       const Operands operands = {q, k, v, q_steps, k_steps, v_steps, group};

@@ -1,8 +1,12 @@
 // Adds up the shares (items.cuh) of the strips that were cut, in a fixed order. With `share_lses`
 // they are a forward's, and each is weighted by its part of the softmax.
 // A warp owns one row. Bound by latency.
-//
-// Macros: Value (the result's type).
+#include "common/numeric.cuh"
+
+struct Config {
+  using Value = PLANNED;  // of the result
+};
+
 #include "blocksparse/attention/items.cuh"
 #include "common/online_softmax.cuh"
 #include "common/tensor.cuh"
@@ -11,8 +15,8 @@
 // `shares` is [slots, STRIP, size], and `share_lses` [slots, STRIP].
 KERNEL(128)
 merge_shares(const ItemQueue* queue, const Item* items, Strided<const float, 2> shares,
-             Strided<const float, 2> share_lses, Strided<Value, 3> out, Strided<float, 3> lse,
-             int rows, int size) {
+             Strided<const float, 2> share_lses, Strided<Config::Value, 3> out,
+             Strided<float, 3> lse, int rows, int size) {
   const int slot = global_warp_id() / STRIP;
   const int in_strip = global_warp_id() % STRIP;
   pdl_launch_dependents();
@@ -43,6 +47,6 @@ merge_shares(const ItemQueue* queue, const Item* items, Strided<const float, 2> 
     }
     const bool is_normalised = share_lses.data && softmax.sum != 0.f;
     out.at(item.z, item.head, row)[column] =
-        from_float<Value>(is_normalised ? sum / softmax.sum : sum);
+        from_float<Config::Value>(is_normalised ? sum / softmax.sum : sum);
   }
 }

@@ -1,17 +1,15 @@
 // What the producer warps of forward.cu and backward.cu share: they walk an item's entries in half
 // strips of 64 lines, which they load by TMA.
-//
-// Macros: BLOCK (64 or 128); K_BLOCKS (the head size, in 64s).
 #pragma once
 #include "blocksparse/attention/items.cuh"
 #include "common/pipeline.cuh"
 #include "common/ptx_tma.cuh"
 
 constexpr int HALF = 64;
-constexpr int HALVES_PER_BLOCK = BLOCK / HALF;
-constexpr int HALF_BYTES = K_BLOCKS * HALF * 128;
+constexpr int HALVES_PER_BLOCK = Config::BLOCK / HALF;
+constexpr int HALF_BYTES = Config::K_BLOCKS * HALF * 128;
 
-using Entry = StripEntry<BLOCK>;
+using Entry = StripEntry<Config::BLOCK>;
 
 // `own` and `streamed` count each side's lines.
 struct Lengths {
@@ -30,7 +28,7 @@ template <int HEIGHT>
 void load_half(SwizzledTile<HEIGHT>* tiles, int first_row, const TensorMap& map, int line,
                int batch, Mbarrier& full, bool evict_first = false) {
   UNROLL
-  for (int block = 0; block < K_BLOCKS; block++) {
+  for (int block = 0; block < Config::K_BLOCKS; block++) {
     tma_load(tiles[block].at(first_row, 0), map, {block * 64, line, batch}, full, evict_first);
   }
 }
@@ -66,7 +64,7 @@ struct Halves {
     if (!in_range(entry.column, sizes.streamed_blocks)) {
       return {0, Half::BAD};
     }
-    Half half = {entry.column * BLOCK + i % HALVES_PER_BLOCK * HALF, 0};
+    Half half = {entry.column * Config::BLOCK + i % HALVES_PER_BLOCK * HALF, 0};
     UNROLL
     for (int own = 0; own < 2; own++) {
       const int own_line = first_own_line + own * HALF;

@@ -2,20 +2,24 @@
 //   delta = sum of d_out * out - d_lse
 // To take no memory, the two floats lie at the start of the query's row of dQ, which is written
 // last. Eight lanes own a row. Bound by GPU memory.
-//
-// Macros: Value (the type).
+#include "common/numeric.cuh"
+
+struct Config {
+  using Value = PLANNED;  // of the operands
+};
+
 #include "common/tensor.cuh"
 #include "common/warp.cuh"
 
 constexpr int THREADS = 256;
 constexpr int LANES = 8;
-constexpr int VEC = 16 / sizeof(Value);
+constexpr int VEC = 16 / sizeof(Config::Value);
 
 // `d_lse` may be absent.
 KERNEL(THREADS)
-row_statistics(Strided<const Value, 3> out, Strided<const Value, 3> d_out,
+row_statistics(Strided<const Config::Value, 3> out, Strided<const Config::Value, 3> d_out,
                Strided<const float, 3> lse, Strided<const float, 3> d_lse,
-               Strided<Value, 3> statistics, int heads, int rows, int size) {
+               Strided<Config::Value, 3> statistics, int heads, int rows, int size) {
   const unsigned blocks_per_head = ceil_div(rows, THREADS / LANES);
   const unsigned matrix = blockIdx.x / blocks_per_head;
   const unsigned z = matrix / heads;
@@ -27,7 +31,7 @@ row_statistics(Strided<const Value, 3> out, Strided<const Value, 3> d_out,
   const float row_lse = row < rows ? lse(z, head, row) : 0.f;
   float delta = 0.f;
   for (int left = threadIdx.x % LANES * VEC; left < size; left += 2 * LANES * VEC) {
-    Vec<Value, VEC> a[2], b[2];
+    Vec<Config::Value, VEC> a[2], b[2];
     UNROLL
     for (int i = 0; i < 2; i++) {
       const int column = left + i * LANES * VEC;

@@ -1,7 +1,13 @@
 // Adds up each token's results from its experts, weighted, in the order of its choices.
 // A thread owns eight columns of one token. Bound by GPU memory.
-//
-// Macros: those of routing.cuh; Value (the results' type), Weight.
+#include "common/numeric.cuh"
+
+struct Config {
+  using Value = PLANNED;     // of the experts' results
+  using ExpertId = PLANNED;  // of the experts' ids
+  using Weight = PLANNED;    // of the routing weights
+};
+
 #include "gemm/moe/routing.cuh"
 #include "gemm/scaling.cuh"
 
@@ -9,8 +15,9 @@ constexpr int THREADS = 128;
 constexpr int BATCH = 8;  // rows that a thread has in flight
 
 KERNEL(THREADS)
-combine(Routing routing, Strided<const ExpertId, 2> ids, Strided<const Weight, 2> weights,
-        const int* places, Strided<const Value, 1> results, int columns, Strided<Value, 1> y) {
+combine(Routing routing, Strided<const Config::ExpertId, 2> ids,
+        Strided<const Config::Weight, 2> weights, const int* places,
+        Strided<const Config::Value, 1> results, int columns, Strided<Config::Value, 1> y) {
   const unsigned blocks_per_token = ceil_div(columns, THREADS * 8);
   const unsigned token = blockIdx.x / blocks_per_token;
   const int column = (blockIdx.x % blocks_per_token * THREADS + threadIdx.x) * 8;
@@ -33,7 +40,7 @@ combine(Routing routing, Strided<const ExpertId, 2> ids, Strided<const Weight, 2
                    : own_places[i] < 0              ? 0.f
                                                     : weight;
     }
-    Eight<Value> rows[BATCH];
+    Eight<Config::Value> rows[BATCH];
     UNROLL
     for (int i = 0; i < BATCH; i++) {
       rows[i].load(results.at(own_places[i]) + column, own_places[i] >= 0);
@@ -46,9 +53,9 @@ combine(Routing routing, Strided<const ExpertId, 2> ids, Strided<const Weight, 2
       }
     }
   }
-  constexpr int VEC = Eight<Value>::VEC;
+  constexpr int VEC = Eight<Config::Value>::VEC;
   UNROLL
   for (int c = 0; c < 8; c += VEC) {
-    Vec<Value, VEC>::store(y.at(token) + column + c, sums + c);
+    Vec<Config::Value, VEC>::store(y.at(token) + column + c, sums + c);
   }
 }

@@ -3,8 +3,14 @@
 //
 // A few pairs need no sort: with FINDS_PLACES, a warp counts those that come before its own, and
 // the blocks after the tokens' find the experts' offsets in the same way.
-//
-// Macros: those of routing.cuh; Value (the type given); FINDS_PLACES.
+#include "common/numeric.cuh"
+
+struct Config {
+  using Value = PLANNED;                         // of the input
+  using ExpertId = PLANNED;                      // of the experts' ids
+  static constexpr bool FINDS_PLACES = PLANNED;  // whether it replaces the sort, for a few pairs
+};
+
 #include "gemm/moe/routing.cuh"
 #include "gemm/scaling.cuh"
 
@@ -23,15 +29,15 @@ inline int pairs_before(const Pairs& pairs, int expert, int pair) {
 }
 
 KERNEL(THREADS)
-dispatch(Routing routing, Strided<const ExpertId, 2> ids, Strided<const Value, 1> x, int columns,
-         int* offsets, int* places, Strided<e4m3, 1> data, Strided<float, 2> scales) {
+dispatch(Routing routing, Strided<const Config::ExpertId, 2> ids, Strided<const Config::Value, 1> x,
+         int columns, int* offsets, int* places, Strided<e4m3, 1> data, Strided<float, 2> scales) {
   __shared__ int own_places[MAX_TOP_K];
   const Pairs pairs = {routing, ids};
   const int token = blockIdx.x;
   const int warp = threadIdx.x / 32;
   pdl_launch_dependents();
   pdl_wait();
-  if (FINDS_PLACES && token >= routing.tokens) {
+  if (Config::FINDS_PLACES && token >= routing.tokens) {
     const int expert = (token - routing.tokens) * WARPS + warp;
     if (expert < routing.experts) {
       offsets[expert] = pairs_before(pairs, expert + 1, 0);
@@ -39,11 +45,11 @@ dispatch(Routing routing, Strided<const ExpertId, 2> ids, Strided<const Value, 1
     return;
   }
 
-  Eight<Value> given;
+  Eight<Config::Value> given;
   given.load(x.at(token) + threadIdx.x * 8, threadIdx.x * 8 < columns);
   for (int j = warp; j < routing.top_k; j += WARPS) {
     const int pair = token * routing.top_k + j;
-    if constexpr (FINDS_PLACES) {
+    if constexpr (Config::FINDS_PLACES) {
       const int expert = pairs.expert_of(pair);
       const int before = pairs_before(pairs, expert, pair);
       places[pair] = own_places[j] = expert < routing.experts ? before : -1;

@@ -1,7 +1,5 @@
 // A pair is one of a token's `top_k` choices of an expert. The experts' products take the pairs in
 // order of expert, and a pair's place is its row there. Order within an expert changes no result.
-//
-// Macros: ExpertId (its type).
 #pragma once
 #include "common/tensor.cuh"
 #include "common/warp.cuh"
@@ -13,13 +11,13 @@ struct Routing {
 };
 
 struct Pairs : Routing {
-  Strided<const ExpertId, 2> ids;
+  Strided<const Config::ExpertId, 2> ids;
 
   int count() const { return tokens * top_k; }
 
   // `experts` stands for one on another rank, and for a bad id. These have no place.
   int expert_of(unsigned pair) const {
-    const ExpertId id = ids(pair / top_k, pair % top_k);
+    const Config::ExpertId id = ids(pair / top_k, pair % top_k);
     return in_range(id, experts) ? int(id) : experts;
   }
 };

@@ -1,7 +1,11 @@
 // A counting sort of many pairs (routing.cuh) by expert. A block owns one segment of them, and
 // `counts` is [segments, experts]. Bound by latency.
-//
-// Macros: those of routing.cuh.
+#include "common/numeric.cuh"
+
+struct Config {
+  using ExpertId = PLANNED;  // of the experts' ids
+};
+
 #include "gemm/moe/routing.cuh"
 
 constexpr int THREADS = MAX_EXPERTS;
@@ -17,7 +21,7 @@ void for_own_pairs(const Pairs& pairs, Visit visit) {
 }
 
 KERNEL(THREADS)
-count_pairs(Routing routing, Strided<const ExpertId, 2> ids, int* counts) {
+count_pairs(Routing routing, Strided<const Config::ExpertId, 2> ids, int* counts) {
   __shared__ int own_counts[MAX_EXPERTS];
   own_counts[threadIdx.x] = 0;
   pdl_launch_dependents();
@@ -36,8 +40,8 @@ count_pairs(Routing routing, Strided<const ExpertId, 2> ids, int* counts) {
 
 // `offsets` gets each expert's end, and `places` each pair's place, or -1.
 KERNEL(THREADS)
-place_pairs(Routing routing, Strided<const ExpertId, 2> ids, const int* counts, int* offsets,
-            int* places) {
+place_pairs(Routing routing, Strided<const Config::ExpertId, 2> ids, const int* counts,
+            int* offsets, int* places) {
   __shared__ int next_place[MAX_EXPERTS];
   const int expert = threadIdx.x;
   pdl_launch_dependents();

@@ -2,7 +2,7 @@
 
 import torch
 
-from ...runtime.cuda_kernel import Macro
+from ...runtime.cuda_kernel import Setting
 from ...runtime.sizes import ceil_div, next_power_of_two, round_up
 from ...runtime.spec import TensorSpec
 from ..inputs import Tokens
@@ -50,7 +50,7 @@ def padded_entries(x: Tokens[TensorSpec]) -> tuple[int, int]:
     return round_up(x.k.shape[-1], 32), round_up(x.q.shape[-1], 32)
 
 
-def input_types(x: Tokens[TensorSpec]) -> dict[str, Macro]:
+def input_types(x: Tokens[TensorSpec]) -> dict[str, Setting]:
     return {
         "WriteSlot": x.k_idx.dtype,
         "Key": x.k.dtype,

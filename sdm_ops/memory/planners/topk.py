@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ...runtime.builder import PlanBuilder
-from ...runtime.cuda_kernel import Macro, cuda_kernel
+from ...runtime.cuda_kernel import Setting, cuda_kernel
 from ...runtime.sizes import ceil_div
 from ...runtime.spec import TensorSpec
 
@@ -12,7 +12,7 @@ _MAX_GRADIENT_TILE = 2048  # columns, whose sums a warp keeps in shared memory
 _MAX_GRADIENT_ENTRIES = 512  # that a warp loads at once
 
 
-def _product_key(factors: Sequence[int], k: int) -> dict[str, Macro]:
+def _product_key(factors: Sequence[int], k: int) -> dict[str, Setting]:
     """The macros of csrc/memory/topk/factors.cuh."""
     return {"KEPT_SLOTS": k, "FACTOR_SIZES": ",".join(map(str, factors))}
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ....runtime.builder import PlanBuilder
-from ....runtime.cuda_kernel import Macro, cuda_kernel
+from ....runtime.cuda_kernel import Setting, cuda_kernel
 from ....runtime.device import Card
 from ....runtime.sizes import ceil_div
 from ....runtime.spec import MAX_ALIGNMENT, TensorSpec, dtype_or
@@ -81,7 +81,13 @@ class Sweep(NamedTuple):
         return plan.empty((self.blocks, pairs, pair_words), torch.int32)
 
     def launch(
-        self, plan: PlanBuilder, file: str, name: str, macros: dict[str, Macro], /, **arguments: Any
+        self,
+        plan: PlanBuilder,
+        file: str,
+        name: str,
+        macros: dict[str, Setting],
+        /,
+        **arguments: Any,
     ) -> None:
         """With a `scratch` among the arguments, the kernel also gets a bit for each slot."""
         chunking, shape, sequences, tables = self.prepared

@@ -1,15 +1,13 @@
 // Sums a long item's stretches of keys (accumulation.cuh) in global memory, for want of registers.
 // Each thread has its own words there, so no barrier is needed.
-//
-// Macros: those of block.cuh and accumulation.cuh.
 #pragma once
-#include "attention/accumulation.cuh"
-#include "attention/prefill/block.cuh"
+#include "common/attention/accumulation.cuh"
+#include "common/attention/block.cuh"
 
 struct Stretches {
-  static constexpr int TILES = MAX_STRETCH / (TILE_KEYS > 64 ? 128 : 64);
+  static constexpr int TILES = MAX_STRETCH / (Config::TILE_KEYS > 64 ? 128 : 64);
   static constexpr int SUMS = OWN_V_BLOCKS * 32;
-  static constexpr int THREADS = 128 * CONSUMERS;
+  static constexpr int THREADS = 128 * Config::CONSUMERS;
 
   float* of_blocks;  // [blocks, SUMS + 2, THREADS]: sums, and the maxima under which they stand
 

@@ -1,16 +1,14 @@
-// The main loop of a consumer warpgroup of prefill.cu: S = Q K^T, online softmax, and O += P V,
-// with P in registers. While one consumer is in its softmax, the others have the tensor cores. With
-// only two, a tile's softmax also overlaps the same consumer's P V of the last tile, as in
+// The main loop of paged prefill and of block-sparse attention: S = Q K^T, online softmax, and O +=
+// P V, with P in registers. While one consumer is in its softmax, the others have the tensor cores.
+// With only two, a tile's softmax also overlaps the same consumer's P V of the last tile, as in
 // FlashAttention-3.
 //
 // It does not know which keys a tile holds. The producer fills the pipelines, and a scheduler's
 // `Tiles`, such as key_tiles.cuh, gives `count`, `needs_mask(tile)`, `visible_keys(tile, row)` with
 // a bit for each of a lane's keys, and `live_halves(tile)` with one for each half of V to multiply.
-//
-// Macros: those of softmax.cuh.
 #pragma once
-#include "attention/prefill/softmax.cuh"
-#include "attention/prefill/stretches.cuh"
+#include "common/attention/softmax.cuh"
+#include "common/attention/stretches.cuh"
 
 // 16 values of k, in a descriptor's units: 32 bytes along a row, or 16 rows.
 constexpr int ALONG_ROW = 2;
@@ -24,7 +22,7 @@ struct Mainloop {
   Stretches stretches;
   Fragment q[const_max(Q_REGISTER_BLOCKS * 4, 1)];
 
-  int row_group() const { return MLA ? 0 : consumer; }
+  int row_group() const { return Config::MLA ? 0 : consumer; }
 
   // wgmma does not see what cp.async has written until this fence. What is widened has passed one.
   static void fence_landed_tiles() {
@@ -42,7 +40,7 @@ struct Mainloop {
       ldmatrix<4, false>(q[k].words,
                          shared.q[row_group()][k / 4].at(row, k % 4 * 32 + lane_id() / 16 * 16));
     }
-    if constexpr (Q_REGISTER_BLOCKS == K_BLOCKS) {
+    if constexpr (Q_REGISTER_BLOCKS == Config::K_BLOCKS) {
       pipes.q.consumer_release();
     } else {
       fence_async_proxy();
@@ -55,15 +53,15 @@ struct Mainloop {
     fence_operand(scores);
     wgmma_fence();
     UNROLL
-    for (int k = 0; k < K_BLOCKS * 4; k++) {
+    for (int k = 0; k < Config::K_BLOCKS * 4; k++) {
       const unsigned a = queries + k / 4 * SwizzledTile<64>::DESCRIPTOR_STRIDE + k % 4 * ALONG_ROW;
       const unsigned b = keys + k / 4 * KeyTile::DESCRIPTOR_STRIDE + k % 4 * ALONG_ROW;
       if (k < Q_REGISTER_BLOCKS * 4) {
         // A is the queries, and B the keys.
-        wgmma_from_registers<Query, false>(scores, q[k].words, b, k > 0);
+        wgmma_from_registers<Config::Query, false>(scores, q[k].words, b, k > 0);
       } else {
         // A is the queries, and B the keys.
-        wgmma<Query>(scores, a, b, k > 0);
+        wgmma<Config::Query>(scores, a, b, k > 0);
       }
     }
     wgmma_commit();
@@ -74,22 +72,22 @@ struct Mainloop {
   void finish_qk(Scores& scores, bool is_last) {
     wgmma_wait<LATER>();
     fence_operand(scores);
-    if constexpr (!MLA) {
+    if constexpr (!Config::MLA) {
       pipes.k.consumer_release();
     }
-    if (Q_REGISTER_BLOCKS < K_BLOCKS && is_last) {
+    if (Q_REGISTER_BLOCKS < Config::K_BLOCKS && is_last) {
       pipes.q.consumer_release();
     }
   }
 
   void start_pv(Accumulators& acc, const Probabilities& p, unsigned live_halves) {
-    const KeyTile* tiles =
-        MLA ? shared.k[pipes.k.stage] + first_value_block(consumer) : shared.values(pipes.v.stage);
+    const KeyTile* tiles = Config::MLA ? shared.k[pipes.k.stage] + first_value_block(consumer)
+                                       : shared.values(pipes.v.stage);
     // V has a row for each key, and spans several tiles. Bits 16 and up give their distance.
     const unsigned values = wgmma_descriptor(tiles) + (KeyTile::DESCRIPTOR_STRIDE << 16);
     fence_operand(acc.out);
     wgmma_fence();
-    constexpr int STEPS = TILE_KEYS / 16;
+    constexpr int STEPS = Config::TILE_KEYS / 16;
     UNROLL
     for (int half = 0; half < 2; half++) {
       if (live_halves >> half & 1) {
@@ -106,7 +104,7 @@ struct Mainloop {
   void finish_pv(Accumulators& acc) {
     wgmma_wait<0>();
     fence_operand(acc.out);
-    if constexpr (MLA) {
+    if constexpr (Config::MLA) {
       pipes.k.consumer_release();
     } else {
       pipes.v.consumer_release();
@@ -165,7 +163,7 @@ struct Mainloop {
   template <class Tiles>
   void find_probabilities(Probabilities& p, Accumulators& acc, float (&factors)[2],
                           const Tiles& tiles, int tile, float scale) {
-    if (MLA && consumer) {
+    if (Config::MLA && consumer) {
       shared.handover().take(pipes.v, p, acc.softmax, factors);
       return;
     }
@@ -174,7 +172,7 @@ struct Mainloop {
     finish_qk<0>(scores, tile + 1 == tiles.count);
     softmax_step(scores, acc, factors, tiles, tile, scale);
     round_to_operand(p, scores);
-    if constexpr (MLA) {
+    if constexpr (Config::MLA) {
       shared.handover().give(pipes.v, p, acc.softmax);
     }
   }
@@ -182,7 +180,7 @@ struct Mainloop {
   // Where a second tile has no room: in the registers of three consumers, or in MLA's two stages.
   template <class Tiles>
   void run_serial(Accumulators& acc, const Tiles& tiles, float scale) {
-    if (!MLA || consumer == 0) {
+    if (!Config::MLA || consumer == 0) {
       take_queries();
     }
     NO_UNROLL
@@ -194,7 +192,7 @@ struct Mainloop {
       find_probabilities(p, acc, factors, tiles, tile, scale);
       acc.rescale(factors);
       stretches.before_tile(acc, tile);
-      if constexpr (!MLA) {
+      if constexpr (!Config::MLA) {
         pipes.v.consumer_wait();
         fence_landed_tiles();
       }
@@ -223,15 +221,15 @@ struct Mainloop {
   // `rows` is how many of the query tile's are in use.
   template <class Tiles>
   void run(Accumulators& acc, const Tiles& tiles, int rows, float score_scale) {
-    const float scale = SOFTCAP ? score_scale / softcap : score_scale * LOG2_E;
+    const float scale = Config::SOFTCAP ? score_scale / softcap : score_scale * LOG2_E;
     if (!tiles.count) {
       return;
     }
-    if (!MLA && rows <= consumer * 64) {
+    if (!Config::MLA && rows <= consumer * 64) {
       skip(tiles.count);
       return;
     }
-    if constexpr (MLA || CONSUMERS > 2) {
+    if constexpr (Config::MLA || Config::CONSUMERS > 2) {
       run_serial(acc, tiles, scale);
     } else {
       run_overlapped(acc, tiles, scale);

@@ -1,12 +1,10 @@
-// One tile's step of the online softmax, in the registers of a consumer of prefill.cu.
-//
-// Macros: those of block.cuh; SOFTCAP (whether there is one).
+// One tile's step of the online softmax, in the registers of a consumer.
 #pragma once
-#include "attention/accumulation.cuh"
-#include "attention/prefill/block.cuh"
+#include "common/attention/accumulation.cuh"
+#include "common/attention/block.cuh"
 
 // A lane has a quarter of each of its two rows.
-constexpr int LANE_KEYS = TILE_KEYS / 4;
+constexpr int LANE_KEYS = Config::TILE_KEYS / 4;
 using Scores = float[2 * LANE_KEYS];
 static_assert(LANE_KEYS <= 32, "a mask has a bit for each");
 
@@ -24,7 +22,7 @@ inline void multiply_scores(Scores& scores, float& scale) {
 
 // Leaves a positive scale, which keeps the scores' order.
 inline void cap_scores(Scores& scores, float& scale, float softcap) {
-  if constexpr (SOFTCAP) {
+  if constexpr (Config::SOFTCAP) {
     UNROLL
     for (int i = 0; i < 2 * LANE_KEYS; i++) {
       scores[i] = tanhf(scores[i] * scale);
@@ -37,7 +35,7 @@ inline void cap_scores(Scores& scores, float& scale, float softcap) {
 
 // A bit for each of this lane's keys that lies before `key`.
 inline unsigned keys_before(int key) {
-  const int within = min(max(key, 0), TILE_KEYS);
+  const int within = min(max(key, 0), Config::TILE_KEYS);
   const int count = within / 8 * 2 + min(max(within % 8 - lane_id() % 4 * 2, 0), 2);
   return (1ull << count) - 1;
 }

@@ -1,33 +1,35 @@
-// What the producer and the consumers of one block of prefill.cu share.
+// What the producer and the consumers of one block share, in the attention main loop.
 //
 // A consumer warpgroup has 64 rows of the query tile, and all of their columns. With MLA, whose 512
 // columns are too many for one, two consumers have the same rows and half the columns each.
 //
 // Where the keys come from is left open. Before this file, paged_block.cuh or block-sparse
 // attention declares a Work item, the ProducerStorage, the PRODUCER_ARRIVALS that fill a stage, and
-// the WORK_READING_PRODUCER_WARPS.
-//
-// Macros: Query, Cache (types); CONSUMERS; TILE_KEYS; K_BLOCKS, V_BLOCKS (the head sizes, in 64s);
-// WHOLE_BLOCKS (no head size needed rounding up); MLA (V is the first columns of K); SHARED_BUDGET
-// (bytes).
+// the WORK_READING_PRODUCER_WARPS. This folder reads these fields of the kernel's Config: Query,
+// Cache, CONSUMERS, TILE_KEYS, K_BLOCKS, V_BLOCKS, MLA, SOFTCAP, MAX_STRETCH_BITS and
+// SHARED_BUDGET.
 #pragma once
 #include "common/e4m3.cuh"
 #include "common/online_softmax.cuh"
 #include "common/pipeline.cuh"
 
-constexpr bool FP8_CACHE = is_same<Cache, e4m3>;
-constexpr int ROW_GROUPS = MLA ? 1 : CONSUMERS;
-constexpr int OWN_V_BLOCKS = MLA ? ceil_div(V_BLOCKS, CONSUMERS) : V_BLOCKS;
+constexpr bool FP8_CACHE = is_same<Config::Cache, e4m3>;
+constexpr int ROW_GROUPS = Config::MLA ? 1 : Config::CONSUMERS;
+constexpr int OWN_V_BLOCKS =
+    Config::MLA ? ceil_div(Config::V_BLOCKS, Config::CONSUMERS) : Config::V_BLOCKS;
 constexpr int MAX_STAGES = 3;
 constexpr int WORK_STAGES = 3;
 
 // The blocks of Q that a consumer keeps in registers, as far as its accumulators leave room. The
 // products then read less shared memory. With all of Q there, the next item's can start to load.
-constexpr int Q_REGISTER_BLOCKS = MLA ? 2 : K_BLOCKS <= 2 && V_BLOCKS <= 2 ? K_BLOCKS : 0;
+constexpr int Q_REGISTER_BLOCKS = Config::MLA ? 2
+                                  : Config::K_BLOCKS <= 2 && Config::V_BLOCKS <= 2
+                                      ? Config::K_BLOCKS
+                                      : 0;
 
 // Of V in shared memory, and of the probabilities. An e4m3 is exact in float16, which keeps three
 // more bits of a probability than bfloat16 does.
-using Value = Conditional<FP8_CACHE && !MLA, f16, Query>;
+using Value = Conditional<FP8_CACHE && !Config::MLA, f16, Config::Query>;
 
 // A lane holds parts of two rows, in the layout of common/ptx_mma.cuh. Scores are in powers of two.
 using RowSoftmax = OnlineSoftmax<Exponential::BASE_2>[2];
@@ -36,11 +38,11 @@ using RowSoftmax = OnlineSoftmax<Exponential::BASE_2>[2];
 struct alignas(16) Fragment {
   unsigned words[4];
 };
-using Probabilities = Fragment[TILE_KEYS / 16];
+using Probabilities = Fragment[Config::TILE_KEYS / 16];
 
 // With MLA, the first consumer passes each tile's softmax to the second, thread to thread.
 struct Handover {
-  Fragment probabilities[TILE_KEYS / 16][128];
+  Fragment probabilities[Config::TILE_KEYS / 16][128];
   RowSoftmax softmax[128];
 
   template <class Pipe>
@@ -48,7 +50,7 @@ struct Handover {
     const int thread = threadIdx.x % 128;
     pipe.producer_acquire();
     UNROLL
-    for (int k = 0; k < TILE_KEYS / 16; k++) {
+    for (int k = 0; k < Config::TILE_KEYS / 16; k++) {
       probabilities[k][thread] = p[k];
     }
     softmax[thread][0] = own[0];
@@ -63,7 +65,7 @@ struct Handover {
     const int thread = threadIdx.x % 128;
     pipe.consumer_wait();
     UNROLL
-    for (int k = 0; k < TILE_KEYS / 16; k++) {
+    for (int k = 0; k < Config::TILE_KEYS / 16; k++) {
       p[k] = probabilities[k][thread];
     }
     UNROLL
@@ -75,25 +77,25 @@ struct Handover {
   }
 };
 
-using KeyTile = SwizzledTile<TILE_KEYS>;
+using KeyTile = SwizzledTile<Config::TILE_KEYS>;
 
 template <int STAGE_COUNT>
 struct Storage {
-  SwizzledTile<64> q[ROW_GROUPS][K_BLOCKS];
-  KeyTile k[STAGE_COUNT][K_BLOCKS];
-  Conditional<MLA, Handover, KeyTile[STAGE_COUNT][V_BLOCKS]> values_or_handover;
+  SwizzledTile<64> q[ROW_GROUPS][Config::K_BLOCKS];
+  KeyTile k[STAGE_COUNT][Config::K_BLOCKS];
+  Conditional<Config::MLA, Handover, KeyTile[STAGE_COUNT][Config::V_BLOCKS]> values_or_handover;
   ProducerStorage producer;
   Work work[WORK_STAGES];
   Pipeline<WORK_STAGES> work_pipeline;
   Pipeline<1> q_pipeline;
   Pipeline<STAGE_COUNT> k_pipeline;
-  Pipeline<MLA ? 1 : STAGE_COUNT> v_pipeline;
+  Pipeline<Config::MLA ? 1 : STAGE_COUNT> v_pipeline;
 
-  KeyTile* values(int stage) { return (KeyTile*)&values_or_handover + stage * V_BLOCKS; }
+  KeyTile* values(int stage) { return (KeyTile*)&values_or_handover + stage * Config::V_BLOCKS; }
   Handover& handover() { return *(Handover*)&values_or_handover; }
 };
 
-constexpr int STAGES = stages_that_fit<Storage, SHARED_BUDGET, MAX_STAGES>();
+constexpr int STAGES = stages_that_fit<Storage, Config::SHARED_BUDGET, MAX_STAGES>();
 static_assert(STAGES >= 2, "attention/tiles.py chose too large a tile");
 using SharedStorage = Storage<STAGES>;
 
@@ -102,7 +104,7 @@ struct Pipes {
   PipelineState<WORK_STAGES> work;
   PipelineState<1> q;
   PipelineState<STAGES> k;
-  PipelineState<MLA ? 1 : STAGES> v;
+  PipelineState<Config::MLA ? 1 : STAGES> v;
 
   explicit Pipes(SharedStorage& shared)
       : work{shared.work_pipeline},
@@ -113,14 +115,16 @@ struct Pipes {
 
 inline void init_barriers(SharedStorage& shared) {
   constexpr int WARPS = 4;  // of a warpgroup
-  shared.work_pipeline.init(1, WARPS * CONSUMERS + WORK_READING_PRODUCER_WARPS);
+  shared.work_pipeline.init(1, WARPS * Config::CONSUMERS + WORK_READING_PRODUCER_WARPS);
   shared.q_pipeline.init(PRODUCER_ARRIVALS, WARPS * ROW_GROUPS);
-  shared.k_pipeline.init(PRODUCER_ARRIVALS, WARPS * CONSUMERS);
-  shared.v_pipeline.init(PRODUCER_ARRIVALS, MLA ? WARPS : WARPS * CONSUMERS);
+  shared.k_pipeline.init(PRODUCER_ARRIVALS, WARPS * Config::CONSUMERS);
+  shared.v_pipeline.init(PRODUCER_ARRIVALS, Config::MLA ? WARPS : WARPS * Config::CONSUMERS);
 }
 
 // With MLA and an odd number of blocks, the two consumers both find the middle one.
-inline int first_value_block(int consumer) { return MLA && consumer ? V_BLOCKS - OWN_V_BLOCKS : 0; }
+inline int first_value_block(int consumer) {
+  return Config::MLA && consumer ? Config::V_BLOCKS - OWN_V_BLOCKS : 0;
+}
 
 // Row `half` of this lane's two, among its consumer's 64.
 inline int lane_row(int half) {
