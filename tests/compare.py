@@ -24,6 +24,19 @@ def assert_close(got, expected, dtype=None, name="result", floor=0.0):
         equal_nan=True,
         msg=lambda message: f"{name}: {message}",
     )
+    if len(nonzero):
+        is_finite = expected.isfinite()
+        _assert_unbiased(got[is_finite], expected[is_finite], tolerance, typical, name)
+
+
+def _assert_unbiased(got, expected, tolerance, typical, name):
+    """Rounding errors have either sign, so over many elements they must mostly cancel."""
+    along = (got - expected) / typical * (expected / typical)
+    by_chance = 4 * along.square().sum().sqrt()
+    allowed = (
+        tolerance / 2 * (expected / typical).square().sum().sqrt() * expected.count_nonzero() ** 0.5
+    )
+    assert along.sum().abs() <= allowed + by_chance, f"{name}: it is too small or large throughout"
 
 
 def assert_same_bits(got, expected):

@@ -273,17 +273,24 @@ def test_a_gradient_is_right_or_refused(contract, device):
 
 
 def test_a_second_derivative_is_right_or_refused(contract):
+    """The ops that have one are linear in each input, so a central difference is exact."""
     arguments = make(contract, "cpu")
     for name in contract.differentiable:
+
+        def size_of_gradient(x, name=name):
+            loss = first_effect(contract, arguments, name)(x).square().sum() / 64  # for float16
+            return torch.autograd.grad(loss, x, create_graph=True)[0].double().square().sum()
+
         x = arguments[name]
-        loss = first_effect(contract, arguments, name)(x).square().sum()
-        (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
         try:
-            (second,) = torch.autograd.grad(gradient.float().square().sum(), x)
+            (second,) = torch.autograd.grad(size_of_gradient(x), x)
         except RuntimeError as error:
             assert "has no autograd formula" in str(error)
-        else:
-            assert second.any()
+            continue
+        for direction in (second.sign(), second.sign() * (torch.rand(x.shape) < 0.5)):
+            step = (direction * x.detach().abs().mean()).to(x.dtype)
+            difference = (size_of_gradient(x + step) - size_of_gradient(x - step)) / 2
+            assert float((second.double() * step).sum() / difference) == pytest.approx(1, abs=0.05)
 
 
 def test_vmap_is_right_or_refused(contract, device):

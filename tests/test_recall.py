@@ -1,8 +1,12 @@
 """The parts of the recall experiment."""
 
+import dataclasses
+from unittest import mock
+
 import pytest
 import torch
 
+from sdm_ops.hybrid.kinds.memory import Banks
 from sdm_ops.hybrid.language_model import LanguageModel
 from sdm_ops.tools.bench import recall
 
@@ -27,7 +31,14 @@ def test_recall_is_counted_by_distance():
 
 
 def test_decoding_gives_the_loss_of_the_training_forward():
-    torch.manual_seed(0)
-    examples, _ = recall.recall_task(2, 48, CPU)
-    losses = recall.losses_by_pool(LanguageModel(recall.ARCHITECTURE), *examples)
-    assert list(losses.values()) == pytest.approx([losses["training forward"]] * 4, abs=0.05)
+    """Every slot is selected, or a rounding could select another. The targets are what the model
+    itself predicts, so the loss rises as soon as its memory is lost."""
+    memory = recall.ARCHITECTURE.memory | dict(slots_per_head=16, num_writes=16, num_reads=16)
+    model = LanguageModel(dataclasses.replace(recall.ARCHITECTURE, memory=memory)).eval()
+    model.lm_head.weight.data *= 10
+    (tokens, _), _ = recall.recall_task(2, 48, CPU)
+    targets = model(tokens).argmax(-1)
+    losses = recall.losses_by_pool(model, tokens, targets)
+    assert list(losses.values()) == pytest.approx([losses["training forward"]] * 4, abs=0.02)
+    with mock.patch.object(Banks, "advance", lambda state, layer, tokens, batch: 0 * tokens.v):
+        assert recall.losses_by_pool(model, tokens, targets)["float32"] > losses["float32"] + 0.2

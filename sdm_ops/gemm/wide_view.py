@@ -14,6 +14,7 @@ class WideView(LazyTensor):
     """It is dequantised only when an op reads it, so its dtype and shape cost nothing."""
 
     _compute: Callable[[], Tensor]
+    scale: Tensor | None = None  # the layer's, if this is the whole weight
 
     def __new__(cls, shape: torch.Size, like: Tensor, compute: Callable[[], Tensor]) -> "WideView":
         view = cls.of_shape(shape, like)
@@ -33,6 +34,16 @@ class WideView(LazyTensor):
             "change away. Edit it, or merge an adapter, before use_fp8_linear."
         )
 
+    def mul_(self, factor: Any) -> Tensor:  # type: ignore[override]
+        """RWKV rescales its weights, and the scales can take a positive factor exactly."""
+        if self.scale is None or not (isinstance(factor, int | float) and factor > 0):
+            self.refuse_write()
+        self.scale.mul_(factor)
+        return self
+
+    def div_(self, divisor: Any) -> Tensor:  # type: ignore[override]
+        return self.mul_(1 / divisor)
+
     data = property(lambda self: self, refuse_write)  # type: ignore[assignment]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -45,4 +56,8 @@ def wide_view(weight: Tensor, scale: Tensor, like: Tensor) -> Tensor:
     def compute() -> Tensor:
         return dequantize(weight.detach(), scale, torch.float32).to(like.dtype)
 
-    return compute() if torch.compiler.is_compiling() else WideView(weight.shape, like, compute)
+    if torch.compiler.is_compiling():
+        return compute()
+    view = WideView(weight.shape, like, compute)
+    view.scale = scale
+    return view

@@ -47,11 +47,22 @@ def quantize(x, block_rows=1, pow2=False, min_amax=0.0):
     return data.to(E4M3), scale
 
 
+def _size_in_the_accumulator(a, b):
+    """An instruction adds 32 terms, and cuts each off 13 bits below the largest or the sum so far.
+
+    That sum starts again with each block of 128. This is the root of the squares of both.
+    """
+    squares = a.square() @ b.square().T
+    for first in range(0, a.shape[1], 128):
+        for end in range(first + 32, min(first + 128, a.shape[1]), 32):
+            squares += (a[:, first:end] @ b[:, first:end].T).square()
+    return squares.sqrt()
+
+
 def assert_product(got, a, b, start=0.0):
-    """`got` is `start + a @ b.T` within its own rounding and the tensor cores' short accumulator,
-    whose error goes with the size of the terms."""
-    expected, terms = a @ b.T + start, (a.square() @ b.square().T).sqrt()
+    """`got` is `start + a @ b.T` within its rounding and the tensor cores' short accumulator."""
+    expected = a @ b.T + start
     rounding = max(torch.finfo(got.dtype).eps / 2, 2**-22)
-    limit = rounding * expected.abs() + 2**-9 * terms + 1e-7
+    limit = rounding * expected.abs() + 2**-9 * _size_in_the_accumulator(a, b) + 1e-7
     wrong = ~((got.to(a.device).double() - expected).abs() <= limit)
     assert got.shape == expected.shape and not wrong.any(), wrong.nonzero()[:5]

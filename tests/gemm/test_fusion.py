@@ -176,6 +176,31 @@ def test_a_compiled_block_serves_in_two_ops(device, monkeypatch, style, frozen):
             ]
 
 
+@torch.no_grad()
+def test_the_pass_can_be_turned_off_even_with_a_warm_cache(device, monkeypatch):
+    block, x = Block(frozen=True).to(device, BF16), torch.randn(5, 64).to(device, BF16)
+    for switch, op in (("1", "fused_linear"), ("0", "_quantize_fp8_gemm")):
+        monkeypatch.setenv("SDM_OPS_FUSE", switch)
+        torch._dynamo.reset()
+        compiled = torch.compile(block, fullgraph=True)
+        compiled(x)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            compiled(x)
+        assert {e.name for e in profile.events() if e.name.startswith("sdm::")} == {f"sdm::{op}"}
+
+
+@torch.no_grad()
+def test_a_compiled_sum_keeps_the_strides_of_eager_code(device):
+    layer, x = sdm_ops.FP8Linear(128, 64, device=device), torch.randn(8, 128, device=device)
+    residual = torch.randn(64, 8, device=device).T
+
+    def in_memory_order(x, residual):
+        return (residual + layer(x)).as_strided((512,), (1,))
+
+    got = torch.compile(in_memory_order, fullgraph=True)(x, residual)
+    assert relative_error(got, in_memory_order(x, residual)) < 1e-2
+
+
 def test_a_compiled_block_trains_with_no_pass_that_only_quantises(device, monkeypatch):
     block, x = Block().to(device, BF16), torch.randn(3, 50, 64).to(device, BF16)
 

@@ -78,7 +78,6 @@ def rounded(x, block_rows=1):
     st.sampled_from(LAYOUTS),
 )
 def test_any_linear(path, lead, N, K, types, layout):
-    torch.manual_seed(0)  # in a few draws of a hundred, a card's short accumulator passes the bound
     x, dy = (torch.randn(*lead, n).to(types[0]) for n in (K, N))
     weight, bias = torch.randn(N, K).to(types[1]), torch.randn(N).to(types[1])
     leaves = [
@@ -166,3 +165,8 @@ def test_the_layer_refuses_what_it_cannot_multiply():
         FP8Linear.from_quantized(weight, scale.T)
     with pytest.raises(TypeError, match=r"weight on cpu to be torch\.float8_e4m3fn"):
         FP8Linear.from_quantized(weight.float(), scale)
+
+
+def test_a_tiny_tensor_keeps_its_digits_by_default(backend):
+    x = torch.randn(4, 256, device=backend.device) * 1e-11
+    assert relative_error(dequantize(*sdm_ops.fp8_quantize(x)), x) < 0.04

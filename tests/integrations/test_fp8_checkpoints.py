@@ -16,7 +16,7 @@ from sdm_ops.transformers import use_fp8_linear
 
 from ..compare import assert_same_bits, relative_error
 from .test_transformers import batch, pair
-from .toy_models import load_fp8
+from .toy_models import build, load_fp8
 
 E4M3 = torch.float8_e4m3fn
 
@@ -61,7 +61,7 @@ def test_a_model_that_reads_its_weights_gets_them_with_their_scales():
 @pytest.mark.parametrize(
     "write",
     [
-        lambda weight: weight.mul_(2),
+        lambda weight: weight.add_(2),
         lambda weight: weight.data[0].zero_(),
         lambda weight: torch.mul(torch.ones(16, 16), 2, out=weight),
         lambda weight: setattr(weight, "data", torch.ones(16, 16)),
@@ -71,6 +71,12 @@ def test_a_write_to_a_swapped_weight_is_refused(write):
     use_fp8_linear(model := Reader())
     with pytest.raises(ValueError, match="cannot be written"):
         write(model.read.weight)
+
+
+def test_the_config_also_exempts_experts_by_their_stored_name():
+    use_fp8_linear(model := build("mixtral"))
+    exempt = model.config.quantization_config.modules_to_not_convert
+    assert "model.layers.0.block_sparse_moe.experts" in exempt
 
 
 def test_a_swapped_layer_keeps_its_hooks_and_a_replaced_forward_stays():

@@ -216,3 +216,16 @@ def test_a_step_in_one_launch_agrees_with_separate_layers(kernels, B, dim, reads
         module.register_forward_hook(lambda module, *_: called.append(module))
     assert_close(got, layer.step(x, layer.new_pool(B), rows))
     assert called == [layer.Wv_write, layer.Wo]
+
+
+def test_the_default_pool_keeps_a_slow_decay(device):
+    """Slot 0 starts at 1, and only decays."""
+    layer = SparseDeltaMemory(MemoryConfig(64, 1, 64, 4, 4)).to(device, torch.bfloat16)
+    pool, rows = layer.new_pool(1).fill_(1), torch.zeros(1, dtype=torch.int64, device=device)
+    slots, weights = (x.view(1, 1, 1, 4).to(device) for x in (torch.arange(4), torch.eye(4)[0]))
+    v, zero = pool.new_zeros(1, 1, 1, 64, dtype=torch.bfloat16), pool.new_zeros(1, 1, 1)
+    for _ in range(1000):
+        y = torch.ops.sdm.memory_step(
+            pool, rows, slots, weights, v, zero, zero - 1e-3, slots, weights
+        )
+    assert_close(y, torch.full_like(y, -1, dtype=torch.float64).exp())

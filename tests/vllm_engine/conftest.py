@@ -15,6 +15,7 @@ def variables(tmp_path_factory):
     on_cpu.install(folder := tmp_path_factory.mktemp("plugins"))
     paths = [str(ROOT), str(folder), *filter(None, [os.environ.get("PYTHONPATH")])]
     given = on_cpu.LOCAL | on_cpu.ON_CPU | dict(VLLM_CACHE_ROOT=folder / "cache")
+    given |= dict(VLLM_LOGGING_LEVEL="INFO")  # importing TRL silences it
     return {name: str(x) for name, x in given.items()} | {"PYTHONPATH": os.pathsep.join(paths)}
 
 

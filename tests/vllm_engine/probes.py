@@ -41,6 +41,19 @@ def head_dtype():
     return str(model.compute_logits(torch.ones(1, 64, dtype=torch.bfloat16)).dtype)
 
 
+def experts_method(**checkpoint):
+    """Which method a Mixtral's experts get. vLLM's own need its kernels, so they are stand-ins."""
+    fp8 = part("fp8")
+    stored = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
+    config = fp8.BlockScaledConfig.from_config(stored | checkpoint)
+    with (
+        mock.patch.object(fp8, "UnquantizedFusedMoEMethod", return_value="unquantised"),
+        mock.patch.object(fp8.Fp8Config, "get_quant_method", return_value="vLLM's own"),
+    ):
+        layer = mock.Mock(spec=fp8.RoutedExperts, moe_config=None)
+        return config.get_quant_method(layer, "model.layers.1.block_sparse_moe.experts")
+
+
 def batch_invariant(start):
     with mock.patch.object(envs, "VLLM_BATCH_INVARIANT", True):
         start()
@@ -91,6 +104,8 @@ PROBES = {
     "sinks and scales": lambda: max(
         map(sinks_and_scales, (True, *torch.tensor([[True], [False]])))
     ),
+    "wide experts": lambda: experts_method(modules_to_not_convert=["model.layers.1.mlp.experts"]),
+    "4-bit experts": lambda: experts_method(store_dtype="mxfp4"),
     "head dtype": head_dtype,
     "reload": lambda: hybrid().validate_weight_reload(),
     "e5m2": lambda: hybrid(kv_cache_dtype="fp8_e5m2"),

@@ -135,30 +135,24 @@ def test_windows_and_softcaps(tmp_path, variables):
     assert_follows(model, rounds, results)
 
 
-SAVED_IN_FP8 = {
-    "whole blocks": transformers.LlamaConfig(**TOY),
-    "gate and up share a block": transformers.LlamaConfig(**TOY | dict(intermediate_size=192)),
-    "renamed experts and narrow keys": transformers.MixtralConfig(
-        **TOY | dict(num_key_value_heads=1, num_local_experts=2, num_hidden_layers=1)
-    ),
-}
-
-
-@pytest.mark.parametrize("name", SAVED_IN_FP8)
-def test_a_checkpoint_that_we_saved_in_fp8_with_an_fp8_cache(tmp_path, variables, name):
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(SAVED_IN_FP8[name], dtype=torch.bfloat16)
+@pytest.mark.parametrize(
+    "fields",
+    [{}, dict(intermediate_size=192, num_key_value_heads=1)],
+    ids=["whole blocks", "joined matrices that share a block"],
+)
+def test_a_checkpoint_that_we_saved_in_fp8_with_an_fp8_cache(tmp_path, variables, fields):
+    config = transformers.LlamaConfig(**TOY | fields)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for weight_name, weight in model.named_parameters():  # so that a misplaced scale shows
         if weight_name.endswith((".up_proj.weight", ".v_proj.weight")):
             weight.data *= 2
-    assert use_fp8_linear(model)
+    assert len(use_fp8_linear(model)) == 14
     model.eval().save_pretrained(tmp_path)
     rounds = standard_rounds(list(demo.read_text(None)))
     options = dict(quantization="sdm_fp8", kv_cache_dtype="fp8", dtype="bfloat16")
     results, _ = run_engine(
         tmp_path, variables, rounds, model=tmp_path, skip_tokenizer_init=True, **options
     )
-    assert not any("experts" in weight for weight in results["FP8 weights"])
     assert_follows(model, rounds, results, 0.05)  # its cache is not rounded
 
 

@@ -65,6 +65,10 @@ def test_the_running_requests_are_capped_to_the_banks_that_fit(outcomes):
     assert "max_num_seqs is 15, not 256, since no more banks fit" in outcomes["log"]
 
 
+def test_experts_that_are_not_stored_in_e4m3_are_not_taken_for_it(outcomes):
+    assert (outcomes["wide experts"], outcomes["4-bit experts"]) == ("unquantised", "vLLM's own")
+
+
 def test_the_logits_have_the_dtype_that_is_asked_for(outcomes):
     assert outcomes["head dtype"] == "torch.float32"
 
