@@ -62,7 +62,7 @@ def test_restoring_at_any_cut_and_decoding_matches_the_uninterrupted_request(
     for i, cut in enumerate(cuts):
         uninterrupted, x = layer.new_pool(1), served.x[i : i + 1]
         layer.step(x[:, :cut], uninterrupted, served.rows[:1])
-        assert_close(pool[rows[i]], uninterrupted[0])
+        assert_close(pool[rows[i]], uninterrupted[0], dtype)
         expected = layer.step(x[:, cut : cut + 1], uninterrupted, served.rows[:1])
         assert_close(layer.step(x[:, cut : cut + 1], pool, rows[i : i + 1]), expected)
 
