@@ -20,9 +20,9 @@ class Resize(NamedTuple):
 
 def writable(x: Tensor) -> Tensor:
     """A tensor that was made in inference mode cannot be written outside it, but its copy can."""
-    if torch.compiler.is_compiling() or not x.is_inference() or torch.is_inference_mode_enabled():
+    if torch.compiler.is_compiling() or not x.is_inference():
         return x
-    return x.clone()
+    return x if torch.is_inference_mode_enabled() else x.clone()
 
 
 def resized(pool: Tensor, resize: Resize | None) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..runtime.dtypes import E4M3
 from ..runtime.torch_internals import has_hooks
 
 _Class = TypeVar("_Class", bound=type[nn.Module])
@@ -27,18 +28,17 @@ def is_untouched(module: nn.Module) -> bool:
     return is_known and "forward" not in module.__dict__ and not has_hooks(module)
 
 
-def _suits(parameter: Tensor | None, x: Tensor) -> bool:
-    """A sharded or quantised parameter is of a subclass, and an offloaded one lies elsewhere."""
-    if parameter is None or type(parameter) is not nn.Parameter:
-        return False
-    return parameter.dtype == x.dtype and parameter.device == x.device
+def _suits(parameter: Any, dtype: torch.dtype, device: torch.device) -> bool:
+    """A sharded parameter is of a subclass, and an offloaded one lies elsewhere."""
+    is_whole = type(parameter) is nn.Parameter
+    return is_whole and parameter.dtype == dtype and parameter.device == device
 
 
-def _layer_suits(layer: Any, x: Tensor) -> bool:
-    if hasattr(layer, "weight_scale_inv"):  # an FP8 layer, which must be quantised already
-        weight, scale = layer.operands()
-        return scale is not None and type(weight) is nn.Parameter and weight.device == x.device
-    return _suits(layer.weight, x) and (layer.bias is None or _suits(layer.bias, x))
+def _layer_suits(layer: Any, dtype: torch.dtype, device: torch.device) -> bool:
+    if hasattr(type(layer), "operands"):  # an FP8 layer, which must be quantised already
+        return _suits(layer.operands()[0], E4M3, device)
+    bias = layer.bias
+    return _suits(layer.weight, dtype, device) and (bias is None or _suits(bias, dtype, device))
 
 
 def can_fuse(
@@ -51,16 +51,22 @@ def can_fuse(
     """Whether one op may compute `residual + layer(norm(x))` for layers of these exact classes."""
     if torch.is_grad_enabled() or x.is_meta:
         return False
-    device_type = x.device.type
-    if torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) != x.dtype:
+    dtype, device = x.dtype, x.device
+    device_type = "cuda" if x.is_cuda else "cpu"  # `device.type` would cost a microsecond
+    if torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) != dtype:
         return False
-    if residual is not None and (residual.dtype != x.dtype or residual.device != x.device):
+    if residual is not None and (residual.dtype != dtype or residual.device != device):
         return False
     if norm is not None:
-        is_plain = type(norm) is nn.RMSNorm and is_untouched(norm) and norm.eps is not None
-        if not (is_plain and _suits(norm.weight, x) and norm.weight.shape == x.shape[-1:]):
+        if type(norm) is not nn.RMSNorm or not is_untouched(norm) or norm.eps is None:
             return False
-    return all(type(m) in kinds and is_untouched(m) and _layer_suits(m, x) for m in layers)
+        if not _suits(norm.weight, dtype, device) or norm.normalized_shape != x.shape[-1:]:
+            return False
+    for layer in layers:
+        is_plain = type(layer) in kinds and is_untouched(layer)
+        if not (is_plain and _layer_suits(layer, dtype, device)):
+            return False
+    return True
 
 
 def mark_weights_constant(model: nn.Module) -> None:

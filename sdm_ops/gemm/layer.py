@@ -142,7 +142,7 @@ class FP8Linear(nn.Linear):
         if name == "weight" and self._weight_name != "weight":
             assert self.weight_scale_inv is not None
             return wide_view(self.fp8_weight, self.weight_scale_inv, self.like_weight)
-        return super().__getattr__(name)
+        return nn.Module.__getattr__(self, name)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *others: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *others)

@@ -128,4 +128,4 @@ class KeysAndValues:
             cu_seqlens_q=requests.cu_seqlens, max_seqlen_q=requests.max_seqlen,
             window_left=(layer.window or 0) - 1,
         )  # fmt: skip
-        return out[None].to(q.dtype)
+        return out[None] if out.dtype == q.dtype else out[None].to(q.dtype)

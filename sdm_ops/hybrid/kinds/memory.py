@@ -20,7 +20,7 @@ class MemoryState(Protocol):
     """The banks of the running requests. vLLM keeps them in a class of its own."""
 
     def advance(self, layer: "Memory", tokens: Tokens[Tensor], batch: Batch) -> Tensor:
-        """Runs `memory_step` on tokens that lie in one row."""
+        """Runs `memory_step` on the tokens."""
 
 
 @fusable
@@ -56,8 +56,7 @@ class Memory(SparseDeltaMemory):
             return super().forward(x, *arguments, **options)
         if batch.documents is None:
             assert state is not None
-            tokens, gate = self.project_in(x, norm=norm)
-            return self.project_out(state.advance(self, tokens, batch), gate, residual=residual)
+            return self._serve(x, batch, state, norm, residual)
         if not isinstance(state, Banks):
             return super().forward(x, batch.documents.cu_seqlens)
 
@@ -65,6 +64,17 @@ class Memory(SparseDeltaMemory):
             state.store(self, Tokens._make(x.detach() for x in tokens), batch)
 
         return super().forward(x, batch.documents.cu_seqlens, on_tokens=store)
+
+    def _serve(
+        self, x: Tensor, batch: Batch, state: MemoryState, norm: Any, residual: Any
+    ) -> Tensor:
+        shape = x.shape
+        if batch.requests is not None and batch.requests.cu_seqlens is None:
+            # Each token is a request, so it takes a row of the batch.
+            x, residual = x.transpose(0, 1), None if residual is None else residual.transpose(0, 1)
+        tokens, gate = self.project_in(x, norm=norm)
+        y = state.advance(self, tokens, batch)
+        return self.project_out(y, gate, residual=residual).view(shape)
 
 
 def for_pool(tokens: Tokens[Tensor], pool: Tensor) -> Tokens[Tensor]:
@@ -110,7 +120,5 @@ class Banks:
     def advance(self, layer: Memory, tokens: Tokens[Tensor], batch: Batch) -> Tensor:
         pool, requests = self._ready(layer, tokens.v, batch)
         offsets, given = requests.cu_seqlens, for_pool(tokens, pool)
-        if offsets is None:  # each token is a request
-            given = Tokens._make(x.transpose(0, 1) for x in given)
         y = memory_step(pool, requests.rows, *given, offsets, max_seqlen=requests.max_seqlen)
-        return y.view(tokens.v.shape).to(tokens.v.dtype)
+        return y if given is tokens else y.to(tokens.v.dtype)
