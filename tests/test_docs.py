@@ -15,7 +15,10 @@ from sdm_ops.tools.bench.chart import CHARTS
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-@pytest.mark.parametrize("page", ["attention", "blocksparse", "experts", "gemm", "memory", "model"])
+@pytest.mark.parametrize(
+    "page",
+    ["attention", "blocksparse", "experts", "gemm", "guarantees", "memory", "model", "new-layer"],
+)
 def test_example(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (code,) = re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL)

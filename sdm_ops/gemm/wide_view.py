@@ -46,6 +46,12 @@ class WideView(LazyTensor):
 
     data = property(lambda self: self, refuse_write)  # type: ignore[assignment]
 
+    def tolist(self) -> Any:
+        return self.compute().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.compute().numpy(force=force)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.compute().__reduce_ex__(protocol)
 

@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..runtime.call import Call
 from ..runtime.checks import is_known
+from ..runtime.op import op
 from ..runtime.torch_internals import in_backward
 from .scores import widened
 
@@ -48,15 +50,30 @@ class ScoreBatchNorm(nn.BatchNorm1d):
         return ((rows - mean) * scale + self.bias).to(rows.dtype)
 
 
+def _fill_unless_in_backward(out: Tensor) -> None:
+    out.fill_(not in_backward())
+
+
+@op(title="query_batchnorm")
+def _is_first_pass(call: Call, like: Tensor) -> Tensor:
+    """`not in_backward()`, as an op, so that compiled code asks each time that it runs."""
+    out = call.empty((), torch.bool)
+    call.fill(_fill_unless_in_backward, lambda plan, x: plan.call(_fill_unless_in_backward, x), out)
+    return out
+
+
 @torch.no_grad()
 def _move_statistics(norm: ScoreBatchNorm, mean: Tensor, unbiased_variance: Tensor) -> None:
-    if not torch.compiler.is_compiling() and in_backward():
-        return  # gradient checkpointing is running the same batch again
-    is_finite = (mean + unbiased_variance).isfinite().all()
-    norm.num_batches_tracked.add_(is_finite.long())
+    """Gradient checkpointing runs a batch again during the backward, which must not count."""
+    counts = (mean + unbiased_variance).isfinite().all()
+    if torch.compiler.is_compiling() and not hasattr(counts, "device_mesh"):
+        counts = counts & _is_first_pass(counts)
+    elif not torch.compiler.is_compiling() and in_backward():
+        return
+    norm.num_batches_tracked.add_(counts.long())
     momentum = 1 / norm.num_batches_tracked if norm.momentum is None else norm.momentum
     for running, new in ((norm.running_mean, mean), (norm.running_var, unbiased_variance)):
-        running.add_((momentum * (new - running)).where(is_finite, 0))
+        running.add_((momentum * (new - running)).where(counts, 0))
 
 
 def batch_norm(norm: Any, x: Tensor, live: Tensor | None, serving: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""The sparse delta memory layer. Its parameter names are those of the published checkpoints."""
+"""The sparse delta memory layer. Its parameter names are those of the published layer."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -43,7 +43,7 @@ class SparseDeltaMemory(RequestState):
     """A sequence mixer on `[B, T, dim]` whose state is a large bank of slots, sparsely addressed.
 
     Train with `layer(x)`. Serve with `layer.step(x, pool, rows)` on a pool from `layer.new_pool`.
-    It follows autocast, and loads the published checkpoints.
+    It follows autocast, and reads the format of its authors' checkpoints.
 
     Args:
         config: The shape and options.

@@ -104,7 +104,8 @@ def require_one_document(
     if next_positions is not None and layout.position_ids is not None:
         goes_back = (live & (layout.position_ids < next_positions[:, None])).any()
         faults["position_ids"] = goes_back | faults.get("position_ids", False)
-    if next_positions is not None and attention_mask is not None and attention_mask.itemsize > 1:
+    is_numbered = "attention_mask" in layout.marks
+    if next_positions is not None and attention_mask is not None and is_numbered:
         past, new = attention_mask.tensor_split([-live.shape[1]], 1)
         last = past.amax(1, keepdim=True)  # the numbers of documents rise
         moves_on = (live & (new != last) & (last != 0)).any()

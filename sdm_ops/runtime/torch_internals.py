@@ -315,12 +315,13 @@ def flex_backward_tiles(block: int) -> Any:
 @functools.cache
 def dtensor() -> Any:
     """What a sharding rule is made of. It is slow to import, so it waits until it is asked for."""
-    from torch.distributed.tensor import DTensor, _dtensor_spec, _op_schema
-
+    package = "torch.distributed.tensor"
     return SimpleNamespace(
-        DTensorSpec=_dtensor_spec.DTensorSpec,
-        OpSpec=_op_schema.OpSpec,
-        OpStrategy=_op_schema.OpStrategy,
-        RuntimeSchemaInfo=_op_schema.RuntimeSchemaInfo,
-        register_op_strategy=DTensor._op_dispatcher.sharding_propagator.register_op_strategy,
+        DTensorSpec=bind(f"{package}._dtensor_spec:DTensorSpec"),
+        OpSpec=bind(f"{package}._op_schema:OpSpec"),
+        OpStrategy=bind(f"{package}._op_schema:OpStrategy"),
+        RuntimeSchemaInfo=bind(f"{package}._op_schema:RuntimeSchemaInfo"),
+        register_op_strategy=bind(
+            f"{package}:DTensor._op_dispatcher.sharding_propagator.register_op_strategy"
+        ),
     )

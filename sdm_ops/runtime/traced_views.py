@@ -10,9 +10,9 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from .checks import is_known
 from .sizes import span
 from .torch_internals import (
-    base_of,
     example_value,
     guard_storage_offset,
     is_of_same_trace,
@@ -33,14 +33,24 @@ def _interleave(a: Tensor, b: Tensor) -> bool:
     return a is not b and max(of_a.start, of_b.start) < min(of_a.stop, of_b.stop)
 
 
+def _is_whole_of(x: Tensor, other: Tensor) -> bool:
+    """Whether it is that tensor, or an alias such as `detach` gives."""
+    if x is other:
+        return True
+    ours, theirs = (
+        (t.dim(), t.itemsize, t.storage_offset(), *t.shape, *t.stride()) for t in (x, other)
+    )
+    return all(is_known(a == b) for a, b in zip(ours, theirs, strict=False))
+
+
 def _can_be_written(x: Tensor, mutated: list[Tensor], inputs: list[Tensor]) -> bool:
     """Adds a guard where that makes it so."""
     sharing = [other for other in inputs if share_storage(x, other)]
     if any(_interleave(*pair) for pair in itertools.combinations(sharing, 2)):
         return False
-    if base_of(x) is x or any(x is other for other in sharing):
+    if any(_is_whole_of(x, other) for other in sharing):
         return True
-    # The view was made inside the compiled code. A latent cache's V starts where K does, and is
+    # Any view was made inside the compiled code. A latent cache's V starts where K does, and is
     # never written.
     given = [other for other in mutated if any(other is each for each in sharing)]
     if any(_byte_range(other).start == _byte_range(x).start for other in given):

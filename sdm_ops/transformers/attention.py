@@ -17,6 +17,11 @@ def _check_call(query: Tensor, key: Tensor, mask: Mask, others: dict[str, Any]) 
     (B, _, T, _), (rows, length) = query.shape, mask.live.shape
     if key.shape[2] != length or rows * mask.query_count != B * T:
         refuse("one key and one query for each token", "a model that compresses or adds keys")
+    offsets, documents = others.get("cu_seq_lens_q"), others.get("seq_idx")
+    if offsets is not None and len(offsets) > B + 1:
+        refuse("one document in each row", "packed ones, by cu_seq_lens_q")
+    if documents is not None and (documents != documents[:, :1]).any():
+        refuse("one document in each row", "packed ones, by seq_idx")
     for name, x in others.items():
         if isinstance(x, Tensor) and x.dim() > 2 and name not in _HARMLESS:
             refuse("plain scores over all the keys", f"a model that selects or biases by {name}")

@@ -193,6 +193,8 @@ def test_what_cannot_be_served_is_refused():
     for cause, options in (
         ("static", dict(past_key_values=transformers.StaticCache(ours.config, 16))),
         ("packed", dict(position_ids=torch.tensor([[0, 1, 0, 1]]), use_cache=False)),
+        ("cu_seq_lens_q", dict(cu_seq_lens_q=torch.tensor([0, 1, 4]))),
+        ("seq_idx", dict(seq_idx=torch.tensor([[0, 1, 1, 1]]))),
         ("2-D attention_mask", dict(attention_mask=torch.zeros(1, 1, 4, 4))),
         (r"attention_mask \[1, 4\], got \[1, 3\]", dict(attention_mask=torch.ones(1, 3))),
     ):

@@ -23,10 +23,14 @@ def statistics(layer):
     return [x.clone() for x in layer.buffers()]
 
 
-@pytest.mark.parametrize("reentrant", [None, False, True])
-def test_a_batch_moves_them_once_as_pytorch_does(packed, reentrant):
-    layer, x, offsets = layer_and_inputs(packed)
-    (stock := torch.nn.BatchNorm1d(16))(layer.Wq_read(x)[0])
+@pytest.mark.parametrize(
+    ("reentrant", "compiled"), [(None, False), (False, False), (True, False), (False, True)]
+)
+def test_a_batch_moves_them_once_as_pytorch_does(device, packed, reentrant, compiled):
+    layer, x, offsets = (x if x is None else x.to(device) for x in layer_and_inputs(packed))
+    (stock := torch.nn.BatchNorm1d(16, device=device))(layer.Wq_read(x)[0])
+    if compiled:
+        layer.compile(fullgraph=True, backend="aot_eager")
     if reentrant is None:
         layer(x, offsets).sum().backward()
     else:
