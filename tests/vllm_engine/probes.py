@@ -54,6 +54,15 @@ def experts_method(**checkpoint):
         return config.get_quant_method(layer, "model.layers.1.block_sparse_moe.experts")
 
 
+def metadata_takes_a_field():
+    """As vLLM's chunked local attention adds one, for Llama 4."""
+    attention = part("attention")
+    given = SimpleNamespace(**dict.fromkeys(attention._FIELDS, 7))
+    built = attention.PassThroughBuilder.build(None, 0, given)
+    built.another = 1
+    return built.num_reqs + built.another
+
+
 def batch_invariant(start):
     with mock.patch.object(envs, "VLLM_BATCH_INVARIANT", True):
         start()
@@ -106,6 +115,8 @@ PROBES = {
     ),
     "wide experts": lambda: experts_method(modules_to_not_convert=["model.layers.1.mlp.experts"]),
     "4-bit experts": lambda: experts_method(store_dtype="mxfp4"),
+    "metadata": metadata_takes_a_field,
+    "16 bits as fp8": lambda: isinstance(part("on_load").OnLoadConfig(), part("fp8").Fp8Config),
     "head dtype": head_dtype,
     "reload": lambda: hybrid().validate_weight_reload(),
     "e5m2": lambda: hybrid(kv_cache_dtype="fp8_e5m2"),

@@ -49,6 +49,8 @@ def fp8_weights_of(model):
 def main(job, result):
     job, preempted = json.loads(Path(job).read_text()), count_preemptions()
     llm = LLM(**job["options"])
+    if job["reloads"]:
+        llm.collective_rpc("reload_weights")
     results = {name: run_round(llm, preempted, **given) for name, given in job["rounds"].items()}
     (results["FP8 weights"],) = llm.apply_model(fp8_weights_of)
     Path(result).write_text(json.dumps(results))

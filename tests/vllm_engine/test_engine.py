@@ -64,9 +64,11 @@ def standard_rounds(text, crowded_tokens=8):
     }
 
 
-def run_engine(tmp_path, variables, rounds, **options):
+def run_engine(tmp_path, variables, rounds, reloads=False, **options):
     job, result = tmp_path / "job.json", tmp_path / "result.json"
-    job.write_text(json.dumps(dict(rounds=rounds, options=SMALL | options), default=str))
+    job.write_text(
+        json.dumps(dict(rounds=rounds, reloads=reloads, options=SMALL | options), default=str)
+    )
     log = python("-m", "tests.vllm_engine.rounds", job, result, **variables)
     return json.loads(result.read_text()), log
 
@@ -111,6 +113,7 @@ def test_a_compiled_hybrid_with_every_option(tmp_path, variables):
     model.save_pretrained(tmp_path)
     rounds = standard_rounds(list(demo.read_text(None)))
     options = dict(model=tmp_path, skip_tokenizer_init=True, enforce_eager=False)
+    options |= dict(enable_prompt_embeds=True)  # so that it is traced for embeddings, and not ids
     results, _ = run_engine(tmp_path, variables | dict(VLLM_CPU_CI_ENV=1), rounds, **options)
     assert_follows(model, rounds, results, 0.05)  # a rounding may move a value to the next e4m3
 
@@ -149,7 +152,8 @@ def test_a_checkpoint_that_we_saved_in_fp8_with_an_fp8_cache(tmp_path, variables
     assert len(use_fp8_linear(model)) == 14
     model.eval().save_pretrained(tmp_path)
     rounds = standard_rounds(list(demo.read_text(None)))
-    options = dict(quantization="sdm_fp8", kv_cache_dtype="fp8", dtype="bfloat16")
+    options = dict(quantization="sdm_fp8", kv_cache_dtype="fp8", dtype="bfloat16", reloads=True)
+    variables = variables | dict(VLLM_RELOAD_MODE="direct")
     results, _ = run_engine(
         tmp_path, variables, rounds, model=tmp_path, skip_tokenizer_init=True, **options
     )

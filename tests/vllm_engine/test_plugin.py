@@ -69,6 +69,10 @@ def test_experts_that_are_not_stored_in_e4m3_are_not_taken_for_it(outcomes):
     assert (outcomes["wide experts"], outcomes["4-bit experts"]) == ("unquantised", "vLLM's own")
 
 
+def test_vllm_can_extend_our_metadata_and_takes_no_16_bit_checkpoint_for_fp8(outcomes):
+    assert (outcomes["metadata"], outcomes["16 bits as fp8"]) == (8, False)
+
+
 def test_the_logits_have_the_dtype_that_is_asked_for(outcomes):
     assert outcomes["head dtype"] == "torch.float32"
 
