@@ -1,4 +1,4 @@
-// Stores each token's writes in its place in a paged journal. memory/journal.py has the record.
+// Stores each token's writes in its place in a paged journal. pools/journal.py has the record.
 // A block owns one head of one token. Bound by latency when decoding, and otherwise by GPU memory.
 //
 // Macros: WriteSlot, Key, Value, Beta, Gate, Slot (input types).

@@ -31,7 +31,7 @@ def fp8_quantize(
         block_rows: 1 for activations or 128 for weights. A block is that many rows by 128 values.
         pow2: Rounds each scale up to a power of two (UE8M0).
         min_amax: The floor under a block's largest magnitude, `amax`. Values far below it lose
-            their digits, so pass 0 for gradients. The floor is then 2^-117.
+            their digits. With the default of 0, the floor is 2^-117.
 
     Returns:
         `data`, e4m3 in `x`'s shape, and the float32 `scale [..., ceil(rows / block_rows),

@@ -1,5 +1,5 @@
 // The records that the stages over long chunks pass on. docs/memory-kernels.md has the
-// maths, and memory/long_chunks/records.py the shape of each table.
+// maths, and memory/planners/long_chunks/records.py the shape of each table.
 //
 // A stream is one head of one row of the batch: N chunks of C tokens. Each token has ENTRIES
 // entries, its writes and then its reads. A chunk's entries are sorted by (slot, token, writes

@@ -1,5 +1,5 @@
 // The tables that prepare.cu makes for the sweeps over short chunks. docs/memory-kernels.md has the
-// maths, and memory/short_chunks/prepare.py allocates them.
+// maths, and memory/planners/short_chunks/prepare.py allocates them.
 //
 // A row of the batch is cut at every multiple of C tokens, and wherever a sequence starts. Each
 // piece is a chunk, so no chunk holds two sequences. A token's entries are its writes and then its
