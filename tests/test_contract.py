@@ -97,6 +97,7 @@ def test_every_registered_op_has_a_row(device):
         layer.step(x, layer.new_pool(1), torch.tensor([0]))
         reached.add("sdm::_no_gradient")  # test_a_gradient_is_right_or_refused reaches it
         reached.add("sdm::_fp8_gemm_in_package")  # and test_workflows.py this, in AOTInductor
+        reached.add("sdm::_is_first_pass")  # and memory/test_batch_norm.py this, when it compiles
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("sdm::")}
     assert registered == reached
     assert {n[5:] for n in registered if not n.startswith("sdm::_")} <= set(sdm_ops.__all__)
