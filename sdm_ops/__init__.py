@@ -37,6 +37,8 @@ from .gemm.out_ops import fp8_gemm_grouped_out, fp8_gemm_masked_out, fp8_gemm_ou
 from .memory.config import MemoryConfig
 from .memory.layer import SparseDeltaMemory
 from .memory.ops import memory_scan, memory_step, memory_write, product_key_topk
+from .memory.pools.compact import CompactPool
+from .memory.pools.layout import RowStatus
 from .runtime.op import ops_to_save
 
 _fusion.register()
@@ -47,8 +49,10 @@ __version__ = "0.3.0"
 __all__ = [
     "BlockLayout",
     "BlockSparseMatmul",
+    "CompactPool",
     "FP8Linear",
     "MemoryConfig",
+    "RowStatus",
     "SparseDeltaMemory",
     "append_kv",
     "append_kv_joined",

@@ -28,6 +28,12 @@ class Contract(NamedTuple):
     int32_only: tuple[str, ...] = ()
     accuracy: torch.dtype | None = None  # of the kernels, where that is not their result's
 
+    # What the mutated tensors stand for, where their bits need not repeat.
+    meaning: Callable[[dict], list[torch.Tensor]] | None = None
+
+    def state(self, arguments):
+        return self.meaning(arguments) if self.meaning else [arguments[n] for n in self.mutated]
+
     @property
     def overload(self):
         return getattr(torch.ops.sdm, self.op).default
@@ -83,6 +89,20 @@ def _ragged(n, seed):
 
 def _drafts(n, seed):
     return _step(n, 4, seed) | dict(commit=(torch.arange(n, dtype=torch.int32) + seed) % 5)
+
+
+def _compact(n, seed):
+    return _example("_compact_step", seed, B=3, **_MEMORY) | _without_pool(_ragged(n, seed))
+
+
+def _without_pool(arguments):
+    return {name: x for name, x in arguments.items() if name != "pool"}
+
+
+def _written_slots(a):
+    """Which place a slot gets depends on the order in which blocks run."""
+    values = a["heap"][a["places"].clamp(min=0)].where(a["places"][..., None] >= 0, 0)
+    return [values, a["free_count"], a["used"], a["status"]]
 
 
 def _reset(n, seed):
@@ -314,6 +334,12 @@ CONTRACTS = {
         "memory_write", _without_reads(_ragged), bad_arguments=(*_BAD_TOKENS[:1], *_BAD_POOL)
     ),
     "short write": Contract("memory_write", _without_reads(_drafts)),
+    "compact": Contract(
+        "_compact_step",
+        _compact,
+        meaning=_written_slots,
+        int32_only=("places", "free_places", "free_count", "used", "status"),
+    ),
     "copy": Contract("_memory_copy", _copy, bad_arguments=_BAD_POOL),
     "append journal": Contract("_memory_append", _append_journal, bad_arguments=_BAD_JOURNAL),
     "restore": Contract(

@@ -53,7 +53,7 @@ def effects(contract, arguments, function=None, backward=True):
     leaves = [arguments[name] for name in contract.differentiable]
     incoming = [torch.arange(t.numel(), device=t.device).cos().view(t.shape).to(t) for t in live]
     grads = torch.autograd.grad(live, leaves, incoming) if leaves and backward else ()
-    return [t.detach() for t in (*outputs, *(arguments[name] for name in contract.mutated), *grads)]
+    return [t.detach() for t in (*outputs, *contract.state(arguments), *grads)]
 
 
 def assert_as_eager(got, contract, device, size=8, seed=0):
@@ -95,6 +95,8 @@ def test_every_registered_op_has_a_row(device):
             effects(contract, make(contract, device))
         layer, x = sdm_ops.SparseDeltaMemory(sdm_ops.MemoryConfig(8, 1, 64)), torch.ones(1, 1, 8)
         layer.step(x, layer.new_pool(1), torch.tensor([0]))
+        # memory/test_compact.py compiles and captures these.
+        reached |= {f"sdm::_compact_{name}" for name in ("write", "reset", "copy", "restore")}
         reached.add("sdm::_no_gradient")  # test_a_gradient_is_right_or_refused reaches it
         reached.add("sdm::_fp8_gemm_in_package")  # and test_workflows.py this, in AOTInductor
         reached.add("sdm::_is_first_pass")  # and memory/test_batch_norm.py this, when it compiles

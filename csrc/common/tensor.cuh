@@ -54,6 +54,23 @@ struct Vec {
     }
   }
 
+  // Rounded, if that type is narrower.
+  template <class Other>
+  Vec<Other, N> as() const {
+    if constexpr (is_same<Other, T>) {
+      return *this;
+    } else {
+      float x[N];
+      UNROLL
+      for (int i = 0; i < N; i++) {
+        x[i] = (*this)[i];
+      }
+      Vec<Other, N> converted;
+      converted.set(x);
+      return converted;
+    }
+  }
+
   static void store(T* to, const float* x) {
     Vec rounded;
     rounded.set(x);

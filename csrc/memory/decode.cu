@@ -8,7 +8,9 @@
 //
 // Macros: WRITES, READS (W and R, padded to 32s: memory_write has no reads, and no `y`); Bank, Row,
 // Count and the input types of prepare/pack_entries.cu; VEC, LANES; RAGGED (there are `sequences`);
-// ONE_TOKEN (T is 1); DRAFTS (there is a `commit`).
+// ONE_TOKEN (T is 1); DRAFTS (there is a `commit`); COMPACT (`pool` is a heap, with a stride only
+// between its rows); Initial (the type of its initial bank).
+#include "memory/compact/places.cuh"
 #include "memory/sequence.cuh"
 
 constexpr int THREADS = 256;
@@ -85,6 +87,15 @@ struct SharedStorage {
   Entry writes[WRITES];
   Entry reads[const_max(READS, 1)];
   WrittenSlots written;
+  Source write_sources[COMPACT ? WRITES : 1];
+  Source read_sources[COMPACT ? const_max(READS, 1) : 1];
+};
+
+// Where a compact pool's slots lie, as compact/place_decodes.cu found. Absent for a dense pool.
+struct Sources {
+  Strided<const int, 3> of_writes;    // [B, T, H, W]
+  Strided<const int, 3> of_reads;     // [B, T, H, R]
+  Strided<const Initial, 2> initial;  // [H, S, D]
 };
 
 // A thread's share of one token, as it was given. Converting it would wait for the loads.
@@ -96,6 +107,8 @@ struct Fetched {
   Gate gate;
   Beta beta;
   Value value;
+  Source write_source;
+  Source read_source;
 };
 
 // The tokens of one head of one row of the batch.
@@ -107,6 +120,7 @@ struct Inputs {
   const Strided<const Gate, 4>& g;
   const Strided<const ReadSlot, 4>& q_idx;
   const Strided<const Query, 4>& q;
+  const Sources& sources;
   unsigned b, h;
   int S, D, W, R;
 
@@ -138,10 +152,15 @@ struct Inputs {
     const unsigned w = min(own_write(), W - 1);
     const unsigned r = min(own_read(), R - 1);
     const unsigned c = min(value_column, D - 1);
-    return {k_idx(b, t, h, w), READS ? q_idx(b, t, h, r) : 0,
-            k(b, t, h, w),     READS ? q(b, t, h, r) : Query{},
-            g(b, t, h, w),     beta(b, t, h),
-            v(b, t, h, c)};
+    return {k_idx(b, t, h, w),
+            READS ? q_idx(b, t, h, r) : 0,
+            k(b, t, h, w),
+            READS ? q(b, t, h, r) : Query{},
+            g(b, t, h, w),
+            beta(b, t, h),
+            v(b, t, h, c),
+            {COMPACT ? sources.of_writes.at(b, t, h)[w] : 0},
+            {COMPACT && READS ? sources.of_reads.at(b, t, h)[r] : 0}};
   }
 };
 
@@ -165,6 +184,16 @@ struct Decoder {
   const Entry& write(int i) const { return shared.writes[threadIdx.x / LANES * OWN_WRITES + i]; }
   const Entry& read(int i) const { return shared.reads[threadIdx.x / LANES * OWN_READS + i]; }
 
+  // In a dense pool, a slot is its own place.
+  Source write_source(int i) const {
+    return COMPACT ? shared.write_sources[threadIdx.x / LANES * OWN_WRITES + i]
+                   : Source{write(i).slot};
+  }
+  Source read_source(int i) const {
+    return COMPACT ? shared.read_sources[threadIdx.x / LANES * OWN_READS + i]
+                   : Source{read(i).slot};
+  }
+
   void share_entries(const Fetched& token, bool bad_read) {
     const int w = in.own_write();
     const int r = in.own_read();
@@ -183,20 +212,63 @@ struct Decoder {
     if (r < READS) {
       shared.reads[r] = own_read;
     }
+    if (COMPACT && w < WRITES) {
+      shared.write_sources[w] = w < in.W ? token.write_source : Source{Source::INITIAL};
+    }
+    if (COMPACT && r < READS) {
+      shared.read_sources[r] = own_read.slot < 0 ? Source{Source::INITIAL} : token.read_source;
+    }
+  }
+
+  // Fills the rows that are not in the heap. Converting any waits for the loads of all.
+  void load_initial_rows() {
+    const auto load = [&](Vec<Initial, VEC>& values, int slot, Source source) {
+      const bool wanted = inside && slot >= 0 && !source.is_in_heap();
+      values.load_streaming(in.sources.initial.at(in.h, slot) + column, wanted);
+    };
+    Vec<Initial, VEC> for_writes[OWN_WRITES];
+    Vec<Initial, VEC> for_reads[const_max(OWN_READS, 1)];
+    UNROLL
+    for (int i = 0; i < OWN_WRITES; i++) {
+      load(for_writes[i], write(i).slot, write_source(i));
+    }
+    UNROLL
+    for (int i = 0; i < OWN_READS; i++) {
+      load(for_reads[i], read(i).slot, read_source(i));
+    }
+    __syncwarp();  // keeps the compiler from sinking a load to its use
+    UNROLL
+    for (int i = 0; i < OWN_WRITES; i++) {
+      if (!write_source(i).is_in_heap()) {
+        write_rows[i] = for_writes[i].as<Bank>();
+      }
+    }
+    UNROLL
+    for (int i = 0; i < OWN_READS; i++) {
+      if (!read_source(i).is_in_heap()) {
+        read_rows[i] = for_reads[i].as<Bank>();
+      }
+    }
   }
 
   void load_rows(bool is_draft) {
     UNROLL
     for (int i = 0; i < OWN_WRITES; i++) {
       write_rows[i] = {};
-      write_rows[i].load_streaming(row(write(i).slot), inside && write(i).slot >= 0);
+      const Source source = write_source(i);
+      write_rows[i].load_streaming(row(source.code), inside && source.is_in_heap());
     }
     UNROLL
     for (int i = 0; i < OWN_READS; i++) {
       const int slot = read(i).slot;
       stale[i] = slot >= 0 && shared.written.may_contain(slot);
       read_rows[i] = {};
-      read_rows[i].load_streaming(row(slot), inside && slot >= 0 && (is_draft || !stale[i]));
+      const Source source = read_source(i);
+      read_rows[i].load_streaming(row(source.code),
+                                  inside && source.is_in_heap() && (is_draft || !stale[i]));
+    }
+    if constexpr (COMPACT) {
+      load_initial_rows();
     }
   }
 
@@ -267,14 +339,17 @@ struct Decoder {
         x[c] = fmaf(write(i).weight, shared.delta[lane() * VEC + c],
                     write(i).decay * write_rows[i][c]);
       }
-      if (inside && write(i).slot >= 0) {
-        RowVector::store(row(write(i).slot), x);
+      const Source source = write_source(i);
+      if (inside && (COMPACT ? source.has_place() : source.is_in_heap())) {
+        RowVector::store(row(source.place()), x);
       }
     }
     __syncthreads();
     UNROLL
     for (int i = 0; i < OWN_READS; i++) {
-      read_rows[i].load_streaming(row(read(i).slot), inside && stale[i]);
+      const Source source = read_source(i);
+      read_rows[i].load_streaming(row(source.code),
+                                  inside && stale[i] && (!COMPACT || source.is_in_heap()));
     }
   }
 
@@ -301,7 +376,7 @@ memory_decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Sequence*
               Strided<const Beta, 3> beta, Strided<const Gate, 4> g,
               Strided<const ReadSlot, 4> q_idx, Strided<const Query, 4> q, Strided<Value, 3> y,
               int T, int H, int S, int D, int W, int R, i64 pool_rows, i64 pad_row,
-              Strided<const Count, 1> commit, Strided<float, 3> draft_deltas) {
+              Strided<const Count, 1> commit, Strided<float, 3> draft_deltas, Sources sources) {
   __shared__ SharedStorage shared;
   shared.written.clear();
   const unsigned slabs = ceil_div(D, SLAB);
@@ -316,7 +391,7 @@ memory_decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Sequence*
   const int own_column = first_column + threadIdx.x;
   const bool owns_output = READS && threadIdx.x < SLAB && own_column < D;
 
-  const Inputs in = {k_idx, k, v, beta, g, q_idx, q, b, h, S, D, W, R};
+  const Inputs in = {k_idx, k, v, beta, g, q_idx, q, sources, b, h, S, D, W, R};
   in.prefetch(begin, own_column);
   if (!RAGGED && threadIdx.x == 0) {
     prefetch_to_l2(rows.at(b));
@@ -347,7 +422,8 @@ memory_decode(Strided<Bank, 3> pool, Strided<const Row, 1> rows, const Sequence*
   NO_UNROLL
   for (int t = begin; t < stop; t++) {
     const bool is_draft = READS && DRAFTS && t >= committed_end && bank >= 0;
-    const bool bad_write = !in_range(next.write_slot, S);
+    const bool bad_write =
+        !in_range(next.write_slot, S) || next.write_source.code == Source::REFUSED;
     const bool bad_read = !in_range(next.read_slot, S);
     const float rate = to_float(next.beta);
     const float value = to_float(next.value);

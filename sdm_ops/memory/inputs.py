@@ -191,11 +191,15 @@ def check_reset_rows(op: str, pool: Tensor, rows: Tensor) -> None:
     check_entries(op, "rows", rows, rows >= len(pool), f"below {len(pool)}")
 
 
-def check_copy(check: Checker, pool: Tensor, sources: Tensor, targets: Tensor) -> None:
-    check.tensor("pool", pool, "PHSD", FLOATS)
+def check_pairs(check: Checker, sources: Tensor, targets: Tensor) -> None:
     check.tensor("sources", sources, "N", INDICES)
     check.tensor("targets", targets, "N", INDICES)
     check.within("N, the number of rows,", check.sizes["N"], 0, MAX_COPIED_ROWS)
+
+
+def check_copy(check: Checker, pool: Tensor, sources: Tensor, targets: Tensor) -> None:
+    check.tensor("pool", pool, "PHSD", FLOATS)
+    check_pairs(check, sources, targets)
     check.writable("pool", pool)
 
 

@@ -12,8 +12,8 @@ from ..runtime.checks import error_message
 from .batch_norm import ScoreBatchNorm, batch_norm
 from .config import MemoryConfig
 from .inputs import PROJECTION_ALIGNMENT, Tokens, first_columns
-from .ops import memory_scan, memory_step, product_key_topk
-from .pools.state import RequestState
+from .ops import memory_scan, product_key_topk
+from .pools.state import Pool, RequestState
 from .projections import Projection, fused, init_normal, initial_decays
 from .scores import Activation, widened
 from .statistics import MemoryStatistics, measure
@@ -155,7 +155,7 @@ class SparseDeltaMemory(RequestState):
     def step(
         self,
         x: Tensor,
-        pool: Tensor,
+        pool: Pool,
         rows: Tensor,
         cu_seqlens: Tensor | None = None,
         commit: Tensor | None = None,
@@ -167,7 +167,7 @@ class SparseDeltaMemory(RequestState):
 
         Args:
             x: `[B, T, dim]`.
-            pool: `[P, H, S, D]`, from `new_pool`.
+            pool: From `new_pool`: `[P, H, S, D]`, or a `CompactPool`.
             rows: `[N]`: each request's row of the pool. A negative one is padding.
             cu_seqlens: `[N + 1]`: makes one row of tokens into ragged requests.
             commit: `[N]`: only a request's first `commit[i]` tokens reach the pool.
@@ -179,7 +179,8 @@ class SparseDeltaMemory(RequestState):
             `[B, T, dim]`, with zeros for padding.
 
         Raises:
-            ValueError: For a wrong shape, and as `memory_step` does.
+            ValueError: For a wrong shape, and as `memory_step` does. On the CPU, also for writes
+                that do not fit in a `CompactPool`. On a GPU, such a request gets NaN.
         """
         self._check(x)
         if (journal is None) != (slots is None):
@@ -187,7 +188,7 @@ class SparseDeltaMemory(RequestState):
         tokens, gate = self._project(x, None, serving=True)
         if journal is not None and slots is not None:
             self.append_journal(journal, slots, tokens)
-        y = memory_step(pool, rows, *tokens, cu_seqlens, commit, max_seqlen=max_seqlen)
+        y = self.step_rows(pool, rows, tokens, cu_seqlens, commit, max_seqlen)
         if cu_seqlens is None:
             return self._output(y, gate, rows[:, None, None] >= 0, serving=True)
         positions = torch.arange(x.shape[1], device=x.device, dtype=cu_seqlens.dtype)
@@ -213,7 +214,7 @@ class SparseDeltaMemory(RequestState):
             >>> layer = SparseDeltaMemory(MemoryConfig(64, 2, 256, output_gate=True))
             >>> x, pool, rows = torch.randn(1, 5, 64), layer.new_pool(2), torch.tensor([0])
             >>> tokens, gate = layer.project_in(x)
-            >>> y = layer.project_out(memory_step(pool, rows, *tokens), gate)
+            >>> y = layer.project_out(layer.step_rows(pool, rows, tokens), gate)
             >>> torch.equal(y, layer.step(x, pool, rows + 1))
             True
         """

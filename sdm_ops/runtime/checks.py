@@ -87,6 +87,10 @@ class Checker:
         if by_rows and shape[-1] > 1 and strides[-1] != 1:
             raise self.error(name, "with a last stride of 1", f"strides {strides}")
 
+    def contiguous(self, name: str, x: Tensor) -> None:
+        if not _is_symbolic(x) and not x.is_contiguous():
+            raise self.error(name, "to be contiguous", f"strides {x.stride()}")
+
     def aligned(self, name: str, x: Tensor, count: int) -> None:
         """Refuses a tensor that kernels could not move `count` elements at a time.
 

@@ -13,7 +13,9 @@ from torch import Tensor
 from ..blocksparse.layout import BlockLayout
 from ..gemm.inputs import ScaleRule
 from ..memory.inputs import Writes
+from ..memory.pools.compact import CompactPool
 from ..memory.pools.journal import Record, append
+from ..memory.pools.layout import Layout
 from ..runtime.dtypes import E4M3
 from ..runtime.sizes import ceil_div
 
@@ -232,6 +234,37 @@ def _memory_reset(
 ) -> Arguments:
     pool, bank = draw.normal(dtype, 2 * B + 1, H, S, D), draw.normal(dtype, H, S, D)
     return {"pool": pool, "rows": draw.distinct(len(pool), B), "bank": bank}
+
+
+def _on_a_compact_pool(draw: Draw, arguments: Arguments, dtype: torch.dtype) -> Arguments:
+    """In place of the dense `pool`: one with room for all, whose rows have each written a third."""
+    P, H, S, _ = shape = arguments.pop("pool").shape
+    heap, *tables = CompactPool.empty(shape, P * H * S, dtype, draw.device).tensors
+    pool = Layout(draw.normal(dtype, *heap.shape), *tables)
+    if not heap.is_meta:
+        written = pool.places[..., ::3]
+        written.copy_(pool.free_places[-written.numel() :].view_as(written))
+        pool.free_count.sub_(written.numel())
+        pool.used.fill_(written[0].numel())
+    return pool._asdict() | arguments
+
+
+@_example(*_STEPS, dict(B=1, T=64, H=16, D=120, S=57600))
+def _compact_step(
+    draw: Draw, B: int = 16, T: int = 1, H: int = 2, S: int = 65536, D: int = 1024, W: int = 64,
+    R: int = 64, ragged: bool = False, commit: bool = False, dtype: torch.dtype = BF16,
+    pool_dtype: torch.dtype = F32,
+) -> Arguments:  # fmt: skip
+    arguments: Arguments = dict.fromkeys(("cu_seqlens", "commit", "max_seqlen"))
+    arguments |= memory_step(draw, B, T, H, S, D, W, R, ragged, commit, dtype)
+    return _on_a_compact_pool(draw, arguments | {"bank": draw.normal(dtype, H, S, D)}, pool_dtype)
+
+
+@_example()
+def _compact_copy(
+    draw: Draw, B: int = 1, H: int = 2, S: int = 64, D: int = 64, dtype: torch.dtype = BF16
+) -> Arguments:
+    return _on_a_compact_pool(draw, _memory_copy(draw, B, H, S, D, dtype), dtype)
 
 
 @_example()

@@ -32,6 +32,10 @@ static_assert(C * ENTRIES <= 1 << ENTRY_BITS);
 
 constexpr int NO_SLOT = -1;
 
+// For a compact pool, the tables name places in its heap instead of slots. This maps a slot of the
+// initial bank to the number that names it there, and back.
+constexpr int flip_initial(int slot) { return -2 - slot; }
+
 struct alignas(16) Token {
   float beta;
   float fill;  // added to its reading: 0, or NaN if it has a bad slot

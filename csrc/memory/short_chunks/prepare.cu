@@ -3,7 +3,7 @@
 // to its tables. Bound by the latency of shared memory between its barriers.
 //
 // Macros: those that Chunking reads; PREPARE_THREADS; WriteSlot, Key, Beta, Gate, ReadSlot, Query,
-// Offset (types).
+// Offset (types); COMPACT (whether the pool is).
 #include "memory/short_chunks/pairs.cuh"
 
 // The words of the SlotSet follow it.
@@ -97,10 +97,11 @@ inline void store_write_terms(const SharedStorage& shared, OwnEntries& own, int 
   }
 }
 
-// `offsets` is absent unless the batch is ragged.
+// `offsets` is absent unless the batch is ragged, and `places [P, H, S]` unless the pool is
+// compact.
 KERNEL(THREADS, STEPS_PER_THREAD <= 8 ? 1024 / THREADS : 1)
 prepare_chunks(Shape shape, const Sequence* sequences, Strided<const Offset, 1> offsets, Inputs x,
-               Tables all_tables) {
+               Tables all_tables, Strided<const int, 2> places) {
   SharedStorage& shared = *(SharedStorage*)dynamic_shared;
   const Span chunk = find_chunk(shape, sequences, offsets);
   const int length = chunk.length();
@@ -115,7 +116,21 @@ prepare_chunks(Shape shape, const Sequence* sequences, Strided<const Offset, 1> 
   shared.pairs.clear();
   own.load(shared.tokens, x, chunk, shape.S);
   __syncthreads();
-  const SortedRuns sorted = sorter.sort(tables.runs);
+  const int* map =
+      COMPACT ? places.at(sequence_at(sequences, shape, chunk.b, chunk.begin).bank, chunk.h)
+              : nullptr;
+  const auto name = [&](int slot) {
+    if (!COMPACT) {
+      return slot;
+    }
+    const int place = map[max(slot, 0)];
+    return slot == NO_SLOT ? NO_SLOT : place < 0 ? flip_initial(slot) : place;
+  };
+  const SortedRuns sorted = sorter.sort(tables.runs, name);
+  UNROLL
+  for (int i = 0; i < OwnEntries::COUNT; i++) {
+    own[i].slot = name(own[i].slot);
+  }
 
   follow_steps(shared, sorted, tables.steps);
   if constexpr (!Chunking::BACKWARD) {

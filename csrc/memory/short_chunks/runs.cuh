@@ -107,13 +107,14 @@ class RunSorter {
     }
   }
 
-  // Fills `shared.steps` and `runs`.
-  SortedRuns sort(Run* runs) {
+  // Fills `shared.steps` and `runs`, where name(slot) stands for each slot.
+  template <class Name>
+  SortedRuns sort(Run* runs, Name name) {
     number_slots();
     __syncthreads();
     join_runs();
     __syncthreads();
-    lay_out_runs(runs);
+    lay_out_runs(runs, name);
     __syncthreads();
     list_arrivals();
     __syncthreads();
@@ -159,7 +160,8 @@ class RunSorter {
 
   // Finds each run a place in its class, and so in the chunk. Neighbouring threads take
   // neighbouring slots, so the runs of a class mostly follow the order of their rows in memory.
-  void lay_out_runs(Run* runs) {
+  template <class Name>
+  void lay_out_runs(Run* runs, Name name) {
     int in_class[STEPS_PER_THREAD];
     for_own_runs([&](int i, int number) {
       const int counts = shared.runs[number];
@@ -182,7 +184,7 @@ class RunSorter {
       const int counts = shared.runs[number];
       const int in_chunk = shared.classes[class_of(counts)] + in_class[i];
       const Extent steps = Extent::of(CountPair::low(in_chunk), CountPair::low(counts));
-      runs[CountPair::high(in_chunk)] = {shared.slots[number], steps};
+      runs[CountPair::high(in_chunk)] = {name(shared.slots[number]), steps};
       shared.runs[number] = steps.begin_and_length;
     });
   }

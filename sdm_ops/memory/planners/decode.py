@@ -7,7 +7,7 @@ from ...runtime.cuda_kernel import cuda_kernel
 from ...runtime.sizes import ceil_div
 from ...runtime.spec import TensorSpec, dtype_or
 from ..inputs import Requests, Tokens
-from .sequences import find_sequences
+from .slot_map import Sources
 from .tiles import input_types, padded_entries, vector_width
 
 
@@ -17,13 +17,17 @@ def plan_decode(
     pool: TensorSpec,
     x: Tokens[TensorSpec],
     requests: Requests[TensorSpec],
+    sequences: TensorSpec | None,
+    sources: Sources,
 ) -> None:
+    """`sequences` is `Sequences.of_tokens`, if the batch is ragged."""
     P, H, S, D = pool.shape
     B, T = x.v.shape[:2]
     offsets, commit, pad_row, rows, _ = requests
     assert rows is not None
     lanes = 8 if T == 1 else 16  # for a row: one token needs more blocks to fill the card
-    vec = vector_width(pool, lanes)
+    initial = sources.initial or pool
+    vec = min(vector_width(pool, lanes), vector_width(initial, lanes))
     writes, reads = padded_entries(x)
     decode = cuda_kernel(
         "memory/decode.cu",
@@ -42,12 +46,14 @@ def plan_decode(
         RAGGED=offsets is not None,
         ONE_TOKEN=T == 1,
         DRAFTS=commit is not None,
+        COMPACT=sources.initial is not None,
+        Initial=initial.dtype,
     )
     launch = decode(
         (B if offsets is None else T) * H * ceil_div(D, lanes * vec),
         pool=pool,
         rows=rows,
-        sequences=None if offsets is None else find_sequences(plan, x, requests, P).of_tokens,
+        sequences=sequences,
         k_idx=x.k_idx,
         k=x.k,
         v=x.v,
@@ -66,5 +72,6 @@ def plan_decode(
         pad_row=pad_row,
         commit=commit,
         draft_deltas=y and commit and plan.empty(y.shape, torch.float32),
+        sources=sources,
     )
     plan.launch(launch)

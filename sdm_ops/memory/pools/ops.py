@@ -60,6 +60,8 @@ def _memory_restore(
 ) -> None:
     """Sets `pool[rows] = bank`, and replays the records, whose values have `bank`'s dtype."""
     prefixes = restore.Prefixes(rows, journal, page_table, seq_lens, max_tokens)
-    record = restore.check_restore(call.check, pool, bank, prefixes, num_writes, decay_per_write)
+    inputs.check_reset(call.check, pool, rows, bank)
+    inputs.check_pool(call.check, pool, pool.dtype)
+    record = restore.check_restore(call.check, bank, prefixes, num_writes, decay_per_write)
     call.check_values(restore.check_prefixes, pool, prefixes)
     call.fill(restore.restore, restore.plan_restore, pool, bank, prefixes, record)

@@ -3,6 +3,8 @@
 Reading the pages is a small part of the work, so the planner does that in plain PyTorch too.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Generic, NamedTuple
 
 import torch
@@ -14,10 +16,13 @@ from ...runtime.dtypes import INDICES
 from ...runtime.spec import TensorLike, TensorSpec
 from ...runtime.value_checks import check_entries
 from .. import inputs, reference
-from ..inputs import Requests, Writes
+from ..inputs import Requests, Tokens, Writes
+from ..planners import compact
 from ..planners.rows import plan_reset
 from ..planners.step import plan_step
+from . import compact_reference
 from .journal import Record, check_journal
+from .layout import Layout, RowStatus
 
 MAX_RESTORED_TOKENS = 2**24
 _WINDOW = 32768  # tokens that are read at once, which bounds the working memory
@@ -41,10 +46,9 @@ class Prefixes(NamedTuple, Generic[TensorLike]):
 
 
 def check_restore(
-    check: Checker, pool: Tensor, bank: Tensor, x: Prefixes[Tensor], W: int, decay_per_write: bool
+    check: Checker, bank: Tensor, x: Prefixes[Tensor], W: int, decay_per_write: bool
 ) -> Record:
-    inputs.check_reset(check, pool, x.rows, bank)
-    inputs.check_pool(check, pool, pool.dtype)
+    """After the pool, the bank and the rows."""
     check.within("W", W, 1, inputs.MAX_ENTRIES)
     record = Record.of(check.sizes["H"], check.sizes["D"], W, decay_per_write, bank.dtype)
     check_journal(check, x.journal, record)
@@ -113,8 +117,10 @@ def _replayed_dtypes(record: Record, pool: Tensor | TensorSpec) -> list[torch.dt
     return list(dtypes if fits else dtypes._replace(v=pool.dtype))
 
 
-def restore(pool: Tensor, bank: Tensor, x: Prefixes[Tensor], record: Record) -> None:
-    """The reference."""
+def _replayed(
+    pool: Tensor, x: Prefixes[Tensor], record: Record
+) -> tuple[Tokens[Tensor], Requests[Tensor]]:
+    """All the prefixes as one step. `pool` gives only the dtype."""
     offsets = x.rows.new_empty(len(x.rows) + 1, dtype=torch.int64)
     _lay_end_to_end(offsets, torch.empty_like(x.rows), *x)
     writes = [
@@ -122,20 +128,41 @@ def restore(pool: Tensor, bank: Tensor, x: Prefixes[Tensor], record: Record) -> 
         for field, dtype in zip(record.fields, _replayed_dtypes(record, pool), strict=True)
     ]
     _read(writes, offsets.clone(), record, 0, offsets, x.journal, x.page_table)
-    tokens, requests = Writes(*writes).as_tokens(), Requests(offsets, rows=x.rows)
+    return Writes(*writes).as_tokens(), Requests(offsets, rows=x.rows)
+
+
+def restore(pool: Tensor, bank: Tensor, x: Prefixes[Tensor], record: Record) -> None:
+    """The reference."""
+    tokens, requests = _replayed(pool, x, record)
     inputs.check_values("restore_rows", pool, tokens, requests)
     reference.reset(pool, x.rows, bank)
     reference.step(None, pool, tokens, requests)
 
 
-def plan_restore(
-    plan: PlanBuilder, pool: TensorSpec, bank: TensorSpec, x: Prefixes[TensorSpec], record: Record
+def restore_compact(
+    pool: Layout[Tensor], bank: Tensor, x: Prefixes[Tensor], record: Record
 ) -> None:
+    """The reference."""
+    tokens, requests = _replayed(pool.heap, x, record)
+    inputs.check_values("restore_rows", pool.places[..., None], tokens, requests)
+    wanted = len(compact_reference.written_slots(pool, tokens, requests))
+    held = int(pool.used[x.rows[x.rows >= 0]].sum())
+    compact_reference.check_room("restore_rows", pool, wanted - held)
+    compact_reference.reset(pool, x.rows)
+    compact_reference.step(None, pool, bank, tokens, requests)
+
+
+def _plan_replay(
+    plan: PlanBuilder,
+    pool: TensorSpec,
+    x: Prefixes[TensorSpec],
+    record: Record,
+    write: Callable[[Tokens[TensorSpec], Requests[TensorSpec]], None],
+) -> TensorSpec:
+    """Calls `write` for each window of tokens. Returns the rows whose prefix has a fault."""
     (N,) = x.rows.shape
     offsets, failed_rows = plan.empty((N + 1,), torch.int64), plan.empty((N,), x.rows.dtype)
     plan.call(_lay_end_to_end, offsets, failed_rows, *x)
-    plan_reset(plan, pool, x.rows, bank)
-
     total = min(x.most_tokens(), N * x.room()) if x.journal.shape[0] else 0
     for first in range(0, total, _WINDOW):
         writes = [
@@ -144,9 +171,28 @@ def plan_restore(
         ]
         in_window = plan.empty(offsets.shape, offsets.dtype)
         plan.call(_read, writes, in_window, record, first, offsets, x.journal, x.page_table)
-        tokens = Writes(*writes).as_tokens()
-        plan_step(plan, None, pool, tokens, Requests(in_window, rows=x.rows))
+        write(Writes(*writes).as_tokens(), Requests(in_window, rows=x.rows))
+    return failed_rows
 
+
+def plan_restore(
+    plan: PlanBuilder, pool: TensorSpec, bank: TensorSpec, x: Prefixes[TensorSpec], record: Record
+) -> None:
+    plan_reset(plan, pool, x.rows, bank)
+    failed_rows = _plan_replay(plan, pool, x, record, partial(plan_step, plan, None, pool))
     nan = plan.empty((), bank.dtype)
     plan.call(Tensor.fill_, nan, torch.nan)
     plan_reset(plan, pool, failed_rows, nan.expand(*bank.shape))
+
+
+def plan_restore_compact(
+    plan: PlanBuilder,
+    pool: Layout[TensorSpec],
+    bank: TensorSpec,
+    x: Prefixes[TensorSpec],
+    record: Record,
+) -> None:
+    compact.plan_reset(plan, pool, x.rows)
+    write = partial(compact.plan_step, plan, None, pool, bank, refusal=RowStatus.NOT_RESTORED)
+    failed_rows = _plan_replay(plan, pool.heap, x, record, write)
+    compact.plan_reset(plan, pool, failed_rows, RowStatus.BAD_PREFIX)

@@ -154,6 +154,8 @@ template <class T> T min(T a, T b) { return a < b ? a : b; }
 template <class T> T max(T a, T b) { return a > b ? a : b; }
 template <class T> T atomicAdd(T* to, T x) { const T old = *to; return *to += x, old; }
 inline unsigned atomicInc(unsigned* to, unsigned most) { const unsigned old = *to; return *to = old >= most ? 0 : old + 1, old; }
+inline int atomicCAS(int* to, int expected, int x) { const int old = *to; return *to = old == expected ? x : old, old; }
+inline int atomicExch(int* to, int x) { const int old = *to; return *to = x, old; }
 template <class T> T atomicOr(T* to, T x) { const T old = *to; return *to |= x, old; }
 template <class T> void atomicMax(T* to, T x) { *to = max(*to, x); }
 template <class T> void atomicMin(T* to, T x) { *to = min(*to, x); }

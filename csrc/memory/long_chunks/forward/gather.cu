@@ -3,7 +3,9 @@
 // A warp owns one token and one slab of LANES * VEC columns. Slabs vary slower than tokens, so a
 // slab's rows come from GPU memory once and from L2 after that. Bound by L2.
 //
-// Macros: those of chunk.cuh; Bank, Value (types); VEC (columns for a lane); LANES (for a row).
+// Macros: those of chunk.cuh and slot_map.cuh; Value (a type); VEC (columns for a lane); LANES (for
+// a row).
+#include "memory/compact/slot_map.cuh"
 #include "memory/long_chunks/chunk.cuh"
 #include "memory/long_chunks/row_sums.cuh"
 #include "memory/long_chunks/scaling.cuh"
@@ -18,7 +20,7 @@ KERNEL(128, BLOCKS_PER_SM)
 gather(ChunkShape shape, int n, const TokenInfo* __restrict__ tokens,
        const GatherTerm* __restrict__ terms, Strided<const Bank, 3> banks,
        Strided<const Bank, 2> versions, Strided<const Value, 4> v, Strided<Value, 3> y,
-       Strided<float, 2> rhs, float* rhs_amax) {
+       Strided<float, 2> rhs, float* rhs_amax, SlotMap map) {
   pdl_wait_then_launch();
   const int lane = lane_id();
   const int slabs = ceil_div(shape.D, LANES * VEC);
@@ -55,7 +57,7 @@ gather(ChunkShape shape, int n, const TokenInfo* __restrict__ tokens,
       const int row = own_terms[i].row;
       const Bank* from = row == NO_ROW ? nullptr
                          : row < 0     ? versions.at(stream, ~row) + first_column
-                                       : banks.at(token.bank, h, row) + first_column;
+                                       : map.row(banks, token.bank, h, row) + first_column;
       add_rows<LANES>(sum, from, own_terms[i].weight, inside ? column - first_column : 0);
     }
     Reduce::run(sum);

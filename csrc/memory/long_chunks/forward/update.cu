@@ -2,7 +2,8 @@
 // A warp owns one task and one slab of 32 * VEC columns. It loads BATCH steps ahead, whatever the
 // lengths of the runs. Bound by the bank's trip through GPU memory, and by reading u from L2.
 //
-// Macros: those of chunk.cuh; Bank, Operand (types); VEC (columns for a lane).
+// Macros: those of chunk.cuh and slot_map.cuh; Operand (a type); VEC (columns for a lane).
+#include "memory/compact/slot_map.cuh"
 #include "memory/long_chunks/chunk.cuh"
 
 constexpr int BATCH = 4;
@@ -56,7 +57,7 @@ KERNEL(128, BLOCKS_PER_SM)
 update(ChunkShape shape, int n, int width, const TokenInfo* tokens, const Update* updates,
        const int* task_starts, const int* update_counts, const int* latest_versions,
        Strided<Bank, 3> banks, Strided<Bank, 2> versions, Strided<const Operand, 2> u,
-       const float* u_scales, Strided<const Operand, 2> hot_sums) {
+       const float* u_scales, Strided<const Operand, 2> hot_sums, SlotMap map) {
   pdl_wait_then_launch();
   __shared__ Step steps_of_warp[WARPS_PER_BLOCK][32];
   Step* steps = steps_of_warp[threadIdx.x / 32];
@@ -77,7 +78,7 @@ update(ChunkShape shape, int n, int width, const TokenInfo* tokens, const Update
     const bool ends_run = i + 1 == end || updates[i + 1].starts_run();
     const TokenInfo token = tokens[chunk * shape.C + update.token];
     const float u_scale = u_scales[chunk * shape.C + update.token];
-    Bank* in_bank = banks.at(token.bank, stream % shape.H, update.slot);
+    Bank* in_bank = map.row(banks, token.bank, stream % shape.H, update.slot);
     const Operand* term =
         update.is_hot() ? hot_sums.at(stream, update.kind) : u.at(stream, update.token);
     Step step = {nullptr, term, nullptr, update.weight * u_scale, update.decay};

@@ -16,6 +16,7 @@ from ....runtime.sizes import ceil_div
 from ....runtime.spec import TensorSpec
 from ...inputs import Residuals, Tokens
 from ..sequences import Sequences
+from ..slot_map import DENSE, SlotMap
 from ..tiles import vector_width
 from .matmul import Triangle, plan_matmul
 from .prepare import prepare
@@ -34,10 +35,17 @@ def _gather(
     banks: TensorSpec,
     versions: TensorSpec | None,
     v: TensorSpec,
+    slot_map: SlotMap,
 ) -> Launch:
     chunking, vec = prepared.chunking, vector_width(banks, _GATHER_LANES)
     gather = chunking.kernel(
-        "forward/gather", pdl=True, Bank=banks.dtype, Value=v.dtype, VEC=vec, LANES=_GATHER_LANES
+        "forward/gather",
+        pdl=True,
+        Bank=banks.dtype,
+        Value=v.dtype,
+        VEC=vec,
+        LANES=_GATHER_LANES,
+        COMPACT=slot_map.is_compact,
     )
     slabs = ceil_div(chunking.shape.D, _GATHER_LANES * vec)
     return gather.over_warps(
@@ -52,6 +60,7 @@ def _gather(
         y=y,
         rhs=rhs,
         rhs_amax=rhs_amax,
+        map=slot_map,
     )
 
 
@@ -86,6 +95,7 @@ def plan_sweep(
     v: TensorSpec,
     prepared: Prepared,
     u: Scaled | None = None,
+    slot_map: SlotMap = DENSE,
 ) -> Scaled:
     """Fills any `y`, and returns the residuals u. They go to `u`, if that is given."""
     chunking = prepared.chunking
@@ -98,9 +108,9 @@ def plan_sweep(
     hot_shape = (chunking.streams, chunking.hot_rows, D)
     hot_sums = prepared.hot_weights and plan.empty(hot_shape, chunking.operand)
 
-    gather = _gather(prepared, y, rhs, rhs_amax, banks, versions, v)
+    gather = _gather(prepared, y, rhs, rhs_amax, banks, versions, v, slot_map)
     scale_rhs = to_operand(prepared, rhs_operand, u.scales, chunking.by_token(rhs), rhs_amax)
-    update = update_launch(prepared, banks, versions, u.scales, vector_width(banks))
+    update = update_launch(prepared, banks, versions, u.scales, vector_width(banks), slot_map)
     for n in range(N):
         X, residuals = prepared.matrices.X[:, n], u.values[:, n]
         plan.launch(relaunch(gather, n=n))

@@ -7,6 +7,7 @@ from ....runtime.spec import TensorSpec
 from ...inputs import Tokens
 from .. import tiles
 from ..sequences import Sequences
+from ..slot_map import SlotMap
 from .forward import plan_sweep
 from .prepare import prepare
 from .records import Sweep
@@ -29,6 +30,7 @@ def plan_prefill(
     pool: TensorSpec,
     x: Tokens[TensorSpec],
     sequences: Sequences,
+    slot_map: SlotMap,
 ) -> None:
     B, T, H, W = x.k.shape
     _, _, S, D = pool.shape
@@ -40,12 +42,17 @@ def plan_prefill(
         for window in _token_windows(T, C, B * H):
             prepared = prepare(plan, tokens, sequences.of_tokens[rows], S, Sweep.IN_PLACE, window)
             part = rows, slice(window.start, window.stop)
-            plan_sweep(plan, y and y[part], pool, x.v[part], prepared)
+            plan_sweep(plan, y and y[part], pool, x.v[part], prepared, slot_map=slot_map)
 
 
 def plan_readings(
-    plan: PlanBuilder, y: TensorSpec, pool: TensorSpec, x: Tokens[TensorSpec], sequences: Sequences
+    plan: PlanBuilder,
+    y: TensorSpec,
+    pool: TensorSpec,
+    x: Tokens[TensorSpec],
+    sequences: Sequences,
+    slot_map: SlotMap,
 ) -> None:
     """Fills `y`, and leaves the pool as it is."""
     prepared = prepare(plan, x, sequences.of_tokens, pool.shape[-2], Sweep.READ_ONLY)
-    plan_sweep(plan, y, pool, x.v, prepared)
+    plan_sweep(plan, y, pool, x.v, prepared, slot_map=slot_map)

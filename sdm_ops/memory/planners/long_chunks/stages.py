@@ -7,6 +7,7 @@ from ....runtime.builder import PlanBuilder
 from ....runtime.plan import Launch
 from ....runtime.sizes import ceil_div
 from ....runtime.spec import TensorSpec
+from ..slot_map import DENSE, SlotMap
 from ..tiles import MAX_CHUNK
 from .matmul import Triangle, plan_matmul
 from .records import Prepared
@@ -87,11 +88,17 @@ def update_launch(
     versions: TensorSpec | None,
     u_scales: TensorSpec,
     vec: int,
+    slot_map: SlotMap = DENSE,
 ) -> Launch:
     """Applies a chunk's writes to the columns that `banks` has. It lacks `u` and `hot_sums`."""
     chunking, runs, width = prepared.chunking, prepared.runs, banks.shape[-1]
     update = chunking.kernel(
-        "forward/update", pdl=True, Bank=banks.dtype, Operand=chunking.operand, VEC=vec
+        "forward/update",
+        pdl=True,
+        Bank=banks.dtype,
+        Operand=chunking.operand,
+        VEC=vec,
+        COMPACT=slot_map.is_compact,
     )
     return update.over_warps(
         chunking.streams * chunking.tasks * ceil_div(width, 32 * vec),
@@ -108,4 +115,5 @@ def update_launch(
         u=None,
         u_scales=u_scales,
         hot_sums=None,
+        map=slot_map,
     )

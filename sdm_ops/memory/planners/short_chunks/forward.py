@@ -9,6 +9,7 @@ from ....runtime.builder import PlanBuilder
 from ....runtime.spec import TensorSpec
 from ...inputs import Residuals, Tokens
 from ..sequences import Sequences
+from ..slot_map import SlotMap
 from . import banks
 from .chunking import MAX_CHUNK
 from .prepare import prepare
@@ -39,6 +40,7 @@ def plan_prefill(
     pool: TensorSpec,
     x: Tokens[TensorSpec],
     sequences: Sequences,
+    slot_map: SlotMap,
 ) -> None:
     B, T, H, _ = x.v.shape
     rows_at_once = min(B, max(1, _WINDOW // (H * MAX_CHUNK)))
@@ -49,14 +51,17 @@ def plan_prefill(
         window = slice(top, top + rows_at_once), slice(first, first + tokens_at_once)
         tokens: Tokens[TensorSpec] = Tokens._make(tensor[window] for tensor in x)
         in_window = sequences._replace(of_tokens=sequences.of_tokens[window])
-        prepared = prepare(plan, tokens, in_window, pool.shape[-2], first_token=first)
+        prepared = prepare(
+            plan, tokens, in_window, pool.shape[-2], first_token=first, places=slot_map.places
+        )
         Sweep.for_serving(plan.card, prepared, pool).launch(
             plan,
             "serve",
             "sweep_in_pool",
-            {"Value": x.v.dtype, "Bank": pool.dtype},
+            {"Value": x.v.dtype, "Bank": pool.dtype, "COMPACT": slot_map.is_compact},
             values=_Values(plan.aligned_rows(tokens.v), y and y[window], None),
             pool=pool,
+            initial=slot_map.initial,
         )
 
 

@@ -80,8 +80,12 @@ def prepare(
     *,
     backward: bool = False,
     first_token: int = 0,
+    places: TensorSpec | None = None,
 ) -> Prepared:
-    """`x` and `sequences` may be a window of their rows, which begins at `first_token`."""
+    """`x` and `sequences` may be a window of their rows, which begins at `first_token`.
+
+    With the `places` of a compact pool, the tables name those instead of slots.
+    """
     B, T, H, D = x.v.shape
     chunking = choose_chunking(plan.card, x, S)
     assert chunking is not None
@@ -97,6 +101,7 @@ def prepare(
         threads=threads,
         PREPARE_THREADS=threads,
         Offset=dtype_or(offsets, torch.int32),
+        COMPACT=places is not None,
         **input_types(x),
     )
     ragged_starts = 0 if offsets is None else sequences.total
@@ -109,6 +114,7 @@ def prepare(
         offsets=offsets,
         x=_Inputs(x.k_idx, x.k, x.beta, x.g_per_write(), x.q_idx, x.q, W, R),
         all_tables=tables,
+        places=places,
     )
     plan.launch(launch)
     return Prepared(chunking, shape, sequences, tables)
