@@ -163,10 +163,11 @@ def upgrade_hybrid_cache(cache: Any) -> None:
         cache._lengths = cache.next_positions = prompt.live.sum(1)
     elif old["_states"]:
         for tensors in old["_states"]:
-            is_pool = len(tensors) == 1
-            kind = "memory:Banks" if is_pool else "attention:KeysAndValues"
-            state = _find(f"sdm_ops.hybrid.kinds.{kind}")()
-            vars(state).update({"pool": tensors[0]} if is_pool else {"caches": list(tensors)})
+            if len(tensors) == 1:
+                state = _Unfinished(tensors)
+            else:
+                state = _find("sdm_ops.hybrid.kinds.attention:KeysAndValues")()
+                state.caches = list(tensors)
             cache.states.append(state)
         capacity = max((len(x[0]) for x in old["_states"] if len(x) == 2), default=0)
         cache._tables = {"unknown": _page_table(old["_page_table"], old["_used_slots"], capacity)}
@@ -174,9 +175,15 @@ def upgrade_hybrid_cache(cache: Any) -> None:
 
 
 def finish_hybrid_cache(cache: Any, model: Any) -> None:
-    """The rest of that upgrade needs the model: its window, or its forward."""
+    """The rest of that upgrade needs the model: its window and its banks, or its forward."""
     if "unknown" in cache._tables:
         cache._tables = {model.architecture.window_of(0): cache._tables["unknown"]}
+        for index, (layer, state) in enumerate(zip(model.layers, cache.states, strict=False)):
+            if isinstance(state, _Unfinished):
+                memory, growing = layer.mixer, _find("sdm_ops.memory.pools.growing:GrowingPool")
+                cache.states[index] = banks = memory.new_state()
+                bank, writes = memory._bank().detach(), memory.config.num_writes
+                banks.growing = growing.from_dense(state.tensors[0], bank, writes)
     if cache.states and isinstance(unfinished := cache.states[0], _Unfinished):
         x, live, position_ids = unfinished.tensors
         with torch.no_grad():

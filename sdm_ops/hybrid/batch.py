@@ -8,6 +8,7 @@ from torch import Tensor
 from ..attention.growing import Resize
 from .architecture import Architecture
 from .causal import Visibility
+from .packing import Packing
 from .rope import Rotation
 
 Window = int | None  # as `Architecture.window_of` gives it
@@ -28,6 +29,17 @@ class Paging(NamedTuple):
     resize: Resize | None = None  # from a cache that grows
 
 
+class Drafts(NamedTuple):
+    """Tokens that a cache may have to take back. A state that cannot undo a write holds them aside.
+
+    It holds them as `[B, columns]`, in the order in which they came.
+    """
+
+    accepted: Packing | None  # of the first columns held. They are final, and the rest are dropped.
+    new: Packing | None  # of this forward's tokens, unless they are final
+    held: Packing | None  # of all that are held after it, the new ones last
+
+
 class Requests(NamedTuple):
     """N requests that continue from the layers' states. Their T new tokens lie in one row."""
 
@@ -37,6 +49,7 @@ class Requests(NamedTuple):
     max_seqlen: int  # the most new tokens of a request
     paging: dict[Window, Paging]
     row_count: int  # of the states
+    drafts: Drafts = Drafts(None, None, None)
 
 
 def _moved(x: Any, device: torch.device) -> Any:

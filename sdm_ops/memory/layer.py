@@ -61,6 +61,7 @@ class SparseDeltaMemory(RequestState):
 
     track_statistics = False
     statistics: MemoryStatistics | None = None
+    shards = 1  # where tensor parallelism has divided the heads, and `config` describes one share
 
     def __init__(self, config: MemoryConfig) -> None:
         super().__init__()
@@ -229,15 +230,20 @@ class SparseDeltaMemory(RequestState):
 
         A `residual` of that shape is added to the result.
         """
-        if residual is not None and residual.shape != (shape := (*y.shape[:2], self.config.dim)):
+        if residual is not None and residual.shape != (shape := (*y.shape[:2], self._width)):
             expected, got = f"of shape {list(shape)}", list(residual.shape)
             raise ValueError(error_message("project_out", "residual", expected, got))
         with torch.set_grad_enabled(torch.is_grad_enabled() and not serving):
             return self._output(y, gate, None, serving, residual)
 
+    @property
+    def _width(self) -> int:
+        """Of the layer's input and output."""
+        return self.config.dim * self.shards
+
     def _check(self, x: Tensor) -> None:
-        if x.dim() != 3 or x.shape[-1] != self.config.dim:
-            expected = f"of shape [B, T, dim={self.config.dim}]"
+        if x.dim() != 3 or x.shape[-1] != self._width:
+            expected = f"of shape [B, T, dim={self._width}]"
             raise ValueError(error_message("SparseDeltaMemory", "x", expected, list(x.shape)))
 
     def _bank(self) -> Tensor:
@@ -321,7 +327,7 @@ class SparseDeltaMemory(RequestState):
             y = y * gate.sigmoid()
         joined = fused(y, [self.Wo], residual=residual) if serving else None
         if joined is not None:
-            y = joined[..., : self.config.dim]
+            y = joined[..., : self._width]
         else:
             y = self.Wo(y) if residual is None else residual + self.Wo(y)
         return y if live is None else y.where(live, 0)

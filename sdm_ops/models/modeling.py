@@ -40,7 +40,6 @@ class SDMHybridPreTrainedModel(InstalledCode, PreTrainedModel):
     supports_gradient_checkpointing = True
     _no_split_modules = [HybridLayer.__name__]  # noqa: RUF012
     _supports_sdpa = _supports_flex_attn = True  # either name is taken, and the model chooses
-    _is_stateful = True  # so `generate` refuses drafts, which would need a crop
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
@@ -254,8 +253,18 @@ class SDMHybridForCausalLM(SDMHybridPreTrainedModel, GenerationMixin):
         is_default = generation_config.cache_implementation in (None, "dynamic")
         if generation_config.use_cache and is_default and model_kwargs.get(_CACHE) is None:
             model_kwargs[_CACHE] = SDMHybridCache()
+            if generation_config.is_assistant:
+                model_kwargs[_CACHE].activate_past_recording()
         else:
             super()._prepare_cache_for_generation(generation_config, model_kwargs, *others, **named)
+
+    def _assisted_decoding(self, *arguments: Any, **options: Any) -> Any:
+        """transformers leaves the cache recording, so that later tokens would pile up as drafts."""
+        try:
+            return super()._assisted_decoding(*arguments, **options)
+        finally:
+            if isinstance(cache := options.get(_CACHE), SDMHybridCache):
+                cache.is_recording = False
 
     @can_return_tuple
     def forward(

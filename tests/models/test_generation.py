@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 
 from sdm_ops.models import SDMHybridCache
 
@@ -160,6 +160,61 @@ def test_a_hybrid_with_many_narrow_heads_trains_and_generates():
     assert torch.equal(got, ids[:, :640])
 
 
+@pytest.mark.parametrize("window", [None, 5])
+def test_a_crop_takes_back_drafts_of_several_forwards(plain, window):
+    model, ids, wrong = tiny(sliding_window=window), tokens(3, 40), tokens(3, 40, seed=2)
+    mask, cache = tokens(3, 40, seed=1) > 10, SDMHybridCache()
+    expected = model(ids, mask).logits
+    cache.activate_past_recording()
+    for begin, right, end in ((0, 9, 12), (9, 9, 11), (9, 12, 30), (12, 14, 14), (14, 33, 40)):
+        given = torch.cat([ids[:, :right], wrong[:, right:end]], 1)
+        cuts = [begin, (begin + end) // 2, end]
+        got = [
+            model(given[:, a:b], mask[:, :b], past_key_values=cache).logits
+            for a, b in itertools.pairwise(cuts)
+        ]
+        live = mask[:, begin:right]
+        close(torch.cat(got, 1)[:, : right - begin][live], expected[:, begin:right][live])
+        cache.crop(right - end)
+        cache.batch_select_indices(torch.arange(3))
+    cache.is_recording = False
+    got = model(ids[:, 33:], mask, past_key_values=cache).logits
+    close(got[mask[:, 33:]], expected[:, 33:][mask[:, 33:]])
+
+
+@pytest.mark.parametrize("helper", ["prompt lookup", "a hybrid", "itself", "a Llama"])
+def test_assisted_generation_gives_the_greedy_tokens(plain, helper):
+    model, prompt = tiny(), tokens(1, 4).repeat(1, 3)
+    llama = LlamaConfig(vocab_size=50, hidden_size=32, num_hidden_layers=1, eos_token_id=None)
+    assistant = {
+        "a hybrid": lambda: tiny(memory_layers=[0]),
+        "itself": lambda: copy.deepcopy(model),
+        "a Llama": lambda: LlamaForCausalLM(llama),
+    }.get(helper, lambda: None)()
+    options = dict(assistant_model=assistant) if assistant else dict(prompt_lookup_num_tokens=3)
+    if assistant:
+        assistant.generation_config.assistant_confidence_threshold = 0.0
+        assistant.generation_config.num_assistant_tokens = 4
+    got = model.generate(prompt, max_new_tokens=25, return_dict_in_generate=True, **options)
+    expected = model.generate(prompt, max_new_tokens=30)
+    assert torch.equal(got.sequences, expected[:, :-5])
+    resumed = model.generate(got.sequences, past_key_values=cache_of(got), max_new_tokens=5)
+    assert torch.equal(resumed, expected) and cache_of(got).states[1].drafts is None
+
+
+@torch.no_grad()
+def test_a_cache_holds_about_what_its_rows_have_written(device):
+    model = tiny(torch.float32, memory=MEMORY | dict(slots_per_head=128**2)).to(device)
+    ids, cache = tokens(2, 1).repeat(1, 2000).to(device), SDMHybridCache()
+    model(ids, past_key_values=cache)
+    pool = cache.states[1].pool
+    assert pool.capacity < 1000  # where its tokens made 32,000 writes
+    first_capacity, more = pool.capacity, tokens(2, 150).to(device)
+    got = torch.cat([model(x, past_key_values=cache).logits for x in more.split(1, 1)], 1)
+    assert first_capacity < pool.used.sum() <= pool.capacity < 2 * pool.used.sum()
+    assert got.isfinite().all()
+
+
 def test_what_a_cache_cannot_do_is_refused_and_loses_nothing():
     model, ids, cache = tiny(), tokens(1, 9), SDMHybridCache()
     model(ids[:, :4], past_key_values=cache)
@@ -173,10 +228,8 @@ def test_what_a_cache_cannot_do_is_refused_and_loses_nothing():
         model(ids[:, :1], torch.tensor([[1, 1, 1, 1, 2]]), past_key_values=cache)
     with pytest.raises(ValueError, match="a batch of 1, got 2"):
         model(tokens(2, 1), past_key_values=cache)
-    with pytest.raises(ValueError, match="cannot crop"):
+    with pytest.raises(ValueError, match="activate_past_recording"):
         cache.crop(-1)
-    with pytest.raises(ValueError, match=r"stateful|cannot crop"):
-        model.generate(ids, prompt_lookup_num_tokens=2, max_new_tokens=3)
     with pytest.raises(ValueError, match="eval mode"):
         model.train()(ids, past_key_values=cache)
     close(model.eval()(ids[:, 4:], past_key_values=cache).logits, model(ids).logits[:, 4:])

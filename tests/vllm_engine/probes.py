@@ -27,9 +27,13 @@ def config_of(name, **options):
         return arguments.create_engine_config()
 
 
-def hybrid(**options):
-    with set_current_vllm_config(config := config_of("small", max_num_seqs=2, **options)):
-        return part("hybrid").HybridForVllm(vllm_config=config)
+def hybrid(prefix="", **options):
+    one_rank = SimpleNamespace(world_size=1, rank_in_group=0)
+    with (
+        set_current_vllm_config(config := config_of("small", max_num_seqs=2, **options)),
+        mock.patch.object(part("hybrid"), "get_tp_group", return_value=one_rank),
+    ):
+        return part("hybrid").HybridForVllm(vllm_config=config, prefix=prefix)
 
 
 def load(name):
@@ -99,12 +103,19 @@ def part(name):
     return importlib.import_module(f"sdm_ops.vllm.parts.{name}")
 
 
-DRAFTS = dict(method="ngram", num_speculative_tokens=2, prompt_lookup_max=3)
+def with_drafts(method):
+    config = config_of("small")
+    config.speculative_config = SimpleNamespace(method=method, enable_adaptive_verification=False)
+    return config
+
+
 OTHER_BLOCKS = dict(quant_method="fp8", weight_block_size=[1, 64])
 PROBES = {
-    "tensor parallel": lambda: config_of("small", tensor_parallel_size=2),
+    "own scheduler": lambda: config_of("small", scheduler_cls="their.Scheduler"),
     "pipeline parallel": lambda: config_of("small", pipeline_parallel_size=2),
-    "drafts": lambda: config_of("small", speculative_config=DRAFTS),
+    "drafts": lambda: part("limits").verify_and_update(with_drafts("eagle")),
+    "as a draft": lambda: hybrid(prefix="draft_model"),
+    "bank bytes": lambda: config_of("small", additional_config=dict(sdm_bank_bytes="1G")),
     "no bank fits": lambda: config_of("huge"),
     "capped": lambda: config_of("large", max_num_seqs=256).scheduler_config.max_num_seqs,
     **{name: lambda name=name: load(name) for name in ("missing", "misshapen", "extra")},
@@ -118,7 +129,6 @@ PROBES = {
     "metadata": metadata_takes_a_field,
     "16 bits as fp8": lambda: isinstance(part("on_load").OnLoadConfig(), part("fp8").Fp8Config),
     "head dtype": head_dtype,
-    "reload": lambda: hybrid().validate_weight_reload(),
     "e5m2": lambda: hybrid(kv_cache_dtype="fp8_e5m2"),
     "offloading": lambda: config_of("small", offload_group_size=2),
     "invariant hybrid": lambda: batch_invariant(lambda: config_of("small")),

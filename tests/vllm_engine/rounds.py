@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from vllm import LLM, SamplingParams
 from vllm.v1.core.sched.scheduler import Scheduler
 
@@ -20,16 +21,10 @@ def count_preemptions():
     return preempted
 
 
-def run_round(llm, preempted, prompts, new_tokens, as_if_captured=False):
-    """`as_if_captured` takes the way that a hybrid goes before it replays a full graph."""
-    from sdm_ops.vllm.parts.model_state import HybridState
-
-    original = HybridState.runs_no_python
-    HybridState.runs_no_python = lambda state, mode: as_if_captured or original(state, mode)
+def run_round(llm, preempted, prompts, new_tokens):
     preempted.clear()
     greedy = SamplingParams(temperature=0, max_tokens=new_tokens, logprobs=0, ignore_eos=True)
     outputs = llm.generate([{"prompt_token_ids": x} for x in prompts], greedy, use_tqdm=False)
-    HybridState.runs_no_python = original
     texts = [output.outputs[0] for output in outputs]
     return dict(
         tokens=[list(text.token_ids) for text in texts],
@@ -46,14 +41,36 @@ def fp8_weights_of(model):
     return [name for name, x in model.named_parameters() if x.dtype == torch.float8_e4m3fn]
 
 
+def count_drafts():
+    """How many were accepted, and how many rejected."""
+    counts, original = [0, 0], Scheduler.update_from_output
+
+    def update(self, scheduled, output):
+        for name, drafts in scheduled.scheduled_spec_decode_tokens.items():
+            accepted = max(len(output.sampled_token_ids[output.req_ids.index(name)]) - 1, 0)
+            counts[:] = counts[0] + accepted, counts[1] + len(drafts) - accepted
+        return original(self, scheduled, output)
+
+    Scheduler.update_from_output = update
+    return counts
+
+
 def main(job, result):
-    job, preempted = json.loads(Path(job).read_text()), count_preemptions()
+    job, preempted, drafts = json.loads(Path(job).read_text()), count_preemptions(), count_drafts()
     llm = LLM(**job["options"])
-    if job["reloads"]:
-        llm.collective_rpc("reload_weights")
+    if job["reloads"]:  # as RL does, after a request on the old weights
+        run_round(llm, preempted, **next(iter(job["rounds"].values())))
+        llm.sleep(level=2)
+        llm.wake_up(tags=["weights"])
+        source = dict(weights_path=job["reloads"])
+        if job["options"].get("load_format") == "dummy":  # whose loader reads no folder
+            stored = load_file(Path(job["reloads"], "model.safetensors"))
+            source = dict(weights_iterator=iter(stored.items()))
+        llm.collective_rpc("reload_weights", kwargs=source)
+        llm.wake_up(tags=["kv_cache"])
     results = {name: run_round(llm, preempted, **given) for name, given in job["rounds"].items()}
-    (results["FP8 weights"],) = llm.apply_model(fp8_weights_of)
-    Path(result).write_text(json.dumps(results))
+    results["FP8 weights"], *_ = llm.apply_model(fp8_weights_of)
+    Path(result).write_text(json.dumps(results | {"drafts": drafts}))
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ SMALL = dict(
     prefix_cache_retention_interval=None, compilation_config=dict(custom_ops=["none"]),
     kernel_config=dict(enable_jit_warmup=False),
 )  # fmt: skip
+NGRAMS = dict(method="ngram", num_speculative_tokens=3, prompt_lookup_max=2, prompt_lookup_min=1)
 TOY = dict(
     vocab_size=256, hidden_size=128, intermediate_size=256, num_hidden_layers=2, head_dim=64,
     num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=128,
@@ -56,15 +57,19 @@ def standard_rounds(text, crowded_tokens=8):
         "hit": dict(prompts=[long[:100] + text[170:175]], new_tokens=4),
         "hit that leaves one token": dict(prompts=[long[:97]], new_tokens=4),
         "batch": dict(prompts=[text[110:180], text[120:121], text[130:160]], new_tokens=6),
-        "hit in the same step": dict(prompts=[shared + [7] * 3, shared + [9] * 5], new_tokens=4),
-        "hit before a graph": dict(prompts=[other, [*other, 9]], new_tokens=4, as_if_captured=True),
+        "hit on a prompt that came with it": dict(
+            prompts=[shared + [7] * 3, shared + [9] * 5], new_tokens=4
+        ),
+        "hit where prompts part": dict(
+            prompts=[other + text[i : i + 20] for i in (0, 20, 40)], new_tokens=2
+        ),
         "pre-emption": dict(
             prompts=[text[i : i + 45] for i in range(400, 600, 50)], new_tokens=crowded_tokens
         ),
     }
 
 
-def run_engine(tmp_path, variables, rounds, reloads=False, **options):
+def run_engine(tmp_path, variables, rounds, reloads=None, **options):
     job, result = tmp_path / "job.json", tmp_path / "result.json"
     job.write_text(
         json.dumps(dict(rounds=rounds, reloads=reloads, options=SMALL | options), default=str)
@@ -88,34 +93,73 @@ def assert_follows(model, rounds, results, tolerance=2e-3):
             assert (chosen - torch.tensor(logprobs)).abs().max() <= tolerance, name
 
 
-def assert_took_every_path(results):
+def assert_every_hit(results, has_banks=True):
+    """Banks have a snapshot where two prompts part only once the second has run."""
     cached = [found["cached"] for name, found in results.items() if name.startswith("hit")]
-    assert cached == [[96], [96], [0, 32], [0, 32]]
-    assert results["pre-emption"]["preemptions"] > 0
+    assert cached == [[96], [96], [0, 32], [0, 0 if has_banks else 32, 32]]
 
 
 def test_a_hybrid_gives_the_tokens_of_transformers(tmp_path, variables, hybrid):
-    rounds = standard_rounds(list(demo.read_text(None)), crowded_tokens=24)
-    results, log = run_engine(tmp_path, variables, rounds, model=hybrid, num_gpu_blocks_override=36)
+    """With drafts from n-grams."""
+    rounds = standard_rounds(list(demo.read_text(None)))
+    options = dict(model=hybrid, speculative_config=NGRAMS)
+    results, log = run_engine(tmp_path, variables, rounds, **options)
     assert_follows(AutoModelForCausalLM.from_pretrained(hybrid), rounds, results)
-    assert_took_every_path(results)
-    assert "sdm_ops: max_num_seqs is 4." in log
+    assert_every_hit(results)
+    assert min(results["drafts"]) > 0 and "sdm_ops: max_num_seqs is 4." in log
 
 
-def test_a_compiled_hybrid_with_every_option(tmp_path, variables):
+def hybrid_with_every_option(**fields):
     memory = dict(num_heads=2, slots_per_head=64, num_writes=4, num_reads=8, query_batchnorm=True)
+    memory |= dict(key_weighted_decay=True, output_gate=True, normalize_readings=True)
     fields = dict(
         vocab_size=256, num_hidden_layers=4, memory_layers=[0, 2], tie_word_embeddings=True,
         layer_types=["full_attention"] * 2 + ["sliding_attention"] * 2, qk_norm=True,
-        rope_parameters=dict(rope_type="linear", factor=2.0),
-    )  # fmt: skip
-    model = tiny(torch.float32, **fields, memory=memory | dict(key_weighted_decay=True), fp8=True)
+        rope_parameters=dict(rope_type="linear", factor=2.0), attention_bias=True, mlp_bias=True,
+        memory=memory | fields.pop("memory", {}),
+    ) | fields  # fmt: skip
+    model = tiny(torch.float32, **fields)
+    for name, x in model.state_dict().items():
+        if name.endswith(("bias", "running_mean")):
+            x.add_(0.1 * torch.randn_like(x))
+    return model
+
+
+def test_a_compiled_hybrid_whose_banks_run_short(tmp_path, variables):
+    """It starts from dummy weights. The banks hold little more than one request that fills them."""
+    model = hybrid_with_every_option(memory=dict(slots_per_head=24**2))
     model.save_pretrained(tmp_path)
-    rounds = standard_rounds(list(demo.read_text(None)))
+    rounds = standard_rounds(list(demo.read_text(None)), crowded_tokens=60)
+    rounds["pre-emption"]["prompts"] = torch.randint(256, (4, 20)).tolist()
     options = dict(model=tmp_path, skip_tokenizer_init=True, enforce_eager=False)
     options |= dict(enable_prompt_embeds=True)  # so that it is traced for embeddings, and not ids
+    options |= dict(
+        load_format="dummy", reloads=tmp_path, additional_config=dict(sdm_bank_bytes=345_000)
+    )
     results, _ = run_engine(tmp_path, variables | dict(VLLM_CPU_CI_ENV=1), rounds, **options)
+    assert_follows(model, rounds, results)
+    assert results["pre-emption"]["preemptions"] > 0
+
+
+def test_an_fp8_hybrid_on_two_ranks_with_a_draft_model_and_new_weights(tmp_path, variables):
+    fields = dict(num_key_value_heads=1, fp8=True, intermediate_size=256)
+    hybrid_with_every_option(**fields, initializer_range=0.02).save_pretrained(tmp_path)
+    (model := hybrid_with_every_option(**fields)).save_pretrained(tmp_path / "new")
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**TOY)).save_pretrained(
+        tmp_path / "draft"
+    )
+    drafts = dict(method="draft_model", model=tmp_path / "draft", num_speculative_tokens=2)
+    rounds = standard_rounds(list(demo.read_text(None)))
+    rounds = {name: rounds[name] for name in ("chunks", "hit", "batch")}
+    options = dict(model=tmp_path, skip_tokenizer_init=True, speculative_config=drafts)
+    variables = variables | dict(
+        VLLM_ALLOW_INSECURE_SERIALIZATION=1, VLLM_CPU_OMP_THREADS_BIND="nobind"
+    )
+    results, _ = run_engine(
+        tmp_path, variables, rounds, tmp_path / "new", tensor_parallel_size=2, **options
+    )
     assert_follows(model, rounds, results, 0.05)  # a rounding may move a value to the next e4m3
+    assert results["drafts"][1] > 0 and results["hit"]["cached"][0] > 0
 
 
 def test_real_weights_give_the_tokens_of_transformers(tmp_path, variables, smollm):
@@ -125,7 +169,8 @@ def test_real_weights_give_the_tokens_of_transformers(tmp_path, variables, smoll
     assert_follows(
         AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32), rounds, results
     )
-    assert_took_every_path(results)
+    assert_every_hit(results, has_banks=False)
+    assert results["pre-emption"]["preemptions"] > 0
 
 
 def test_windows_and_softcaps(tmp_path, variables):
@@ -152,7 +197,7 @@ def test_a_checkpoint_that_we_saved_in_fp8_with_an_fp8_cache(tmp_path, variables
     assert len(use_fp8_linear(model)) == 14
     model.eval().save_pretrained(tmp_path)
     rounds = standard_rounds(list(demo.read_text(None)))
-    options = dict(quantization="sdm_fp8", kv_cache_dtype="fp8", dtype="bfloat16", reloads=True)
+    options = dict(quantization="sdm_fp8", kv_cache_dtype="fp8", dtype="bfloat16", reloads=tmp_path)
     variables = variables | dict(VLLM_RELOAD_MODE="direct")
     results, _ = run_engine(
         tmp_path, variables, rounds, model=tmp_path, skip_tokenizer_init=True, **options

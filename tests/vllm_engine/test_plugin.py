@@ -38,15 +38,16 @@ def test_registering_imports_nothing_that_is_not_chosen(outcomes):
 @pytest.mark.parametrize(
     ("probe", "message"),
     [
-        ("tensor parallel", "does not support --tensor-parallel-size"),
+        ("own scheduler", "does not support --scheduler-cls"),
         ("pipeline parallel", "[Pp]ipeline.parallel"),
-        ("drafts", "does not support --speculative-config"),
-        ("no bank fits", r"one request's banks take 256\.00 GiB"),
+        ("drafts", "does not support the speculative method eagle"),
+        ("as a draft", "cannot be the draft model"),
+        ("bank bytes", "sdm_bank_bytes to be a positive integer"),
+        ("no bank fits", r"one request's banks may take 272\.00 GiB"),
         ("missing", "checkpoint with model.layers.1.memory.A_log, got one without"),
         ("misshapen", r"A_log of shape \[2\], got \[3\]"),
         ("extra", "only the weights that its config implies, got other"),
         ("other blocks", r"weight_block_size among .* got \[1, 64\]"),
-        ("reload", "does not support loading its weights again"),
         ("e5m2", "--kv-cache-dtype among .* got fp8_e5m2"),
         ("offloading", "does not support --offload-group-size"),
         ("invariant hybrid", "hybrid model does not support VLLM_BATCH_INVARIANT"),
@@ -59,10 +60,10 @@ def test_a_refusal_names_its_cause(outcomes, probe, message):
     assert re.search(message, outcomes[probe])
 
 
-def test_the_running_requests_are_capped_to_the_banks_that_fit(outcomes):
-    """Of 16 GiB, half is usable. The weights take 256 MiB and a little, and so does a bank."""
-    assert outcomes["capped"] == 15
-    assert "max_num_seqs is 15, not 256, since no more banks fit" in outcomes["log"]
+def test_the_running_requests_are_capped_to_the_maps_that_fit(outcomes):
+    """Of 16 GiB, half is usable, and the weights and activations take 3.25. A map takes 8 MiB."""
+    assert outcomes["capped"] == 75
+    assert "max_num_seqs is 75, not 256, since no more of the banks' maps fit" in outcomes["log"]
 
 
 def test_experts_that_are_not_stored_in_e4m3_are_not_taken_for_it(outcomes):

@@ -76,6 +76,8 @@ class Attention(nn.Module):
 class KeysAndValues:
     """Two paged caches, each `[pages, page_size, kv_heads, head_dim]`."""
 
+    takes_drafts: ClassVar[bool] = True  # the page table forgets them
+
     def __init__(self) -> None:
         self.caches: list[Tensor] = []
 
@@ -85,13 +87,17 @@ class KeysAndValues:
         dtype = torch.bfloat16 if like.is_cuda and like.itemsize > 2 else like.dtype
         self.caches = [like.new_empty(shape, dtype=dtype) for _ in "kv"]
 
+    def make_room(self, counts: list[int]) -> bool:
+        """A server's pages are fixed."""
+        return False
+
     def reset_rows(self, layer: Attention, rows: list[int]) -> None:
         """An earlier request's keys are never read."""
 
     def select_rows(self, indices: Tensor) -> None:
         """Only the page table has rows."""
 
-    def _make_room(self, layer: Attention, like: Tensor, batch: Batch) -> Tensor:
+    def _follow_paging(self, layer: Attention, like: Tensor, batch: Batch) -> Tensor:
         """Returns the slots of the new tokens."""
         assert batch.requests is not None
         paging = batch.requests.paging[layer.window]
@@ -109,12 +115,12 @@ class KeysAndValues:
 
     def store(self, layer: Attention, k: Tensor, v: Tensor, batch: Batch) -> None:
         """For the training path, whose keys are rotated already."""
-        self._append(k, v, self._make_room(layer, v, batch))
+        self._append(k, v, self._follow_paging(layer, v, batch))
 
     def attend(self, layer: Attention, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         requests, rotation = batch.requests, batch.rotation
         assert requests is not None
-        slots = self._make_room(layer, v, batch)
+        slots = self._follow_paging(layer, v, batch)
         k_cache, v_cache = self.caches
         # The kernel that rotates and stores at once needs one dtype, and halves in multiples of 8.
         if k_cache.dtype == q.dtype and layer.head_dim % 16 == 0:

@@ -25,7 +25,15 @@ class State(Protocol):
     as FSDP pass a layer a copy of any tuple or dataclass.
     """
 
+    takes_drafts: ClassVar[bool]  # whether it is right after a crop: see `Requests.drafts`
+
     def allocate(self, layer: Any, room: Room) -> None: ...
+
+    def make_room(self, counts: list[int]) -> bool:
+        """A server calls this before a step of these requests' new tokens, outside any graph.
+
+        Returns whether a tensor has moved.
+        """
 
     def reset_rows(self, layer: Any, rows: list[int]) -> None:
         """Readies these rows for new requests."""

@@ -10,9 +10,12 @@ from ...common.fusing import fusable
 from ...memory import inputs
 from ...memory.inputs import Tokens
 from ...memory.layer import SparseDeltaMemory
-from ...memory.ops import memory_step, memory_write
+from ...memory.pools.compact import CompactPool
+from ...memory.pools.growing import GrowingPool
+from ...memory.pools.layout import Layout
 from ..architecture import POOL_DTYPES, Architecture
 from ..batch import Batch, Requests
+from ..packing import Packing
 from .kind import Room
 
 
@@ -37,6 +40,10 @@ class Memory(SparseDeltaMemory):
 
     def follow(self, architecture: Architecture, index: int) -> None:
         self.pool_dtype = POOL_DTYPES[name] if (name := architecture.pool_dtype) else None
+
+    @property
+    def dtype_of_pools(self) -> torch.dtype:
+        return self.pool_dtype or torch.promote_types(self._bank().dtype, torch.float32)
 
     def new_state(self) -> "Banks":
         return Banks()
@@ -77,7 +84,7 @@ class Memory(SparseDeltaMemory):
         return self.project_out(y, gate, residual=residual).view(shape)
 
 
-def for_pool(tokens: Tokens[Tensor], pool: Tensor) -> Tokens[Tensor]:
+def for_pool(tokens: Tokens[Tensor], pool: CompactPool) -> Tokens[Tensor]:
     """The ops take no pool that is narrower than the values, so those are rounded to it first."""
     if pool.dtype in inputs.POOL_DTYPES.get(tokens.v.dtype, ()):
         return tokens
@@ -85,40 +92,92 @@ def for_pool(tokens: Tokens[Tensor], pool: Tensor) -> Tokens[Tensor]:
 
 
 class Banks:
-    """A pool with one bank for each request, `[rows, H, S, D]`."""
+    """A compact pool with one row for each request, which grows as they write."""
+
+    takes_drafts: ClassVar[bool] = True
 
     def __init__(self) -> None:
-        self.pool: Tensor | None = None
+        self.growing: GrowingPool | None = None
+        self.has_server = False  # which makes room itself, before each step
+        self.drafts: Tokens[Tensor] | None = None  # [B, columns, ...]
+
+    @property
+    def pool(self) -> CompactPool:
+        assert self.growing is not None
+        return self.growing.pool
+
+    def _create(self, layer: Memory, rows: int) -> GrowingPool:
+        return GrowingPool(layer._bank(), rows, layer.dtype_of_pools, layer.config.num_writes)
 
     def allocate(self, layer: Memory, room: Room) -> None:
-        self.pool = layer.new_pool(room.rows, layer.pool_dtype)
+        self.growing, self.has_server = self._create(layer, room.rows), True
+
+    def make_room(self, counts: list[int]) -> bool:
+        assert self.growing is not None
+        (_, H, S, _), per_token = self.pool.shape, self.growing.slots_per_token
+        return self.growing.make_room(sum(min(count * per_token, H * S) for count in counts))
 
     def reset_rows(self, layer: Memory, rows: list[int]) -> None:
-        if self.pool is not None:
+        if self.growing is not None:
             layer.reset_rows(self.pool, rows)
 
     def select_rows(self, indices: Tensor) -> None:
-        if self.pool is not None:
-            self.pool = self.pool[indices.to(self.pool.device)]
+        if self.growing is not None:
+            self.growing.select_rows(indices)
+        if self.drafts is not None:
+            self.drafts = Tokens._make(x[indices.to(x.device)] for x in self.drafts)
 
-    def _ready(self, layer: Memory, like: Tensor, batch: Batch) -> tuple[Tensor, Requests]:
+    def _ready(self, layer: Memory, batch: Batch) -> Requests:
         assert batch.requests is not None
-        if self.pool is None:
-            self.allocate(layer, Room(batch.requests.row_count, 0, 1, like))
-        assert self.pool is not None
-        if (pool := writable(self.pool)) is not self.pool:
-            self.pool = pool
-        return pool, batch.requests
+        if self.growing is None:
+            self.growing = self._create(layer, batch.requests.row_count)
+        if not self.has_server:
+            self.pool.tensors = Layout._make(map(writable, self.pool.tensors))
+        return batch.requests
+
+    def _make_room(self, tokens: Tokens[Tensor], rows: Tensor, offsets: Tensor | None) -> None:
+        if self.growing is not None and not self.has_server:
+            self.growing.make_room_for(tokens, inputs.Requests(offsets, rows=rows))
+
+    def _write(
+        self, layer: Memory, tokens: Tokens[Tensor], rows: Tensor, offsets: Any, longest: int
+    ) -> None:
+        self._make_room(tokens, rows, offsets)
+        layer.write_rows(self.pool, rows, tokens, offsets, max_seqlen=longest)
 
     def store(self, layer: Memory, tokens: Tokens[Tensor], batch: Batch) -> None:
         """For the training path, which has read the memory already."""
-        pool, requests = self._ready(layer, tokens.v, batch)
-        k_idx, k, v, beta, g, *_ = (x.flatten(0, 1)[None] for x in for_pool(tokens, pool))
-        offsets, longest = requests.cu_seqlens, requests.max_seqlen
-        memory_write(pool, requests.rows, k_idx, k, v, beta, g, offsets, max_seqlen=longest)
+        requests = self._ready(layer, batch)
+        tokens = Tokens._make(x.flatten(0, 1)[None] for x in for_pool(tokens, self.pool))
+        self._write(layer, tokens, requests.rows, requests.cu_seqlens, requests.max_seqlen)
+
+    def _accept(self, layer: Memory, rows: Tensor, accepted: Packing) -> None:
+        assert self.drafts is not None
+        columns, drafts, self.drafts = accepted.live.shape[1], self.drafts, None
+        tokens: Tokens[Tensor] = Tokens._make(accepted.pack(x[:, :columns]) for x in drafts)
+        self._write(layer, tokens, rows, accepted.row_offsets(), columns)
+
+    def _verify(
+        self, layer: Memory, tokens: Tokens[Tensor], rows: Tensor, new: Packing, held: Packing
+    ) -> Tensor:
+        """Reads through all the tokens that are held, and writes none."""
+        drafts = [new.unpack(x) for x in tokens]
+        if self.drafts is not None:
+            drafts = [torch.cat(pair, 1) for pair in zip(self.drafts, drafts, strict=True)]
+        self.drafts = Tokens._make(drafts)
+        tokens, columns = Tokens._make(map(held.pack, drafts)), held.live.shape[1]
+        y = layer.step_rows(self.pool, rows, tokens, held.row_offsets(), 0 * rows, columns)
+        return new.pack(held.unpack(y)[:, columns - new.live.shape[1] :])
 
     def advance(self, layer: Memory, tokens: Tokens[Tensor], batch: Batch) -> Tensor:
-        pool, requests = self._ready(layer, tokens.v, batch)
-        offsets, given = requests.cu_seqlens, for_pool(tokens, pool)
-        y = memory_step(pool, requests.rows, *given, offsets, max_seqlen=requests.max_seqlen)
+        requests = self._ready(layer, batch)
+        given, (accepted, new, held) = for_pool(tokens, self.pool), requests.drafts
+        rows, offsets = requests.rows, requests.cu_seqlens
+        if accepted is not None:
+            self._accept(layer, rows, accepted)
+        if new is not None and held is not None:
+            y = self._verify(layer, given, rows, new, held)
+        else:
+            self._make_room(given, rows, offsets)
+            y = layer.step_rows(self.pool, rows, given, offsets, max_seqlen=requests.max_seqlen)
         return y if given is tokens else y.to(tokens.v.dtype)

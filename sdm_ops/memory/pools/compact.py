@@ -9,6 +9,8 @@ from ...runtime.checks import error_message
 from ..inputs import MAX_SLOTS
 from .layout import MAX_CAPACITY, UNWRITTEN, Layout, RowStatus
 
+_BY_ROW = "places", "used", "status"
+
 
 def _check_size(name: str, size: int, low: int, high: int) -> None:
     if not isinstance(size, int) or not low <= size <= high:
@@ -96,6 +98,11 @@ class CompactPool:
     def nbytes(self) -> int:
         """All that it allocates."""
         return sum(x.nbytes for x in self.tensors)
+
+    def some_rows(self, first: int, count: int) -> "CompactPool":
+        """A pool of these rows, on the same heap. Do not `grow` or `clear` it, or grow this one."""
+        by_row = {n: getattr(self.tensors, n).narrow(0, first, count) for n in _BY_ROW}
+        return CompactPool(self.tensors._replace(**by_row))
 
     def clear(self) -> None:
         """Resets every row, whatever the tensors hold."""

@@ -12,7 +12,7 @@ from .layout import UNWRITTEN, Layout, RowStatus
 
 
 def written_slots(pool: Layout[Tensor], x: Tokens[Tensor], requests: Requests[Tensor]) -> Tensor:
-    """The distinct slots that a step commits, as indices into all the maps."""
+    """The slots that a step commits, as indices into all the maps, and with repeats."""
     assert requests.rows is not None
     _, H, S = pool.places.shape
     starts, lengths = inputs.live_lengths(x, requests)
@@ -23,13 +23,13 @@ def written_slots(pool: Layout[Tensor], x: Tokens[Tensor], requests: Requests[Te
     tokens = torch.arange(len(request), device=request.device) + shifts[request]
     heads = torch.arange(H, device=request.device)[:, None]
     maps = requests.rows[request, None, None].long() * H + heads
-    return (maps * S + x.k_idx.flatten(0, 1)[tokens]).unique()
+    return (maps * S + x.k_idx.flatten(0, 1)[tokens]).flatten()
 
 
 def new_slots(pool: Layout[Tensor], x: Tokens[Tensor], requests: Requests[Tensor]) -> Tensor:
-    """Those among them that have no place yet."""
+    """The distinct ones among them that have no place yet."""
     slots = written_slots(pool, x, requests)
-    return slots[pool.places.view(-1)[slots] == UNWRITTEN]
+    return slots[pool.places.view(-1)[slots] == UNWRITTEN].unique()
 
 
 def check_room(op: str, pool: Layout[Tensor], growth: int) -> None:

@@ -145,7 +145,7 @@ def restore_compact(
     """The reference."""
     tokens, requests = _replayed(pool.heap, x, record)
     inputs.check_values("restore_rows", pool.places[..., None], tokens, requests)
-    wanted = len(compact_reference.written_slots(pool, tokens, requests))
+    wanted = len(compact_reference.written_slots(pool, tokens, requests).unique())
     held = int(pool.used[x.rows[x.rows >= 0]].sum())
     compact_reference.check_room("restore_rows", pool, wanted - held)
     compact_reference.reset(pool, x.rows)

@@ -85,11 +85,11 @@ class RequestState(nn.Module):
     ) -> None:
         """The same for `memory_write`. It commits drafts that `step_rows` has verified."""
         k_idx, k, v, beta, g, *_ = tokens
-        given: Any = rows, k_idx, k, v, beta, g, cu_seqlens, commit
         if isinstance(pool, CompactPool):
-            compact_ops._compact_write(*pool.tensors, self._bank(), *given, max_seqlen)
+            state = *pool.tensors, self._bank(), rows
+            compact_ops._compact_write(*state, k_idx, k, v, beta, g, cu_seqlens, commit, max_seqlen)
         else:
-            memory_write(pool, *given, max_seqlen=max_seqlen)
+            memory_write(pool, rows, k_idx, k, v, beta, g, cu_seqlens, commit, -1, max_seqlen)
 
     @torch.no_grad()
     def reset_rows(self, pool: Pool, rows: _Indices) -> None:
@@ -120,12 +120,15 @@ class RequestState(nn.Module):
         else:
             _memory_copy(pool, *pairs)
 
+    def _journal_record(self) -> Record:
+        config, bank = self.config, self._bank()
+        H, _, D = bank.shape
+        return Record.of(H, D, config.num_writes, config.key_weighted_decay, bank.dtype)
+
     @property
     def journal_bytes(self) -> int:
         """What a journal needs for each token: a multiple of 16."""
-        config, bank = self.config, self._bank()
-        H, _, D = bank.shape
-        return Record.of(H, D, config.num_writes, config.key_weighted_decay, bank.dtype).bytes
+        return self._journal_record().bytes
 
     def new_journal(self, pages: int, page_size: int, dtype: torch.dtype = torch.uint8) -> Tensor:
         """An empty journal, `[pages, page_size, journal_bytes / dtype.itemsize]`.

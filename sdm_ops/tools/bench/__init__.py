@@ -15,6 +15,7 @@ from tqdm import tqdm
 from . import (
     attention,
     blocksparse,
+    compact,
     gemm,
     host,
     invariant,
@@ -40,6 +41,7 @@ FAMILIES: dict[str, Any] = {
     "host": host,
     "memory": memory,
     "journal": journal,
+    "compact": compact,
     "attention": attention,
     "invariant": invariant,
     "prefill": prefill,

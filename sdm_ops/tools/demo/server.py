@@ -86,7 +86,8 @@ class Server:
     A step takes up to `chunk` tokens of prompts. If `captured`, each bucket's step is one CUDA
     graph, from its first use on. While all requests decode, the next step is then launched before
     this one's tokens have reached the host, as in vLLM's asynchronous scheduling, and a request
-    that joins waits for it. `compiled` fuses the small ops of each kind of layer.
+    that joins waits for it. `compiled` fuses the small ops of each kind of layer. The memories'
+    pools grow as the requests write, and the graphs are then captured again.
     """
 
     def __init__(
@@ -154,9 +155,12 @@ class Server:
 
     def _launch(self, scheduled: dict[int, list[int]], tokens: Tensor | None = None) -> _Step:
         new, computed = list(scheduled.values()), [self.running[row].computed for row in scheduled]
-        bucket = self._bucket(len(new), sum(map(len, new)))
+        counts = [len(x) for x in new]
+        if sum(state.make_room(counts) for state in self.states):
+            self.graphs.clear()
+        bucket = self._bucket(len(new), sum(counts))
         logits = self._run(bucket, bucket.line([*scheduled], computed, new), tokens)
-        return _Step({row: len(x) for row, x in scheduled.items()}, logits)
+        return _Step(dict(zip(scheduled, counts, strict=True)), logits)
 
     def _receive(self, chosen: Tensor) -> list[int]:
         """The sampled tokens. If the next step needs nothing else, it is launched meanwhile."""

@@ -1,4 +1,4 @@
-"""The hybrid as a vLLM model: the same layers, with states that lie in vLLM's pages."""
+"""The hybrid as a vLLM model: the same layers, with keys that lie in vLLM's pages."""
 
 import copy
 from collections.abc import Iterable
@@ -7,21 +7,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.compilation.decorators import support_torch_compile
+from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
+from vllm.model_executor.model_loader.weight_utils import default_weight_loader
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
+from ...gemm.layer import quantize_weight
 from ...hybrid.batch import Batch
 from ...hybrid.decoder import Decoder
 from ...hybrid.language_model import LanguageModel
+from ...runtime.dtypes import E4M3
 from .attention import PagedBackend
-from .memory import JournalledBanks, Step
+from .memory import LayerBanks, SharedBanks
 from .model_state import HybridState
+from .sharding import Shards
 
 
 class _VllmKeysAndValues(nn.Module):
     """An attention layer's state. It attends by our back end, unless the user chose another."""
 
-    def __init__(self, config: Any, layer: Any, step: Step, name: str) -> None:
+    def __init__(self, config: Any, layer: Any, banks: SharedBanks, name: str) -> None:
         super().__init__()
         backend, cache_dtype = config.attention_config.backend, config.cache_config.cache_dtype
         if not backend and cache_dtype not in PagedBackend.supported_kv_cache_dtypes:
@@ -47,16 +52,18 @@ class _VllmKeysAndValues(nn.Module):
 
 
 # The state of each kind of layer, by the kind's attribute.
-_STATES = {"self_attn": _VllmKeysAndValues, "memory": JournalledBanks}
+_STATES = {"self_attn": _VllmKeysAndValues, "memory": LayerBanks}
 
 
 @support_torch_compile(dynamic_arg_dims={"input_ids": 0, "positions": 0, "inputs_embeds": 0})
 class _CompiledDecoder(nn.Module):
-    def __init__(self, *, vllm_config: Any, prefix: str, decoder: Decoder, step: Step) -> None:
+    def __init__(
+        self, *, vllm_config: Any, prefix: str, decoder: Decoder, banks: SharedBanks
+    ) -> None:
         super().__init__()
         self.decoder = decoder
         self.states: Any = nn.ModuleList(
-            _STATES[x.mixer_name](vllm_config, x.mixer, step, f"model.layers.{i}.{x.mixer_name}")
+            _STATES[x.mixer_name](vllm_config, x.mixer, banks, f"model.layers.{i}.{x.mixer_name}")
             for i, x in enumerate(decoder.layers)
         )
 
@@ -72,20 +79,35 @@ def _checkpoint_error(expected: str, got: object) -> ValueError:
     return ValueError(f"sdm_ops: expected a checkpoint with {expected}, got {got}")
 
 
-class HybridForVllm(LanguageModel, WeightReloadValidator):
+class HybridForVllm(LanguageModel):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
-        super().__init__(vllm_config.model_config.hf_config.architecture())
-        self.requires_grad_(False)
-        self.head_dtype = vllm_config.model_config.head_dtype
-        self.stored = self.state_dict()  # what a checkpoint holds
-        self.step = Step(torch.full((vllm_config.scheduler_config.max_num_seqs,), -1))
+        config, ranks = vllm_config.model_config, get_tp_group()
+        if prefix == "draft_model":
+            raise ValueError("sdm_ops: a hybrid model cannot be the draft model")
+        with torch.device("meta"):
+            super().__init__(config.hf_config.architecture())
+        self.stored_shapes = {name: x.shape for name, x in self.state_dict().items()}
+        self.parts = Shards(ranks.world_size, ranks.rank_in_group).divide(self)
+        self._allocate_weights()
+        self.device, self.dtype = torch.get_default_device(), config.dtype
+        self.head_dtype = config.head_dtype
+        # Any later load may bring only some of the weights.
+        self.awaits_checkpoint = vllm_config.load_config.load_format != "dummy"
+        self.banks = SharedBanks(vllm_config)
         self.compiled = _CompiledDecoder(
-            vllm_config=vllm_config, prefix=prefix, decoder=self.model, step=self.step
+            vllm_config=vllm_config, prefix=prefix, decoder=self.model, banks=self.banks
         )
 
-    @staticmethod
-    def get_model_state_cls() -> type[HybridState]:
-        return HybridState
+    def _allocate_weights(self) -> None:
+        """vLLM fills only parameters with dummy weights, so the buffers start as ones."""
+        self.requires_grad_(False).to_empty(device=torch.get_default_device()).freeze_weights()
+        for buffer in self.buffers():
+            buffer.fill_(1)
+        if self.architecture.tie_word_embeddings:
+            self.lm_head.weight = self.model.embed_tokens.weight
+
+    def get_model_state_cls(self) -> type[DefaultModelState]:
+        return HybridState if self.banks.layers else DefaultModelState
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.model.embed_tokens(input_ids)
@@ -107,24 +129,29 @@ class HybridForVllm(LanguageModel, WeightReloadValidator):
             return torch.mm(hidden_states, weight.T, out_dtype=dtype)
         return hidden_states.to(dtype) @ weight.to(dtype).T
 
-    def validate_weight_reload(self) -> None:
-        """vLLM asks before it touches any weight."""
-        raise ValueError("sdm_ops: a hybrid model does not support loading its weights again")
+    def _load(self, name: str, value: Tensor) -> None:
+        """Through the live tensor's loader, which vLLM replaces while it reloads."""
+        module, _, attribute = name.rpartition(".")
+        target = getattr(self.get_submodule(module), attribute)
+        if target.dtype == E4M3 and value.dtype != E4M3:
+            value, scale = quantize_weight(value.to(self.device, self.dtype))
+            self._load(f"{name}_scale_inv", scale)
+        getattr(target, "weight_loader", default_weight_loader)(target, value)
 
-    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        if not self.stored:
-            self.validate_weight_reload()
-        missing = set(self.stored)
-        if self.architecture.tie_word_embeddings:
-            missing.remove("lm_head.weight")
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
+        loaded = set()
         for name, weight in weights:
-            if name not in self.stored:
+            if name not in self.stored_shapes:
                 raise _checkpoint_error("only the weights that its config implies", name)
-            if weight.shape != (shape := self.stored[name].shape):
+            if weight.shape != (shape := self.stored_shapes[name]):
                 raise _checkpoint_error(f"{name} of shape {list(shape)}", list(weight.shape))
-            self.stored[name].copy_(weight)
-            missing.discard(name)
-        if missing:
+            if weight.dtype == E4M3:
+                raise _checkpoint_error(f"{name} in 16 bits or more", weight.dtype)
+            self._load(name, self.parts[name].of(weight) if name in self.parts else weight)
+            loaded.add(name)
+        if self.architecture.tie_word_embeddings and "model.embed_tokens.weight" in loaded:
+            loaded.add("lm_head.weight")
+        if self.awaits_checkpoint and (missing := self.stored_shapes.keys() - loaded):
             raise _checkpoint_error(", ".join(sorted(missing)), "one without")
-        self.stored = {}
-        self.freeze_weights()
+        self.awaits_checkpoint = False
+        return loaded

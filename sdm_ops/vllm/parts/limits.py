@@ -1,31 +1,50 @@
-"""Fits vLLM's config to a hybrid: it refuses what does not work, and caps the running requests."""
+"""Fits vLLM's config to a hybrid: it refuses what does not work, and sets up the banks."""
 
 from typing import Any
 
-import torch
 from vllm import envs
-from vllm.logger import init_logger
-from vllm.platforms import current_platform
 
-from ...hybrid.architecture import POOL_DTYPES
-from ...hybrid.language_model import LanguageModel
+from .budget import size_pool
 
 MEMORY_OP = "sdm_memory"  # in vLLM's namespace
-_BANK_SHARE = 0.5  # of the memory that the weights leave. The rest is for pages and activations.
-_GIB = 2**30
+_SCHEDULER, _WORKER = f"{__package__}.scheduler.new_scheduler", f"{__package__}.worker.HybridWorker"
+_DRAFT_METHODS = "ngram", "ngram_gpu", "draft_model"
+# A short prompt is bound by the host's launches, so those up to here run in graphs.
+_PROMPT_GRAPHS = [
+    1,
+    2,
+    4,
+    8,
+    16,
+    *range(32, 256, 32),
+    *range(256, 1024, 64),
+    *range(1024, 2049, 128),
+]
+_GRAPH_OPTIONS = (
+    "cudagraph_capture_sizes",
+    "max_cudagraph_capture_size",
+    "prefill_cudagraph_capture_token_sizes",
+    "max_prefill_cudagraph_capture_tokens",
+)
 
-logger = init_logger("vllm.sdm_ops")
+
+def _unsupported_drafts(drafts: Any) -> dict[str, object]:
+    if drafts is None:
+        return {}
+    return {
+        f"the speculative method {drafts.method}": drafts.method not in _DRAFT_METHODS,
+        "adaptive verification": drafts.enable_adaptive_verification,
+    }
 
 
 def _unsupported(config: Any) -> dict[str, object]:
     parallel, model = config.parallel_config, config.model_config
     return {
-        "--tensor-parallel-size": parallel.tensor_parallel_size > 1,
         "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
         "--enable-dbo": parallel.use_ubatching,
-        "--speculative-config": config.speculative_config,
+        **_unsupported_drafts(config.speculative_config),
         "--enable-lora": config.lora_config,
         "--kv-transfer-config": config.kv_transfer_config,
         "--kv-offloading-size": config.cache_config.kv_offloading_size,
@@ -33,52 +52,29 @@ def _unsupported(config: Any) -> dict[str, object]:
         "--cpu-offload-gb": config.offload_config.uva.cpu_offload_gb,
         "--offload-group-size": config.offload_config.prefetch.offload_group_size,
         "VLLM_BATCH_INVARIANT=1": envs.VLLM_BATCH_INVARIANT,
-        "--enable-sleep-mode": model.enable_sleep_mode,
         "--runner pooling": model.runner_type != "generate",
+        "--scheduler-cls": config.scheduler_config.scheduler_cls not in (None, _SCHEDULER),
+        "--worker-cls (use --worker-extension-cls)": parallel.worker_cls not in ("auto", _WORKER),
     }
 
 
-def _cap_requests(config: Any) -> None:
-    """A running request owns a bank in each memory layer."""
-    architecture, dtype = config.model_config.hf_config.architecture(), config.model_config.dtype
-    slots = len(architecture.memory_layers) * architecture.memory_config().slots_per_head
-    each = (
-        slots
-        * architecture.hidden_size
-        * POOL_DTYPES[architecture.pool_dtype or "float32"].itemsize
-    )
-    if not each:
-        return
-    with torch.device("meta"):
-        weights = sum(x.numel() for x in LanguageModel(architecture).parameters()) * dtype.itemsize
-    share = config.cache_config.resolved_gpu_memory_utilization
-    usable = current_platform.get_device_total_memory() * share
-    room = max(usable - weights, 0) * _BANK_SHARE
-    if room < each:
-        raise ValueError(
-            f"sdm_ops: one request's banks take {each / _GIB:.2f} GiB, and only {room / _GIB:.2f} "
-            "GiB is left for them: raise --gpu-memory-utilization"
-        )
-    asked = config.scheduler_config.max_num_seqs
-    allowed = config.scheduler_config.max_num_seqs = min(asked, int(room // each))
-    logger.info(
-        "sdm_ops: max_num_seqs is %d%s. Each running request's banks take %.4g MiB.",
-        allowed,
-        f", not {asked}, since no more banks fit" if allowed < asked else "",
-        each / 2**20,
-    )
-
-
-def _split_graphs_at_the_memory(compilation: Any) -> None:
-    """As at attention, so that piecewise graphs leave it to Python. An empty list splits none."""
+def _set_up_graphs(compilation: Any, max_tokens: int) -> None:
+    """Piecewise graphs leave the memory to Python, as they do attention. [] splits nothing."""
     if compilation.splitting_ops is None:
         compilation.splitting_ops = [*compilation._attention_ops, "vllm::unified_kv_cache_update"]
     if compilation.splitting_ops and f"vllm::{MEMORY_OP}" not in compilation.splitting_ops:
         compilation.splitting_ops.append(f"vllm::{MEMORY_OP}")
+    if all(getattr(compilation, name) is None for name in _GRAPH_OPTIONS):
+        sizes = [size for size in _PROMPT_GRAPHS if size <= max_tokens]
+        compilation.prefill_cudagraph_capture_token_sizes = sizes
 
 
 def verify_and_update(config: Any) -> None:
     if refused := [name for name, is_set in _unsupported(config).items() if is_set]:
         raise ValueError(f"sdm_ops: a hybrid model does not support {', '.join(refused)}")
-    _cap_requests(config)
-    _split_graphs_at_the_memory(config.compilation_config)
+    architecture = config.model_config.hf_config.architecture()
+    if architecture.memory_layers:
+        config.scheduler_config.scheduler_cls = _SCHEDULER
+        config.parallel_config.worker_cls = _WORKER
+        size_pool(config, architecture)
+    _set_up_graphs(config.compilation_config, config.scheduler_config.max_num_batched_tokens)

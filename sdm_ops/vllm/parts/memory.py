@@ -1,103 +1,127 @@
-"""A memory layer's state inside vLLM: its journal in vLLM's pages, and its banks in a pool.
+"""The memory layers' state inside vLLM: one compact pool, in which each layer has its own rows."""
 
-vLLM shares and frees the journal's pages as it does keys. A request that joins with tokens already
-computed, after a prefix hit or a pre-emption, gets its bank back from them.
-"""
-
-import dataclasses
-from typing import Any, NamedTuple
+import itertools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.utils.torch_utils import direct_register_custom_op
-from vllm.v1.attention.backend import AttentionCGSupport
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import AttentionSpec
 
 from ...hybrid.batch import Batch
 from ...hybrid.kinds.memory import Memory, for_pool
-from ...memory.inputs import Tokens
-from ...memory.ops import memory_step
-from .attention import PagedBackend, PassThroughBuilder
+from ...memory.inputs import MAX_COPIED_ROWS, Tokens, Writes
+from ...memory.pools.compact import CompactPool
+from ..ledger import Change, PoolSize
 from .limits import MEMORY_OP
+from .pieces import Piece, Prompt, cut_prompts, to_device
 
 
-class Restore(NamedTuple):
-    """Some requests of this step whose banks are to be rebuilt."""
+class SharedBanks:
+    """What all the memory layers share: the heap, and the description of the present step."""
 
-    requests: Tensor  # their places in the batch
-    lengths: Tensor  # the tokens that are computed already
-    total: int
+    pool: CompactPool
+
+    def __init__(self, config: Any) -> None:
+        self.layers: list[LayerBanks] = []
+        self.decodes: Piece | None = None  # the requests with a token or a few drafts, which lead
+        self.prompts: list[Piece] = []
+        drafts, requests = config.num_speculative_tokens, config.scheduler_config.max_num_seqs
+        # With drafts, a decode only reads. What was accepted is written after the sampling.
+        self.draft_slots = torch.arange(requests * (1 + drafts)) if drafts else None
+        self.no_commits = torch.zeros(requests, dtype=torch.int32)
+
+    def allocate(self, size: PoolSize, device: torch.device) -> None:
+        memory = self.layers[0].memory
+        shape = len(self.layers) * size.rows, *memory._bank().shape
+        self.pool = CompactPool.empty(shape, size.capacity, memory.dtype_of_pools, device)
+        for number, layer in enumerate(self.layers):
+            layer.pool = self.pool.some_rows(number * size.rows, size.rows)
+
+    def _in_every_layer(self, rows: list[int]) -> list[int]:
+        firsts = range(0, len(self.pool), len(self.layers[0].pool))
+        return [first + row for first in firsts for row in rows]
+
+    def apply(self, changes: list[Change]) -> None:
+        memory, device = self.layers[0].memory, self.pool.device
+        for is_reset, run in itertools.groupby(changes, lambda change: change.source is None):
+            sources, rows = zip(*run, strict=True)
+            if is_reset:
+                memory.reset_rows(self.pool, *to_device([self._in_every_layer([*rows])], device))
+                continue
+            lists = [self._in_every_layer([*x]) for x in (sources, rows)]
+            parts = (x.split(MAX_COPIED_ROWS) for x in to_device(lists, device))
+            for pairs in zip(*parts, strict=True):
+                memory.copy_rows(self.pool, *pairs)
+
+    def used(self) -> Tensor:
+        """`[rows]`, over all the layers."""
+        return self.pool.used.view(len(self.layers), -1).sum(0)
 
 
-@dataclasses.dataclass
-class Step:
-    """What all memory layers are told of the present step."""
-
-    rows: Tensor  # [max_num_seqs], in the batch's order, then -1. Graphs read it where it lies.
-    restores: list[Restore] = dataclasses.field(default_factory=list)
-    commits: bool = True  # whether the new tokens reach the banks
-
-
-class _JournalBuilder(PassThroughBuilder):
-    _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
-
-
-class _JournalBackend(PagedBackend):
-    forward_includes_kv_cache_update = True
-
-    @staticmethod
-    def get_builder_cls() -> type[PassThroughBuilder]:
-        return _JournalBuilder
-
-
-class JournalledBanks(nn.Module, AttentionLayerBase):
+class LayerBanks(nn.Module):
     memory: Memory
-    kv_cache: Tensor  # [pages, 1, page_size, width], which vLLM binds
+    pool: CompactPool
 
-    def __init__(self, config: Any, memory: Memory, step: Step, name: str) -> None:
+    def __init__(self, config: Any, memory: Memory, shared: SharedBanks, name: str) -> None:
         super().__init__()
-        self.step, self.name = step, name
+        self.shared, self.name = shared, name
         self.__dict__["memory"] = memory  # and no child, so that its weights have one name
-        self.pool = memory.new_pool(len(step.rows), memory.pool_dtype)
-        self.kv_cache = torch.tensor([])
+        if shared.draft_slots is not None:
+            self.journal = memory.new_journal(1, len(shared.draft_slots))
+            fields = memory._journal_record().fields
+            self.drafts = [field.of_tensor(self.journal) for field in fields]
+        shared.layers.append(self)
         config.compilation_config.static_forward_context[name] = self
-
-    def get_attn_backend(self) -> type[PagedBackend]:
-        return _JournalBackend
-
-    def get_kv_cache_config(self, vllm_config: Any) -> Any:
-        spec = AttentionSpec(
-            block_size=vllm_config.cache_config.block_size,
-            num_kv_heads=1,
-            head_size=self.memory.journal_bytes // vllm_config.model_config.dtype.itemsize,
-            head_size_v=0,
-            dtype=vllm_config.model_config.dtype,
-        )
-        return FullAttentionManager.layer_config(spec)
 
     def advance(self, layer: Memory, tokens: Tokens[Tensor], batch: Batch) -> Tensor:
         y = torch.empty_like(tokens.v, memory_format=torch.contiguous_format)
         getattr(torch.ops.vllm, MEMORY_OP)(y, *tokens, self.name)
         return y
 
-    def run_step(self, tokens: Tokens[Tensor], batch: Any) -> Tensor:
-        """It appends before it restores, since a prefix may be one that this very step computes."""
-        journal, rows = self.kv_cache[:, 0], self.step.rows[: batch.num_reqs]
-        self.memory.append_journal(journal, batch.slot_mapping[: tokens.v.shape[1]], tokens)
-        for requests, lengths, total in self.step.restores:
-            if not total:  # which spares the host the checks of a restore
-                self.memory.reset_rows(self.pool, rows[requests])
-                continue
-            table = batch.block_table_tensor[requests]
-            self.memory.restore_rows(self.pool, rows[requests], journal, table, lengths, total)
-        commit = None if self.step.commits else torch.zeros_like(rows)
-        offsets, longest = batch.query_start_loc, batch.max_query_len
-        tokens = for_pool(tokens, self.pool)
-        return memory_step(self.pool, rows, *tokens, offsets, commit, max_seqlen=longest)
+    def _decode(self, y: Tensor, tokens: Tokens[Tensor], piece: Piece) -> None:
+        rows, slots, commit = piece.rows, self.shared.draft_slots, None
+        tokens = Tokens._make(x[:, piece.tokens] for x in tokens)
+        if slots is not None:
+            self.memory.append_journal(self.journal, slots[piece.tokens], tokens)
+            commit = self.shared.no_commits[: len(rows)]
+        if piece.max_seqlen == 1 and tokens.v.shape[1] == len(rows):  # so it is not ragged
+            tokens = Tokens._make(x.transpose(0, 1) for x in tokens)
+            found = self.memory.step_rows(self.pool, rows, tokens, None, commit).transpose(0, 1)
+        else:
+            ragged = piece.cu_seqlens, commit, piece.max_seqlen
+            found = self.memory.step_rows(self.pool, rows, tokens, *ragged)
+        y[:, piece.tokens] = found
+
+    def accept(self, piece: Piece, commit: Tensor) -> None:
+        """Writes the first `commit[i]` tokens of each request that the last forward decoded."""
+        writes: Writes[Tensor] = Writes._make(x[:, piece.tokens] for x in self.drafts)
+        tokens, ragged = for_pool(writes.as_tokens(), self.pool), (piece.cu_seqlens, commit)
+        self.memory.write_rows(self.pool, piece.rows, tokens, *ragged, piece.max_seqlen)
+
+    def _prefill(self, y: Tensor, tokens: Tokens[Tensor], piece: Piece) -> None:
+        tokens = Tokens._make(x[:, piece.tokens] for x in tokens)
+        ragged = piece.cu_seqlens, None, piece.max_seqlen
+        y[:, piece.tokens] = self.memory.step_rows(self.pool, piece.rows, tokens, *ragged).to(
+            y.dtype
+        )
+        if piece.copies is not None:
+            self.memory.copy_rows(self.pool, *piece.copies)
+
+    def run(self, y: Tensor, tokens: Tokens[Tensor], is_profiling: bool) -> None:
+        tokens, decodes, prompts = (
+            for_pool(tokens, self.pool),
+            self.shared.decodes,
+            self.shared.prompts,
+        )
+        if is_profiling:  # as padding, so that vLLM measures the working memory
+            count = y.shape[1]
+            decodes, prompts = None, cut_prompts([Prompt(-1, 0, count)], count, y.device)
+        if decodes is not None:
+            self._decode(y, tokens, decodes)
+        for piece in prompts:
+            self._prefill(y, tokens, piece)
 
 
 @eager_break_during_capture
@@ -113,14 +137,8 @@ def _memory(
     name: str,
 ) -> None:
     """Opaque to torch.compile, as vLLM's attention is. Tokens past the batch's are padding."""
-    context = get_forward_context()
-    if context.attn_metadata is None:  # vLLM is measuring its use of memory
-        y.zero_()
-        return
-    batch = context.attn_metadata[name]
-    live = slice(None), slice(batch.num_actual_tokens)
-    tokens: Tokens[Tensor] = Tokens._make(x[live] for x in (k_idx, k, v, beta, g, q_idx, q))
-    y[live] = context.no_compile_layers[name].run_step(tokens, batch)
+    context, tokens = get_forward_context(), Tokens(k_idx, k, v, beta, g, q_idx, q)
+    context.no_compile_layers[name].run(y, tokens, is_profiling=context.attn_metadata is None)
 
 
 direct_register_custom_op(MEMORY_OP, _memory, ["y"], fake_impl=lambda *_: None)

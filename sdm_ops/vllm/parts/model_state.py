@@ -1,90 +1,123 @@
-"""Follows vLLM's requests, and tells the memory layers their rows, and which to restore."""
+"""Follows vLLM's requests, and describes each step to the memory layers."""
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 from vllm.config.compilation import CUDAGraphMode
-from vllm.forward_context import set_forward_context
-from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
+from vllm.distributed import get_tp_group
+from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
-from ...memory.pools.restore import MAX_RESTORED_TOKENS
-from .memory import Restore
+from .messages import Orders
+from .pieces import Piece, Prompt, cut_prompts, to_device
+
+_NO_ORDERS = Orders([], {}, {})
+
+
+def _start_reading(x: Tensor) -> Callable[[], list[int]]:
+    """The result waits only for the work that is queued so far."""
+    if not x.is_cuda:
+        return x.tolist
+    on_host, arrived = x.to("cpu", non_blocking=True), torch.cuda.Event()
+    arrived.record()
+
+    def finish() -> list[int]:
+        arrived.synchronize()
+        return on_host.tolist()
+
+    return finish
 
 
 class HybridState(DefaultModelState):
-    """A request's row of the pools is its place in vLLM's own table, the same while it runs."""
+    """A request that the scheduler has given no row, as in vLLM's warm-up, is padding."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.step = self.model.step
-        self.joined: dict[int, int] = {}  # by row, the tokens that are computed already
-        self.real_batch: Any = None  # vLLM also runs batches of no request
-        self.step_embeddings: torch.Tensor | None = None  # if the model takes them in place of ids
-        self.rehearsal: tuple[Any, dict[str, torch.Tensor]] | None = None  # metadata and slots
+        self.banks, self.orders = self.model.banks, _NO_ORDERS
+        self.decode_tokens = 1 + self.vllm_config.num_speculative_tokens
+        self.row_of = np.full(self.max_num_reqs, -1)  # by a request's place in vLLM's own table
+        # In the batch's order, then -1. Full graphs read it where it lies.
+        self.decode_rows = torch.full(
+            (self.max_num_reqs,), -1, dtype=torch.int32, device=self.device
+        )
+        self.listed_rows: list[int] = []  # what that holds
+        self.real_batch: Any = None  # vLLM also runs batches of no request, and a draft model's
+        self.used: Callable[[], list[int]] = list  # gives each row's slots after the last step
+
+    def get_additional_cg_support(self) -> tuple[AttentionCGSupport, str]:
+        return AttentionCGSupport.UNIFORM_BATCH, "sdm_ops's memory"
+
+    def take_orders(self, orders: Orders) -> None:
+        self.orders = orders
+        self.banks.apply(orders.changes)
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         super().add_request(req_index, new_req_data)
-        self.joined[req_index] = new_req_data.num_computed_tokens
+        self.row_of[req_index] = self.orders.rows.get(new_req_data.req_id, -1)
 
     def preprocess_state(self, input_batch: Any, *_: Any) -> None:
         self.real_batch = input_batch
 
-    def _restores(self, rows: list[int]) -> list[Restore]:
-        """With no token computed, a restore is a reset."""
-        joined = [(i, self.joined.pop(row)) for i, row in enumerate(rows) if row in self.joined]
-        at_once = max(MAX_RESTORED_TOKENS // self.max_model_len, 1)
-        restores = []
-        for first in range(0, len(joined), at_once):
-            group = joined[first : first + at_once]
-            requests, lengths = torch.tensor(group).to(self.device, non_blocking=True).T
-            restores.append(Restore(requests, lengths, sum(length for _, length in group)))
-        return restores
+    def _list_decode_rows(self, rows: list[int]) -> None:
+        if rows != self.listed_rows:
+            padded = rows + [-1] * (len(self.listed_rows) - len(rows))
+            self.decode_rows[: len(padded)] = to_device([padded], self.device)[0]
+            self.listed_rows = rows
 
-    def _rehearse(self, batch: Any, metadata: Any, slots: dict[str, torch.Tensor]) -> None:
-        """A full graph runs no Python, so cannot restore. Nor can that be done before the forward,
-        which may compute some of the prefix. So the step first runs without its graph, and commits
-        nothing. That happens only where a prefix hit leaves one token, in a batch of decodes."""
-        tokens, self.step.commits = batch.num_tokens_after_padding, False
-        ids = batch.input_ids if self.step_embeddings is None else None
-        with set_forward_context(metadata, self.vllm_config, num_tokens=tokens, slot_mapping=slots):
-            self.model(ids, batch.positions, None, self.step_embeddings)
-        self.step.restores, self.step.commits = [], True
+    def _describe(self, batch: Any, is_full_graph: bool) -> None:
+        """vLLM puts the requests with few tokens first."""
+        count, lengths, offsets = (
+            batch.num_reqs,
+            batch.num_scheduled_tokens,
+            batch.query_start_loc_np,
+        )
+        is_real = batch is self.real_batch
+        rows = self.row_of[batch.idx_mapping_np[:count]].tolist() if is_real else [-1] * count
+        decodes = int((lengths[:count] <= self.decode_tokens).sum())
+        self._list_decode_rows(rows[:decodes] if is_real else [])
 
-    def runs_no_python(self, cudagraph_mode: CUDAGraphMode) -> bool:
-        return cudagraph_mode == CUDAGraphMode.FULL
+        self.banks.decodes = None
+        if decodes:
+            requests, tokens = decodes, int(offsets[decodes])
+            longest = int(lengths[:decodes].max())
+            if is_full_graph:
+                requests, tokens = batch.num_reqs_after_padding, batch.num_tokens_after_padding
+                longest = batch.max_query_len or longest
+            ragged = self.decode_rows[:requests], batch.query_start_loc[: requests + 1], longest
+            self.banks.decodes = Piece(slice(tokens), *ragged)
+        snapshots = self.orders.snapshots if is_real else {}
+        prompts = [
+            Prompt(
+                rows[i], int(offsets[i]), int(offsets[i + 1]), snapshots.get(batch.req_ids[i], ())
+            )
+            for i in range(decodes, count)
+        ]
+        self.banks.prompts = cut_prompts(prompts, batch.num_tokens_after_padding, self.device)
 
     def prepare_attn(
-        self,
-        input_batch: Any,
-        cudagraph_mode: CUDAGraphMode,
-        block_tables: Any,
-        slot_mappings: torch.Tensor,
-        attn_groups: Any,
-        kv_cache_config: Any,
-        *others: Any,
-        **options: Any,
+        self, input_batch: Any, cudagraph_mode: CUDAGraphMode, *others: Any, **options: Any
     ) -> dict[str, Any]:
-        metadata = super().prepare_attn(
-            input_batch, cudagraph_mode, block_tables, slot_mappings, attn_groups, kv_cache_config,
-            *others, **options,
-        )  # fmt: skip
-        count = input_batch.num_reqs if input_batch is self.real_batch else 0
-        self.step.rows[count:].fill_(-1)
-        self.step.rows[:count].copy_(input_batch.idx_mapping[:count])
-        self.step.restores = self._restores(input_batch.idx_mapping_np[:count].tolist())
-        if self.step.restores and self.runs_no_python(cudagraph_mode):
-            slots = build_slot_mappings_by_layer(slot_mappings, kv_cache_config)
-            self.rehearsal = metadata, slots
-        return metadata
+        self._describe(input_batch, cudagraph_mode == CUDAGraphMode.FULL)
+        return super().prepare_attn(input_batch, cudagraph_mode, *others, **options)
 
-    def prepare_inputs_embeds(self, *arguments: Any, **options: Any) -> torch.Tensor:
-        self.step_embeddings = embeddings = super().prepare_inputs_embeds(*arguments, **options)
-        return embeddings
+    def _accept(self, piece: Piece, num_sampled: Tensor) -> None:
+        """A request keeps all its tokens but the drafts, and the drafts before its last sample."""
+        batch, count = self.real_batch, len(self.listed_rows)
+        certain = batch.num_scheduled_tokens[:count]
+        if batch.num_draft_tokens_per_req is not None:
+            certain = certain - batch.num_draft_tokens_per_req[:count]
+        (commit,) = to_device([[*certain.tolist(), *[0] * (len(piece.rows) - count)]], self.device)
+        commit[:count] += (num_sampled[:count] - 1).clamp(min=0)
+        for layer in self.banks.layers:
+            layer.accept(piece, commit)
 
-    def prepare_inputs(self, input_batch: Any, *others: Any, **options: Any) -> dict[str, Any]:
-        """vLLM calls this last before the forward, when the step's embeddings exist."""
-        if self.rehearsal is not None:
-            self._rehearse(input_batch, *self.rehearsal)
-        self.rehearsal = self.step_embeddings = None
-        return super().prepare_inputs(input_batch, *others, **options)
+    def postprocess_state(self, idx_mapping: Tensor, num_sampled: Tensor, *_: Any) -> None:
+        if self.banks.decodes is not None and self.decode_tokens > 1:
+            self._accept(self.banks.decodes, num_sampled)
+        used, ranks = self.banks.used(), get_tp_group()
+        if ranks.world_size > 1:  # each has its own heads, and the same capacity
+            used = ranks.all_gather(used[None], 0).amax(0)
+        self.used, self.orders, self.real_batch = _start_reading(used), _NO_ORDERS, None

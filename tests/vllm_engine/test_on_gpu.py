@@ -1,0 +1,63 @@
+"""vLLM's engine on a GPU, compiled and with graphs, against transformers in float32."""
+
+import dataclasses
+import functools
+
+import pytest
+import torch
+import transformers
+
+from sdm_ops.hybrid.language_model import LanguageModel
+from sdm_ops.tools import demo
+from sdm_ops.tools.demo import model as demo_model
+from sdm_ops.tools.demo.train import GPU_RECIPE, random_windows, train
+
+from . import on_cpu
+from .test_engine import NGRAMS, TOY, assert_follows, run_engine, standard_rounds
+
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
+TEXT = list(demo.read_text(None))
+TOLERANCE = 0.15  # of a log-probability, in bfloat16
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """Its window is too short to stand in for the memories."""
+    torch.manual_seed(0)
+    fields = dict(memory_layers=[1, 3], sliding_window=2)
+    recipe = GPU_RECIPE._replace(steps=200, length=128)
+    model = LanguageModel(dataclasses.replace(recipe.architecture, **fields)).cuda()
+    list(train(model, functools.partial(random_windows, torch.tensor(TEXT).cuda(), recipe), recipe))
+    demo_model.save(model.bfloat16().cpu(), folder := tmp_path_factory.mktemp("trained"))
+    return folder
+
+
+@pytest.mark.parametrize("drafts", [None, "n-grams", "a model"])
+def test_tokens_and_log_probabilities_are_those_of_transformers(tmp_path, trained, drafts):
+    """The banks hold two requests that write every slot. Without drafts, it sleeps and reloads."""
+    options = dict(model=trained, dtype="bfloat16", enforce_eager=False)
+    options |= dict(additional_config=dict(sdm_bank_bytes=5 * 2**20), num_gpu_blocks_override=None)
+    if drafts is None:
+        options |= dict(enable_sleep_mode=True, load_format="dummy", reloads=trained)
+    elif drafts == "n-grams":
+        options |= dict(speculative_config=NGRAMS)
+    else:
+        config = transformers.LlamaConfig(**TOY)
+        transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path)
+        given = dict(method="draft_model", model=tmp_path, num_speculative_tokens=2)
+        options |= dict(speculative_config=given | dict(attention_backend="CUSTOM"))
+    rounds = standard_rounds(TEXT, crowded_tokens=80)
+    rounds["crowd"] = dict(prompts=[TEXT[i : i + 3] for i in range(0, 800, 100)], new_tokens=120)
+    results, _ = run_engine(tmp_path, on_cpu.LOCAL, rounds, **options)
+    model = transformers.AutoModelForCausalLM.from_pretrained(trained, dtype=torch.float32)
+    assert_follows(model, rounds, results, TOLERANCE)
+    assert results["hit"]["cached"] == results["hit that leaves one token"]["cached"] == [96]
+    assert sum(results[name]["preemptions"] for name in rounds) > 0
+    assert drafts is None or results["drafts"][1] > 0
+    assert drafts != "n-grams" or results["drafts"][0] > 0
+
+    for layer in model.model.layers:  # the tolerance would not hide a wrong state
+        if layer.memory is not None:
+            layer.memory.b_proj.bias.data.fill_(-30)
+    with pytest.raises(AssertionError):
+        assert_follows(model, rounds, results, 3 * TOLERANCE)
