@@ -115,7 +115,7 @@ class SDMHybridCache(Cache):
         """Accepts the drafts that are settled, and holds the new tokens if it is recording."""
         held, accepted = self._held, None
         if held is not None and (held.is_settled or not self.is_recording):
-            held, accepted = None, Packing.of(held.live)
+            accepted, held = Packing.of(held.live), None
         if not self.is_recording:
             self._held = None
             return Drafts(accepted, None, None)

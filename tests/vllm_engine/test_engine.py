@@ -127,10 +127,10 @@ def hybrid_with_every_option(**fields):
 
 def test_a_compiled_hybrid_whose_banks_run_short(tmp_path, variables):
     """It starts from dummy weights. The banks hold little more than one request that fills them."""
-    model = hybrid_with_every_option(memory=dict(slots_per_head=24**2))
+    model = hybrid_with_every_option(memory=dict(slots_per_head=24**2, num_writes=48))
     model.save_pretrained(tmp_path)
-    rounds = standard_rounds(list(demo.read_text(None)), crowded_tokens=60)
-    rounds["pre-emption"]["prompts"] = torch.randint(256, (4, 20)).tolist()
+    rounds = standard_rounds(list(demo.read_text(None)), crowded_tokens=30)
+    rounds["pre-emption"]["prompts"] = torch.randint(256, (4, 3)).tolist()
     options = dict(model=tmp_path, skip_tokenizer_init=True, enforce_eager=False)
     options |= dict(enable_prompt_embeds=True)  # so that it is traced for embeddings, and not ids
     options |= dict(

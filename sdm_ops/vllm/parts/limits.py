@@ -73,6 +73,8 @@ def verify_and_update(config: Any) -> None:
     if refused := [name for name, is_set in _unsupported(config).items() if is_set]:
         raise ValueError(f"sdm_ops: a hybrid model does not support {', '.join(refused)}")
     architecture = config.model_config.hf_config.architecture()
+    if len(architecture.memory_layers) == architecture.num_hidden_layers:
+        config.cache_config.enable_prefix_caching = False  # vLLM's needs pages of some layer
     if architecture.memory_layers:
         config.scheduler_config.scheduler_cls = _SCHEDULER
         config.parallel_config.worker_cls = _WORKER
