@@ -2,7 +2,7 @@
 // A block owns one head of one token. Bound by latency when decoding, and otherwise by GPU memory.
 //
 // Macros: WriteSlot, Key, Value, Beta, Gate, Slot (input types).
-#include "memory/sequence.cuh"
+#include "common/sequence.cuh"
 
 constexpr int THREADS = 256;
 

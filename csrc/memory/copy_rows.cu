@@ -4,7 +4,7 @@
 //
 // Macros: Bank, Source, Target (types); VEC (elements in a vector); CAPACITY (vectors that a block
 // can stage).
-#include "memory/sequence.cuh"
+#include "common/sequence.cuh"
 
 constexpr int THREADS = 256;
 constexpr int PER_THREAD = CAPACITY / THREADS;

@@ -10,8 +10,8 @@
 // Count and the input types of prepare/pack_entries.cu; VEC, LANES; RAGGED (there are `sequences`);
 // ONE_TOKEN (T is 1); DRAFTS (there is a `commit`); COMPACT (`pool` is a heap, with a stride only
 // between its rows); Initial (the type of its initial bank).
+#include "common/sequence.cuh"
 #include "memory/compact/places.cuh"
-#include "memory/sequence.cuh"
 
 constexpr int THREADS = 256;
 constexpr int GROUPS = THREADS / LANES;

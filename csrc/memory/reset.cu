@@ -2,7 +2,7 @@
 // A warp takes one slot of one head of one row. Bound by GPU memory.
 //
 // Macros: Bank (the pool's type), Value (the bank's), Row.
-#include "memory/sequence.cuh"
+#include "common/sequence.cuh"
 
 KERNEL(128)
 reset_rows(Strided<Bank, 3> pool, Strided<const Row, 1> rows, Strided<const Value, 3> bank,

@@ -5,20 +5,19 @@ from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ..common.requests import Requests, check_ragged, check_request_values, live_lengths, repeats
 from ..runtime.checks import Checker, is_known
 from ..runtime.dtypes import FLOATS, INDICES
 from ..runtime.sizes import round_up
 from ..runtime.spec import TensorLike
-from ..runtime.value_checks import check_entries, check_offsets, covered
+from ..runtime.value_checks import check_entries, covered
 
 MAX_ENTRIES = 256  # writes or reads of a token, and k in top-k
 MAX_SLOTS = 2**30
 MAX_TOPK_SLOTS = 2**31
 MAX_SCAN_TOKENS = 2**22  # in one row of the batch: row versions are numbered in 32 bits
-MAX_STEP_TOKENS = 2**30
 MAX_COPIED_ROWS = 2048  # a block holds a vector of each in its registers
 PROJECTION_ALIGNMENT = 32  # columns, so that no tile spans two projections
 
@@ -59,16 +58,6 @@ class Writes(NamedTuple, Generic[TensorLike]):
         """With no reads: R is 0."""
         k_idx, k, *_ = writes = cast(Any, self)
         return Tokens._make((*writes, k_idx[..., :0], k[..., :0]))
-
-
-class Requests(NamedTuple, Generic[TensorLike]):
-    """How tokens divide into sequences, and which bank each starts from."""
-
-    cu_seqlens: TensorLike | None = None
-    commit: TensorLike | None = None
-    pad_row: int = -1
-    rows: TensorLike | None = None
-    max_seqlen: int | None = None
 
 
 class Gradients(NamedTuple, Generic[TensorLike]):
@@ -139,14 +128,6 @@ def _check_bank(
     check.within(f"S, the slots of {name},", check.sizes["S"], 1, MAX_SLOTS)
 
 
-def _check_ragged(check: Checker, cu_seqlens: Tensor) -> None:
-    check.tensor("cu_seqlens", cu_seqlens, ("N + 1",), INDICES)
-    if is_known(cu_seqlens.shape[0] == 0):
-        raise check.error("cu_seqlens", "to hold at least one offset", "none")
-    if is_known(check.sizes["B"] != 1):
-        raise check.error("B", "to be 1 with cu_seqlens", check.sizes["B"])
-
-
 def check_scan(
     check: Checker, bank: Tensor, x: Tokens[Tensor], cu_seqlens: Tensor | None, return_bank: bool
 ) -> None:
@@ -155,7 +136,7 @@ def check_scan(
     _check_bank(check, "bank", bank, dims, _BANK_DTYPES[x.v.dtype])
     check.within("T", check.sizes["T"], 0, MAX_SCAN_TOKENS)
     if cu_seqlens is not None:
-        _check_ragged(check, cu_seqlens)
+        check_ragged(check, cu_seqlens)
         if return_bank:
             raise check.error("return_bank", "to be False with cu_seqlens", True)
 
@@ -163,21 +144,6 @@ def check_scan(
 def check_pool(check: Checker, pool: Tensor, values: torch.dtype) -> None:
     _check_bank(check, "pool", pool, "PHSD", POOL_DTYPES[values])
     check.writable("pool", pool)
-
-
-def check_requests(check: Checker, requests: Requests[Tensor]) -> None:
-    """After the tokens."""
-    check.within("T", check.sizes["T"], 0, MAX_STEP_TOKENS)
-    if requests.cu_seqlens is None:
-        check.sizes["N"] = check.sizes["B"]
-    else:
-        _check_ragged(check, requests.cu_seqlens)
-        check.sizes["N"] = check.sizes["N + 1"] - 1
-    for name, per_request in (("rows", requests.rows), ("commit", requests.commit)):
-        if per_request is not None:
-            check.tensor(name, per_request, "N", INDICES)
-    if requests.max_seqlen is not None:
-        check.within("max_seqlen", requests.max_seqlen, 0, MAX_STEP_TOKENS)
 
 
 def check_reset(check: Checker, pool: Tensor, rows: Tensor, bank: Tensor) -> None:
@@ -210,52 +176,12 @@ def check_copy_rows(op: str, pool: Tensor, sources: Tensor, targets: Tensor) -> 
     check_entries(op, "targets", targets, live & repeats(targets.where(live, -1)), "to differ")
 
 
-def live_lengths(x: Tokens[Tensor], requests: Requests[Tensor]) -> tuple[Tensor, Tensor]:
-    """Each sequence's first token among all B * T, and its length: 0 if it is padding."""
-    B, T = x.v.shape[:2]
-    offsets = requests.cu_seqlens
-    offsets = torch.arange(B + 1, device=x.v.device) * T if offsets is None else offsets.long()
-    lengths = offsets.diff()
-    if requests.rows is not None:
-        lengths = lengths * ((requests.rows >= 0) & (requests.rows != requests.pad_row))
-    return offsets[:-1], lengths
-
-
-def repeats(values: Tensor) -> Tensor:
-    """Marks each value that stands earlier along the last dimension too."""
-    ordered, order = values.sort(stable=True)
-    again = ordered.diff(prepend=ordered[..., :1] - 1) == 0
-    return again.scatter(-1, order, again)
-
-
-def _check_rows(
-    op: str, pool: Tensor, rows: Tensor, requests: Requests[Tensor], lengths: Tensor
-) -> None:
-    owned = (rows >= 0) & (rows != requests.pad_row)
-    check_entries(op, "rows", rows, owned & (rows >= len(pool)), f"below {len(pool)}")
-    live = writing = lengths > 0
-    if (commit := requests.commit) is not None:
-        bad = owned & ((commit < 0) | (commit > lengths))
-        check_entries(op, "commit", commit, bad, "from 0 to the request's length")
-        writing = live & (commit > 0)
-    shared = live & repeats(rows.where(live, -1)) & torch.isin(rows, rows[writing])
-    check_entries(op, "rows", rows, shared, "to be its request's own, unless none of them commits")
-
-
 def check_values(op: str, bank: Tensor, x: Tokens[Tensor], requests: Requests[Tensor]) -> None:
     """Raises for a bad index value anywhere but in padding."""
     B, T = x.v.shape[:2]
     S = bank.shape[-2]
-    if requests.cu_seqlens is not None:
-        check_offsets(op, "cu_seqlens", requests.cu_seqlens, "T", T)
-    starts, lengths = live_lengths(x, requests)
-    if requests.rows is not None:
-        _check_rows(op, bank, requests.rows, requests, lengths)
-    if requests.cu_seqlens is not None and requests.max_seqlen is not None:
-        too_long = F.pad(lengths > requests.max_seqlen, (1, 0))
-        expected = f"to rise by at most max_seqlen={requests.max_seqlen}"
-        check_entries(op, "cu_seqlens", requests.cu_seqlens, too_long, expected)
-
+    check_request_values(op, bank, x.v, requests)
+    starts, lengths = live_lengths(x.v, requests)
     live = covered(starts, starts + lengths, B * T).view(B, T, 1, 1)
     for name, slots in (("k_idx", x.k_idx), ("q_idx", x.q_idx)):
         check_entries(op, name, slots, live & ((slots < 0) | (slots >= S)), f"from 0 to {S - 1}")

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from ..common.linear import Layers
+from ..common.requests import Requests, check_requests
 from ..runtime.autograd import Formula
 from ..runtime.call import Call
 from ..runtime.op import LIBRARY, define, op
 from . import inputs, reference
-from .inputs import Cotangents, Gradients, Requests, Residuals, Tokens, Writes
+from .inputs import Cotangents, Gradients, Residuals, Tokens, Writes
 from .planners.project import plan_project
 from .planners.scan import plan_scan, plan_scan_backward
 from .planners.step import plan_step
@@ -261,7 +262,7 @@ def memory_step(
     requests = Requests(cu_seqlens, commit, pad_row, rows, max_seqlen)
     inputs.check_tokens(call.check, x)
     inputs.check_pool(call.check, pool, v.dtype)
-    inputs.check_requests(call.check, requests)
+    check_requests(call.check, requests)
     call.check_values(inputs.check_values, pool, x, requests)
     y = call.empty(v.shape, v.dtype)
     call.fill(reference.step, plan_step, y, pool, x, requests)
@@ -316,7 +317,7 @@ def memory_write(
     requests = Requests(cu_seqlens, commit, pad_row, rows, max_seqlen)
     inputs.check_writes(call.check, writes)
     inputs.check_pool(call.check, pool, v.dtype)
-    inputs.check_requests(call.check, requests)
+    check_requests(call.check, requests)
     x = writes.as_tokens()
     call.check_values(inputs.check_values, pool, x, requests)
     call.run(reference.step, plan_step, None, pool, x, requests)

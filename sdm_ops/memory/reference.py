@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..common.linear import Layers, linear_into
-from .inputs import Cotangents, Gradients, Requests, Residuals, Tokens, first_columns, live_lengths
+from ..common.requests import Requests, live_lengths
+from .inputs import Cotangents, Gradients, Residuals, Tokens, first_columns
 
 
 @functools.cache
@@ -92,7 +93,7 @@ class _TokenLoop:
         requests: Requests[Tensor],
         lengths: Tensor | None = None,
     ):
-        starts, whole = live_lengths(x, requests)
+        starts, whole = live_lengths(x.v, requests)
         lengths = whole if lengths is None else whole.minimum(lengths)
         H, S = banks.shape[1:3]
         sequence = torch.repeat_interleave(lengths)

@@ -1,7 +1,7 @@
 // A compact pool's record of who holds each place of its heap. No kernel both takes and frees.
 #pragma once
+#include "common/sequence.cuh"
 #include "memory/compact/places.cuh"
-#include "memory/sequence.cuh"
 
 // As RowStatus in memory/pools/layout.py. From NOT_COPIED on, the row serves no request.
 enum Status { READY, NO_ROOM, NOT_COPIED, NOT_RESTORED, BAD_PREFIX };

@@ -9,7 +9,7 @@
 // Macros: WRITES, READS (entries of each kind for a token, padded to multiples of 32:
 // memory_write has no reads); TASK_ENTRIES.
 #pragma once
-#include "memory/sequence.cuh"
+#include "common/sequence.cuh"
 
 constexpr int ENTRIES = WRITES + READS;
 

@@ -5,7 +5,7 @@
 // piece is a chunk, so no chunk holds two sequences. A token's entries are its writes and then its
 // reads. A run is the entries of a chunk that name one slot, in the order in which they happen.
 #pragma once
-#include "memory/sequence.cuh"
+#include "common/sequence.cuh"
 
 struct Chunking {
   static constexpr int C = CHUNK_TOKENS;          // the most tokens of a chunk: 16, 32 or 64

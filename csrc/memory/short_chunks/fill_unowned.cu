@@ -2,7 +2,7 @@
 // A warp owns one token. Bound by the latency of reading its sequence.
 //
 // Macros: Value (the type).
-#include "memory/sequence.cuh"
+#include "common/sequence.cuh"
 
 // `out` is [B, T, H, D].
 KERNEL(128)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ...attention.growing import writable
 from ...common.fusing import fusable
+from ...common.requests import Requests as OpRequests
 from ...memory import inputs
 from ...memory.inputs import Tokens
 from ...memory.layer import SparseDeltaMemory
@@ -137,7 +138,7 @@ class Banks:
 
     def _make_room(self, tokens: Tokens[Tensor], rows: Tensor, offsets: Tensor | None) -> None:
         if self.growing is not None and not self.has_server:
-            self.growing.make_room_for(tokens, inputs.Requests(offsets, rows=rows))
+            self.growing.make_room_for(tokens, OpRequests(offsets, rows=rows))
 
     def _write(
         self, layer: Memory, tokens: Tokens[Tensor], rows: Tensor, offsets: Any, longest: int

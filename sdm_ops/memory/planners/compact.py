@@ -4,16 +4,17 @@ from typing import NamedTuple
 
 import torch
 
+from ...common.requests import Requests
+from ...common.sequences import are_short, find_sequences
 from ...runtime.builder import PlanBuilder
 from ...runtime.cuda_kernel import cuda_kernel
 from ...runtime.sizes import ceil_div
 from ...runtime.spec import TensorSpec, dtype_or
-from ..inputs import MAX_COPIED_ROWS, Requests, Tokens
+from ..inputs import MAX_COPIED_ROWS, Tokens
 from ..pools.layout import Layout, RowStatus
 from .decode import plan_decode
-from .sequences import find_sequences
 from .slot_map import SlotMap, Sources
-from .step import are_short, plan_chunked
+from .step import plan_chunked
 from .tiles import padded_entries, vector_width
 
 _THREADS = 256
@@ -78,7 +79,7 @@ def _plan_decode(
     offsets, commit, _, rows, _ = requests
     assert rows is not None
     (B, T, H, W), R = x.k.shape, x.q.shape[-1]
-    sequences = offsets and find_sequences(plan, x, requests, pool.places.shape[0]).of_tokens
+    sequences = offsets and find_sequences(plan, x.v, requests, pool.places.shape[0]).of_tokens
     of_writes, of_reads = (plan.empty(like.shape, torch.int32) for like in (x.k, x.q))
     writes, reads = padded_entries(x)
     threads = 32 * min(H, _MAX_HEADS_AT_ONCE)
@@ -125,7 +126,7 @@ def _place_writes(
     (B, T, H, W), (P, _, S), rows = x.k.shape, pool.places.shape, requests.rows
     assert rows is not None
     allocator, (N,) = _Allocator.of(pool), rows.shape
-    sequences = find_sequences(plan, x, requests, P, drop_drafts=True)
+    sequences = find_sequences(plan, x.v, requests, P, drop_drafts=True)
     claims = plan.empty((min(B * T * H * W, min(N, P) * H * S),), torch.int64)
     counters = plan.zeros((1 + P,), torch.int64)
     counts = dict(claim_count=counters, wanted=counters[1:])

@@ -2,11 +2,12 @@
 
 import torch
 
+from ...common.requests import Requests
 from ...runtime.builder import PlanBuilder
 from ...runtime.cuda_kernel import cuda_kernel
 from ...runtime.sizes import ceil_div
 from ...runtime.spec import TensorSpec, dtype_or
-from ..inputs import Requests, Tokens
+from ..inputs import Tokens
 from .slot_map import Sources
 from .tiles import input_types, padded_entries, vector_width
 

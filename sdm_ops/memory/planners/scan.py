@@ -2,13 +2,14 @@
 
 from torch import Tensor
 
+from ...common.requests import Requests
+from ...common.sequences import find_sequences
 from ...runtime.builder import PlanBuilder
 from ...runtime.spec import TensorSpec
-from ..inputs import Cotangents, Gradients, Requests, Residuals, Tokens
+from ..inputs import Cotangents, Gradients, Residuals, Tokens
 from . import regimes
 from .long_chunks import backward as long_backward
 from .long_chunks import forward as long_forward
-from .sequences import find_sequences
 from .short_chunks import backward as short_backward
 from .short_chunks import forward as short_forward
 
@@ -26,7 +27,7 @@ def plan_scan(
         if final:
             plan.copy(final, bank)
         return
-    sequences = find_sequences(plan, x, Requests(cu_seqlens))
+    sequences = find_sequences(plan, x.v, Requests(cu_seqlens))
     forward = short_forward if regimes.takes_short_chunks(plan.card, bank, x) else long_forward
     forward.plan_scan(plan, y, final, kept, bank, x, sequences)
 
@@ -50,7 +51,7 @@ def plan_scan_backward(
     if 0 in x.v.shape:
         plan.call(_without_tokens, out.bank, given.final, *out[1:])
         return
-    sequences = find_sequences(plan, x, Requests(cu_seqlens))
+    sequences = find_sequences(plan, x.v, Requests(cu_seqlens))
     if regimes.takes_short_chunks(plan.card, bank, x):
         short_backward.plan_scan_backward(plan, out, bank, x, sequences, kept, given)
         return

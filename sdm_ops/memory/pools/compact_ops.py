@@ -5,12 +5,13 @@
 
 from torch import Tensor
 
+from ...common.requests import Requests, check_requests
 from ...runtime.call import Call
 from ...runtime.checks import Checker
 from ...runtime.dtypes import FLOATS, INDICES
 from ...runtime.op import op
 from .. import inputs
-from ..inputs import Requests, Tokens, Writes
+from ..inputs import Tokens, Writes
 from ..planners import compact
 from . import compact_reference as reference
 from . import restore
@@ -23,7 +24,7 @@ def _check_step(
     """After the tokens."""
     check.tensor("bank", bank, "HSD", FLOATS)
     check_layout(check, pool, inputs.POOL_DTYPES[v.dtype])
-    inputs.check_requests(check, requests)
+    check_requests(check, requests)
 
 
 @op(mutates=Layout._fields, title="step")

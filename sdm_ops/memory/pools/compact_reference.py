@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...common.requests import Requests, live_lengths
 from ...runtime.value_checks import check_entries
 from .. import inputs, reference
-from ..inputs import Requests, Tokens
+from ..inputs import Tokens
 from .layout import UNWRITTEN, Layout, RowStatus
 
 
@@ -15,7 +16,7 @@ def written_slots(pool: Layout[Tensor], x: Tokens[Tensor], requests: Requests[Te
     """The slots that a step commits, as indices into all the maps, and with repeats."""
     assert requests.rows is not None
     _, H, S = pool.places.shape
-    starts, lengths = inputs.live_lengths(x, requests)
+    starts, lengths = live_lengths(x.v, requests)
     if requests.commit is not None:
         lengths = lengths.minimum(requests.commit.clamp(min=0))
     request = torch.repeat_interleave(lengths)

@@ -8,7 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..inputs import Requests, Tokens
+from ...common.requests import Requests
+from ..inputs import Tokens
 from .compact import CompactPool
 from .compact_reference import written_slots
 from .layout import UNWRITTEN, Layout

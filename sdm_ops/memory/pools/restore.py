@@ -10,13 +10,14 @@ from typing import Any, Generic, NamedTuple
 import torch
 from torch import Tensor
 
+from ...common.requests import Requests, repeats
 from ...runtime.builder import PlanBuilder
 from ...runtime.checks import Checker
 from ...runtime.dtypes import INDICES
 from ...runtime.spec import TensorLike, TensorSpec
 from ...runtime.value_checks import check_entries
 from .. import inputs, reference
-from ..inputs import Requests, Tokens, Writes
+from ..inputs import Tokens, Writes
 from ..planners import compact
 from ..planners.rows import plan_reset
 from ..planners.step import plan_step
@@ -71,7 +72,7 @@ def _faults(x: Prefixes[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
 
 def check_prefixes(op: str, pool: Tensor, x: Prefixes[Tensor]) -> None:
     inputs.check_reset_rows(op, pool, x.rows)
-    check_entries(op, "rows", x.rows, (x.rows >= 0) & inputs.repeats(x.rows), "to differ")
+    check_entries(op, "rows", x.rows, (x.rows >= 0) & repeats(x.rows), "to differ")
     bad_lengths, bad_pages, too_many = _faults(x)
     check_entries(op, "seq_lens", x.seq_lens, bad_lengths, f"from 0 to {x.room()}")
     check_entries(op, "page_table", x.page_table, bad_pages, f"from 0 to {len(x.journal) - 1}")

@@ -29,6 +29,7 @@ from ...models import SDMHybridCache, SDMHybridConfig, SDMHybridForCausalLM
 from ..demo.train import Recipe, random_windows, train
 from .memory_layer import HEADS16
 
+_WINDOW = 128
 # The layers of the 1.5B model in the memory's paper, with a smaller vocabulary.
 ARCHITECTURE = Architecture(
     vocab_size=32768,
@@ -38,7 +39,7 @@ ARCHITECTURE = Architecture(
     num_attention_heads=15,
     num_key_value_heads=15,
     head_dim=128,
-    sliding_window=128,
+    sliding_window=_WINDOW,
     memory_layers=list(range(3, 21, 4)),
     memory={name: x for name, x in dataclasses.asdict(HEADS16).items() if name != "dim"},
 )
@@ -46,6 +47,21 @@ RECIPE = Recipe(ARCHITECTURE, batch=4, length=2048, steps=400, learning_rate=6e-
 PROMPT, LENGTHS = 8192, [2**n for n in range(8, 18)]
 _MAX_PROMPTS, _NEW_TOKENS = 600, 1024
 _STEADY_STEPS = 30  # with no admission, after which the engine counts as full
+_GROUPED_HEADS = 3  # of keys, in the transformer that the chart compares
+
+
+def sizes() -> dict[str, int]:
+    """In bytes, by arithmetic: parts of one request's state, with float32 banks and 16-bit keys."""
+    model, layers = ARCHITECTURE, len(ARCHITECTURE.memory_layers)
+    slots = layers * HEADS16.num_heads * HEADS16.slots_per_head
+    key_and_value = 2 * model.head_dim * 2
+    keys = (model.num_hidden_layers - layers) * model.num_key_value_heads * _WINDOW
+    return {
+        "full banks": slots * (HEADS16.dim // HEADS16.num_heads * 4 + 4),
+        "maps": slots * 4,
+        "windows": keys * key_and_value,
+        "a transformer's token": model.num_hidden_layers * _GROUPED_HEADS * key_and_value,
+    }
 
 
 def read_corpus() -> Tensor:
@@ -169,7 +185,7 @@ def main(path: Path) -> None:
         for dtype in ("float32", "bfloat16"):
             for name, found in _in_a_new_process(serve, Path(temporary), dtype).items():
                 record[name][dtype] = found
-    record = {"card": torch.cuda.get_device_name(), **record}
+    record = {"card": torch.cuda.get_device_name(), "sizes": sizes(), **record}
     path.write_text(json.dumps(record, indent=1) + "\n")
 
 

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ....common.sequences import Sequences
 from ....runtime.builder import PlanBuilder
 from ....runtime.sizes import ceil_div
 from ....runtime.spec import TensorSpec
 from ...inputs import Cotangents, Gradients, Residuals, Tokens
-from ..sequences import Sequences
 from ..tiles import vector_width
 from .entry_gradients import plan_entry_gradients, plan_pair_gradients
 from .prepare import prepare

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 
 import torch
 
+from ....common.sequences import Sequences
 from ....runtime.builder import PlanBuilder
 from ....runtime.cuda_kernel import relaunch
 from ....runtime.plan import Launch
 from ....runtime.sizes import ceil_div
 from ....runtime.spec import TensorSpec
 from ...inputs import Residuals, Tokens
-from ..sequences import Sequences
 from ..slot_map import DENSE, SlotMap
 from ..tiles import vector_width
 from .matmul import Triangle, plan_matmul

@@ -2,11 +2,11 @@
 
 import itertools
 
+from ....common.sequences import Sequences
 from ....runtime.builder import PlanBuilder
 from ....runtime.spec import TensorSpec
 from ...inputs import Tokens
 from .. import tiles
-from ..sequences import Sequences
 from ..slot_map import SlotMap
 from .forward import plan_sweep
 from .prepare import prepare

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import torch
 
+from ....common.sequences import Sequences
 from ....runtime.builder import PlanBuilder
 from ....runtime.spec import TensorSpec
 from ...inputs import Cotangents, Gradients, Residuals, Tokens, Writes
-from ..sequences import Sequences
 from . import banks
 from .forward import Outputs, plan_training_sweep
 from .prepare import prepare

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ....common.sequences import Sequences
 from ....runtime.builder import PlanBuilder
 from ....runtime.spec import TensorSpec
 from ...inputs import Residuals, Tokens
-from ..sequences import Sequences
 from ..slot_map import SlotMap
 from . import banks
 from .chunking import MAX_CHUNK

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import torch
 
+from ....common.sequences import Sequences
 from ....runtime.builder import PlanBuilder
 from ....runtime.sizes import ceil_div
 from ....runtime.spec import TensorSpec, dtype_or
 from ...inputs import Tokens
-from ..sequences import Sequences
 from ..tiles import input_types
 from .chunking import Chunking, choose_chunking
 

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ....common.sequences import Sequences
 from ....runtime.builder import PlanBuilder
 from ....runtime.cuda_kernel import Setting, cuda_kernel
 from ....runtime.device import Card
 from ....runtime.sizes import ceil_div
 from ....runtime.spec import MAX_ALIGNMENT, TensorSpec, dtype_or
-from ..sequences import Sequences
 from .prepare import Prepared
 
 # As in csrc/memory/short_chunks/slab.cuh.
