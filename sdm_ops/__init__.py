@@ -22,6 +22,8 @@ from .blocksparse.functions import (
 )
 from .blocksparse.layout import BlockLayout
 from .blocksparse.matmul import BlockSparseMatmul
+from .delta.conv_ops import causal_conv1d, causal_conv1d_step
+from .delta.ops import gated_delta_scan, gated_delta_step
 from .gemm import fusion as _fusion
 from .gemm.layer import FP8Linear
 from .gemm.linear_ops import fp8_linear, fused_linear
@@ -62,6 +64,8 @@ __all__ = [
     "blocksparse_dsd",
     "blocksparse_sdd",
     "blocksparse_softmax",
+    "causal_conv1d",
+    "causal_conv1d_step",
     "fp8_gemm",
     "fp8_gemm_grouped",
     "fp8_gemm_grouped_out",
@@ -74,6 +78,8 @@ __all__ = [
     "fp8_quantize",
     "fp8_wgrad",
     "fused_linear",
+    "gated_delta_scan",
+    "gated_delta_step",
     "memory_scan",
     "memory_step",
     "memory_write",

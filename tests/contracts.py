@@ -134,6 +134,46 @@ def _restore(n, seed):
     return arguments
 
 
+_DELTA = dict(Hk=1, Hv=2, K=16, V=32, dtype=F32)
+
+
+def _delta_scan(n, seed):
+    return _example("gated_delta_scan", seed, B=2, T=n, **_DELTA) | dict(return_state=True)
+
+
+def _delta_packed(n, seed):
+    """In 16 bits, so that Hopper takes its own kernels."""
+    arguments = _example("gated_delta_scan", seed, T=5 * n, **_DELTA | dict(dtype=F16))
+    documents = dict(state=_normal(seed, 3, 2, 16, 32), cu_seqlens=_offsets(n, seed))
+    return arguments | documents | dict(return_state=True)
+
+
+def _served(op, **sizes):
+    """A batch of drafts, and a ragged one. With an odd seed, a request may be padding."""
+
+    def batch(B, T, seed):
+        arguments = _example(op, seed, B=B, T=T, **sizes)
+        return arguments | dict(rows=arguments["rows"] - seed % 2)
+
+    def drafts(n, seed):
+        return batch(n, 4, seed) | dict(commit=(torch.arange(n, dtype=torch.int32) + seed) % 5)
+
+    def ragged(n, seed):
+        requests = {name: batch(3, 1, seed)[name] for name in ("pool", "rows")}
+        return batch(1, 5 * n, seed) | requests | dict(cu_seqlens=_offsets(n, seed))
+
+    return drafts, ragged
+
+
+_delta_drafts, _delta_ragged = _served("gated_delta_step", **_DELTA | dict(dtype=F16))
+_conv_drafts, _conv_ragged = _served("causal_conv1d_step", C=12, dtype=F32)
+
+
+def _conv(n, seed):
+    arguments = _example("causal_conv1d", seed, T=5 * n, C=12, dtype=F32)
+    return arguments | dict(cu_seqlens=_offsets(n, seed))
+
+
 def _attention(n, seed, op="paged_attention", **options):
     arguments = _example(op, seed, B=n, Hq=4, Hkv=2, D=64, length=90, **options)
     arguments["seq_lens"] -= (torch.arange(n) * 7 + seed) % 50
@@ -339,6 +379,54 @@ CONTRACTS = {
         _compact,
         meaning=_written_slots,
         int32_only=("places", "free_places", "free_count", "used", "status"),
+    ),
+    "delta scan": Contract(
+        "gated_delta_scan",
+        _delta_scan,
+        bad_arguments=(
+            ("k", lambda a: dict(k=a["k"].half())),
+            ("K", lambda a: dict(q=a["q"][..., :8], k=a["k"][..., :8])),
+            ("V", lambda a: dict(v=a["v"][..., :24])),
+            ("Hv", lambda a: {name: a[name].expand(-1, -1, 3, -1) for name in "qk"}),
+            ("g", lambda a: dict(g=a["g"][..., None].expand(-1, -1, -1, 16))),
+            ("state", lambda a: dict(state=a["state"].mT)),
+        ),
+        more_kernels=3,
+    ),
+    "packed delta scan": Contract(
+        "gated_delta_scan", _delta_packed, bad_values=_BAD_OFFSETS, accuracy=F16
+    ),
+    "delta drafts": Contract(
+        "gated_delta_step",
+        _delta_drafts,
+        bad_arguments=(
+            _BAD_POOL[0],
+            ("pool", lambda a: dict(pool=a["pool"].repeat_interleave(2, -1)[..., ::2])),
+        ),
+        bad_values=(("rows", (1,), 17, 1), ("commit", (2,), 5, 2)),
+    ),
+    "delta prefill": Contract(
+        "gated_delta_step",
+        _delta_ragged,
+        bad_values=(*_BAD_OFFSETS, ("rows", (2,), 7, (0, slice(8, 39)))),
+        accuracy=F16,
+    ),
+    "conv": Contract(
+        "causal_conv1d",
+        _conv,
+        bad_arguments=(("width", lambda a: dict(weight=a["weight"][:, :1])),),
+        bad_values=_BAD_OFFSETS,
+    ),
+    "conv drafts": Contract(
+        "causal_conv1d_step",
+        _conv_drafts,
+        bad_arguments=(_BAD_POOL[0], ("pool", lambda a: dict(pool=a["pool"][:, 1:]))),
+        bad_values=(("rows", (1,), 17, 1), ("commit", (2,), 5, 2)),
+    ),
+    "conv prefill": Contract(
+        "causal_conv1d_step",
+        _conv_ragged,
+        bad_values=(*_BAD_OFFSETS, ("rows", (2,), 7, (0, slice(8, 39)))),
     ),
     "copy": Contract("_memory_copy", _copy, bad_arguments=_BAD_POOL),
     "append journal": Contract("_memory_append", _append_journal, bad_arguments=_BAD_JOURNAL),

@@ -9,7 +9,7 @@ from sdm_ops.runtime.sources import SOURCES
 from .processes import ROOT, python
 
 FILES = sorted((ROOT / "sdm_ops").rglob("*.py"))
-FAMILIES = ["attention", "blocksparse", "gemm", "memory"]
+FAMILIES = ["attention", "blocksparse", "delta", "gemm", "memory"]
 MAY_IMPORT = {
     "runtime": [],
     "common": ["runtime"],

@@ -79,12 +79,14 @@ def _check_rows(
     check_entries(op, "rows", rows, shared, "to be its request's own, unless none of them commits")
 
 
-def check_request_values(op: str, pool: Tensor, tokens: Tensor, requests: Requests[Tensor]) -> None:
+def check_request_values(
+    op: str, pool: Tensor | None, tokens: Tensor, requests: Requests[Tensor]
+) -> None:
     """Raises for a bad offset, row or count. `tokens` is any tensor `[B, T, ...]` of the call."""
     if requests.cu_seqlens is not None:
         check_offsets(op, "cu_seqlens", requests.cu_seqlens, "T", tokens.shape[1])
     _, lengths = live_lengths(tokens, requests)
-    if requests.rows is not None:
+    if pool is not None and requests.rows is not None:
         _check_rows(op, pool, requests.rows, requests, lengths)
     if requests.cu_seqlens is not None and requests.max_seqlen is not None:
         too_long = F.pad(lengths > requests.max_seqlen, (1, 0))

@@ -1,0 +1,260 @@
+// What the two sweeps share: the pipeline of chunks, and a state in a warpgroup's registers.
+//
+// A consumer warpgroup keeps a slab of one state, 64 columns of V, transposed in its accumulators.
+// Every product then has the result of the last as its left operand, straight from registers.
+// The last warpgroup is the producer. It loads the chunks ahead, and stores their results.
+//
+// It takes Element, Source, Target, K, V, CONSUMERS and SHARED_BUDGET from the kernel's Config.
+#pragma once
+#include "delta/hopper/chunk.cuh"
+
+constexpr int CONSUMERS = Config::CONSUMERS;
+constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP;
+constexpr int BLOCKS_PER_STATE = ceil_div(Config::V, CONSUMERS* TILE);
+
+struct Stage {
+  Tile k[KEY_TILES], q[KEY_TILES], triangles[TRIANGLES];
+  Tile values[CONSUMERS];  // v or dy. A consumer's result leaves through the same tile.
+  float weights[SWEEP_WEIGHTS][CHUNK];
+  Rows<Element> results[CONSUMERS];  // where those go
+
+  // A thread stores the pieces that it will itself load next, so this needs no barrier after it.
+  void store_results() {
+    UNROLL
+    for (int i = 0; i < CONSUMERS; i++) {
+      const Rows<Element> rows = results[i];
+      rows.store(values[i]);
+    }
+  }
+};
+
+template <int COUNT>
+struct StorageOf {
+  Stage stages[COUNT];
+  Pipeline<COUNT> pipeline;
+};
+constexpr int STAGES = stages_that_fit<StorageOf, Config::SHARED_BUDGET, 4>();
+using Storage = StorageOf<STAGES>;
+EXPORT_SHARED_SIZE(Storage);
+
+// A block's part of one state.
+struct Job {
+  Span span;
+  int head;
+  int column;  // the first of V: the block's for the producer, and its own for a consumer
+
+  int chunks() const { return ceil_div(span.end - span.begin, CHUNK); }
+  Chunk chunk(int i) const { return chunk_of(span, i * CHUNK, CHUNK); }
+};
+
+template <class Work>
+void for_each_job(const Lists& lists, int heads, int column, Work work) {
+  const i64 jobs = i64(lists.sequence_count()) * heads * BLOCKS_PER_STATE;
+  for (i64 job = blockIdx.x; job < jobs; job += gridDim.x) {
+    const i64 state = job / BLOCKS_PER_STATE;
+    const int first = job % BLOCKS_PER_STATE * CONSUMERS * TILE;
+    work(Job{lists.sequences[state / heads], int(state % heads), first + column});
+  }
+}
+
+// The tensors that the producer reads.
+struct Inputs {
+  const Strided<const Element, 3>&q, &k, &values;
+  const Prepared& prepared;
+  int group;
+
+  template <bool WITH_QUERIES>
+  void load(Stage& stage, const Job& job, const Chunk& chunk) const {
+    load_keys(stage.k, k, chunk, job.head / group);
+    if constexpr (WITH_QUERIES) {
+      load_keys(stage.q, q, chunk, job.head / group);
+    }
+    UNROLL
+    for (int i = 0; i < CONSUMERS; i++) {
+      rows_of(values, chunk, job.head, chunk.live(), Config::V)
+          .from(job.column + i * TILE)
+          .load(stage.values[i]);
+    }
+
+    const int t = thread_in_warpgroup() % CHUNK, first = thread_in_warpgroup() / CHUNK;
+    const bool is_live = t < chunk.live();
+    const Element* piece = prepared.triangles.at(chunk.batch, job.head, 0, first, chunk.begin + t);
+    UNROLL
+    for (int i = 0; i < (WITH_QUERIES ? TRIANGLES : READINGS); i++) {
+      UNROLL
+      for (int p = 0; p < TILE / PIECE; p += 2, piece += 2 * prepared.triangles.strides[3]) {
+        cp_async<16>(stage.triangles[i].at(t, 16 * (first + p)), piece,
+                     is_live && first + p <= t / PIECE);
+      }
+    }
+    UNROLL
+    for (int w = 0; w < SWEEP_WEIGHTS; w += 2) {
+      const float* weights = prepared.weights.at(chunk.batch, job.head, first + w);
+      cp_async<4>(&stage.weights[first + w][t], weights + chunk.begin + t, is_live);
+    }
+  }
+};
+
+// A consumer's slab of a state, or of its gradient.
+struct Slab {
+  Sums tiles[KEY_TILES];
+
+  // Calls `visit(sum, k, v)` for those of a thread's sums that lie inside the state.
+  template <class Visit>
+  void for_each(int first_column, Visit visit) {
+    if (first_column + 16 * own_band() < Config::V) {
+      UNROLL
+      for (int i = 0; i < Config::K / 2; i++) {
+        visit(tiles[i / 32][i % 32], own_column(i), first_column + own_row(half_of(i)));
+      }
+    }
+  }
+
+  void load(const Strided<const Config::Source, 4>& source, const Job& job) {
+    UNROLL
+    for (int i = 0; i < 32 * KEY_TILES; i++) {
+      tiles[i / 32][i % 32] = output_without_bank(job.span.source);
+    }
+    if (source.data && job.span.source >= 0) {
+      for_each(job.column, [&](float& sum, int k, int v) {
+        sum = to_float(source(job.span.source, job.head, k, v));
+      });
+    }
+  }
+
+  void store(const Strided<Config::Target, 4>& target, const Job& job) {
+    if (target.data && job.span.target != NO_TARGET) {
+      for_each(job.column, [&](float& sum, int k, int v) {
+        target(job.span.target, job.head, k, v) = from_float<Config::Target>(sum);
+      });
+    }
+  }
+
+  // As the state just before token t.
+  void leave_in(const Trail& trail, const Job& job, int t) const {
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+      const int v = job.column + own_row(half);
+      Element* row = trail.between.at(job.span.batch, t / CHUNK, job.head, v);
+      UNROLL
+      for (int i = 0; i < KEY_TILES; i++) {
+        store_row(row + i * TILE, tiles[i], half, 1.f, v < Config::V ? Config::K - i * TILE : 0);
+      }
+    }
+  }
+
+  void scale(float factor) {
+    UNROLL
+    for (int i = 0; i < 32 * KEY_TILES; i++) {
+      tiles[i / 32][i % 32] *= factor;
+    }
+  }
+
+  // Calls `start(rounded tiles, the first one's number)`, which starts products that read them.
+  // A wide state leaves too few registers to round it all at once.
+  static constexpr int ROUNDED = KEY_TILES <= 2 ? KEY_TILES : 1;
+  template <class Start>
+  void read(Operand (&rounded)[ROUNDED], Start start) const {
+    UNROLL
+    for (int first = 0; first < KEY_TILES; first += ROUNDED) {
+      if (first) {
+        finish_products(rounded);
+      }
+      UNROLL
+      for (int i = 0; i < ROUNDED; i++) {
+        rounded[i] = Operand::rounded(tiles[first + i]);
+      }
+      start(first);
+    }
+  }
+
+  // Starts sums = this @ keys^T over the tiles that are rounded, as one batch.
+  static void multiply_keys(Sums& sums, const Operand (&rounded)[ROUNDED], Tile* keys, int first) {
+    UNROLL
+    for (int i = 0; i < ROUNDED; i++) {
+      multiply<TRANSPOSED>(sums, rounded[i], keys[first + i], first + i);
+    }
+    wgmma_commit();
+  }
+
+  // Starts this += weights @ keys, as one batch.
+  void add(const Operand& weights, Tile* keys) {
+    UNROLL
+    for (int i = 0; i < KEY_TILES; i++) {
+      multiply<AS_IS>(tiles[i], weights, keys[i]);
+    }
+    wgmma_commit();
+  }
+};
+
+// Starts sums = x @ the chunk's inverse, as one batch.
+template <Form FORM>
+void multiply_by_inverse(Sums& sums, const Operand& x, Stage& stage) {
+  multiply<FORM>(sums, x, stage.triangles[INVERSE_LOW], false);
+  multiply<FORM>(sums, x, stage.triangles[INVERSE_HIGH]);
+  wgmma_commit();
+}
+
+// Hands a consumer's result for a chunk to the producer. Its columns are tokens.
+inline void hand_over(const Strided<Element, 3>& out, const Operand& result, Stage& stage,
+                      const Job& job, const Chunk& chunk) {
+  const int consumer = threadIdx.x / WARPGROUP;
+  result.store<true>(stage.values[consumer]);
+  if (thread_in_warpgroup() == 0) {
+    stage.results[consumer] =
+        rows_of(out, chunk, job.head, chunk.length, Config::V).from(job.column);
+  }
+}
+
+// Runs a whole sweep. A consumer calls `advance(slab, stage, its tile of values, job, chunk)`.
+template <bool BACKWARD, bool WITH_QUERIES, class Advance>
+void sweep(const Inputs& inputs, const Strided<const Config::Source, 4>& source,
+           const Strided<Config::Target, 4>& target, const Lists& lists, int heads,
+           Advance advance) {
+  Storage& shared = *(Storage*)aligned_shared;
+  if (threadIdx.x == 0) {
+    shared.pipeline.init(WARPGROUP, CONSUMERS * BANDS);
+    for (int i = 0; i < STAGES * CONSUMERS; i++) {
+      shared.stages[i / CONSUMERS].results[i % CONSUMERS] = {};
+    }
+  }
+  __syncthreads();
+  PipelineState<STAGES> pipe{shared.pipeline};
+  const auto chunk_at = [](const Job& job, int i) {
+    return job.chunk(BACKWARD ? job.chunks() - 1 - i : i);
+  };
+
+  if (const int role = warpgroup_id(); role == CONSUMERS) {
+    if constexpr (CONSUMERS > 1) {
+      setmaxnreg_dec<72>();
+    }
+    for_each_job(lists, heads, 0, [&](const Job& job) {
+      for (int i = 0; i < job.chunks(); i++) {
+        pipe.producer_acquire();
+        shared.stages[pipe.stage].store_results();
+        inputs.load<WITH_QUERIES>(shared.stages[pipe.stage], job, chunk_at(job, i));
+        pipe.producer_commit();
+      }
+    });
+    for (int i = 0; i < STAGES; i++, pipe.advance()) {
+      pipe.producer_acquire();
+      shared.stages[pipe.stage].store_results();
+    }
+  } else {
+    if constexpr (CONSUMERS > 1) {
+      setmaxnreg_inc<216>();
+    }
+    for_each_job(lists, heads, role * TILE, [&](const Job& job) {
+      Slab slab;
+      slab.load(source, job);
+      for (int i = 0; i < job.chunks(); i++) {
+        Stage& stage = shared.stages[pipe.stage];
+        pipe.consumer_wait();
+        fence_async_proxy();
+        advance(slab, stage, stage.values[role], job, chunk_at(job, i));
+        pipe.consumer_release();
+      }
+      slab.store(target, job);
+    });
+  }
+}

@@ -1,0 +1,137 @@
+"""Plans the gated delta rule: a few tokens go through the recurrence, and more through chunks."""
+
+from torch import Tensor
+
+from ...common.requests import Requests
+from ...common.sequences import MAX_DECODE_TOKENS, RequestArguments, are_short
+from ...runtime.builder import PlanBuilder
+from ...runtime.cuda_kernel import cuda_kernel
+from ...runtime.dtypes import HALVES
+from ...runtime.spec import TensorSpec
+from ..inputs import Ends, Scaling, Tokens
+from .hopper import HopperStages
+from .portable import PortableStages
+from .spans import list_spans
+from .stages import Stages, Trail
+
+_WARP_COLUMNS, _SQUARE = 16, 4  # as in csrc/delta/recurrent.cu
+
+
+def _aligned(plan: PlanBuilder, x: Tokens[TensorSpec]) -> Tokens[TensorSpec]:
+    q, k, v = map(plan.aligned_rows, x[:3])
+    return x._replace(q=q, k=k, v=v)
+
+
+def _prepare(
+    plan: PlanBuilder,
+    x: Tokens[TensorSpec],
+    requests: Requests[TensorSpec],
+    scaling: Scaling,
+    min_length: int,
+    pool_rows: int = 0,
+    only_committed: bool = False,
+) -> Stages:
+    kind = HopperStages if plan.card.is_hopper and x.v.dtype in HALVES else PortableStages
+    lists = list_spans(plan, x.v, requests, kind.CHUNK, min_length, pool_rows, only_committed)
+    return kind(plan, x, lists, scaling)
+
+
+def _pass_on(plan: PlanBuilder, out: TensorSpec | None, given: TensorSpec | None) -> None:
+    """What becomes of states in a call with no tokens."""
+    if out is not None and given is not None:
+        plan.copy(out, given)
+    elif out is not None:
+        plan.call(Tensor.zero_, out)
+
+
+def plan_scan(
+    plan: PlanBuilder,
+    y: TensorSpec,
+    ends: Ends[TensorSpec],
+    x: Tokens[TensorSpec],
+    cu_seqlens: TensorSpec | None,
+    scaling: Scaling,
+) -> None:
+    if 0 in y.shape:
+        _pass_on(plan, ends.final, ends.initial)
+        return
+    min_length = 1 if ends.final is None else 0
+    stages = _prepare(plan, _aligned(plan, x), Requests(cu_seqlens), scaling, min_length)
+    stages.sweep(ends, y, None)
+
+
+def _new_trail(stages: Stages, values: TensorSpec, outer: TensorSpec | None) -> Trail:
+    plan, state = stages.plan, (stages.Hv, stages.V, stages.K)
+    between = plan.empty((stages.B, stages.T // stages.CHUNK + 1, *state), values.dtype)
+    if outer is not None:
+        outer = plan.copy(plan.empty(outer.mT.shape, values.dtype), outer.mT)
+    return Trail(values, between, outer)
+
+
+def plan_scan_backward(
+    plan: PlanBuilder,
+    out: Tokens[TensorSpec],
+    d_ends: Ends[TensorSpec],
+    dy: TensorSpec,
+    state: TensorSpec | None,
+    x: Tokens[TensorSpec],
+    cu_seqlens: TensorSpec | None,
+    scaling: Scaling,
+) -> None:
+    """The forward has kept nothing, so this runs its first two stages again."""
+    if 0 in dy.shape:
+        _pass_on(plan, d_ends.initial, d_ends.final)
+        return
+    min_length, dy = 1 if state is None else 0, plan.aligned_rows(dy)
+    stages = _prepare(plan, _aligned(plan, x), Requests(cu_seqlens), scaling, min_length)
+    forward = _new_trail(stages, plan.empty(dy.shape, dy.dtype), state)
+    stages.sweep(Ends(state, None), None, forward)
+    backward = _new_trail(stages, out.v, d_ends.final)
+    stages.sweep_back(d_ends, dy, backward)
+    stages.gradients(out, dy, forward, backward)
+
+
+def _plan_recurrence(
+    plan: PlanBuilder,
+    y: TensorSpec,
+    pool: TensorSpec,
+    x: Tokens[TensorSpec],
+    requests: Requests[TensorSpec],
+    scaling: Scaling,
+    max_length: int,
+) -> None:
+    """Leaves out requests of over `max_length` tokens."""
+    given, (_, Hv, K, V) = RequestArguments.of(y, requests, pool.shape[0]), pool.shape
+    is_transposed = pool.strides[3] != 1
+    alignment = (pool.mT if is_transposed else pool).alignment()
+    kernel = cuda_kernel(
+        "delta/recurrent.cu", "gated_delta_recurrence",
+        Element=y.dtype, Gate=x.g.dtype, Beta=x.beta.dtype, State=pool.dtype, K=K,
+        TRANSPOSED=is_transposed, ALIGNED=alignment >= _SQUARE * pool.itemsize, **given.types(),
+    )  # fmt: skip
+    spans = given.count + (requests.cu_seqlens is not None)
+    sizes = dict(heads=Hv, group=Hv // x.k.shape[2], slabs=V // _WARP_COLUMNS)
+    arguments = dict(y=y, pool=pool, x=x, requests=given, scaling=scaling, max_length=max_length)
+    plan.launch(kernel.over_warps(spans * Hv * V // _WARP_COLUMNS, **arguments, **sizes))
+
+
+def plan_step(
+    plan: PlanBuilder,
+    y: TensorSpec,
+    pool: TensorSpec,
+    x: Tokens[TensorSpec],
+    requests: Requests[TensorSpec],
+    scaling: Scaling,
+    batch_invariant: bool,
+) -> None:
+    """In a ragged batch, each request's own length chooses its path."""
+    x, T, P = _aligned(plan, x), y.shape[1], pool.shape[0]
+    if batch_invariant or are_short(T, requests):
+        _plan_recurrence(plan, y, pool, x, requests, scaling, T)
+        return
+    if requests.cu_seqlens is not None:
+        _plan_recurrence(plan, y, pool, x, requests, scaling, MAX_DECODE_TOKENS)
+    long = plan, x, requests, scaling, MAX_DECODE_TOKENS + 1, P
+    _prepare(*long).sweep(Ends(pool, pool), y, None)
+    if requests.commit is not None:
+        _prepare(*long, only_committed=True).sweep(Ends(pool, pool), None, None)

@@ -1,0 +1,63 @@
+"""The stages of the chunked form, which Hopper's kernels and the portable ones both implement."""
+
+import abc
+from typing import ClassVar, NamedTuple
+
+from ...runtime.builder import PlanBuilder
+from ...runtime.spec import TensorSpec
+from ..inputs import Ends, Scaling, Tokens
+from .spans import Lists
+
+
+class Trail(NamedTuple):
+    """What a sweep leaves for the chunks' gradients, in the tokens' dtype.
+
+    The forward sweep leaves each token's miss and the states. The reverse one leaves the gradients
+    of the values and of the states. A state between two chunks is stored at the later one's first
+    token divided by the chunk's size, which no other shares.
+    """
+
+    values: TensorSpec  # [B, T, Hv, V]
+    between: TensorSpec  # [B, T // chunk + 1, Hv, V, K]
+    outer: TensorSpec | None  # [N, Hv, V, K]: what the sweep started each sequence from
+
+
+class Shares(NamedTuple):
+    """The gradients that take sums over K. A kernel may take K in several parts."""
+
+    q: TensorSpec  # [B, T, Hk, K]
+    k: TensorSpec  # [B, T, Hk, K]
+    g: TensorSpec  # [parts, B, T, Hv]
+    beta: TensorSpec  # [parts, B, T, Hv]
+
+
+class Stages(abc.ABC):
+    """Making one plans the first stage, which prepares each chunk's matrices and weights."""
+
+    CHUNK: ClassVar[int]  # tokens
+    PART: ClassVar[int]  # the columns of K that `gradients` takes at once
+
+    def __init__(
+        self, plan: PlanBuilder, x: Tokens[TensorSpec], lists: Lists, scaling: Scaling
+    ) -> None:
+        self.plan, self.x, self.lists, self.scaling = plan, x, lists, scaling
+        self.B, self.T, self.Hv, self.V = x.v.shape
+        self.Hk, self.K = x.k.shape[2:]
+        self.prepare()
+
+    @abc.abstractmethod
+    def prepare(self) -> None: ...
+
+    @abc.abstractmethod
+    def sweep(self, ends: Ends[TensorSpec], y: TensorSpec | None, trail: Trail | None) -> None:
+        """Carries the states through the chunks. It writes at most one of `y` and `trail`."""
+
+    @abc.abstractmethod
+    def sweep_back(self, d_ends: Ends[TensorSpec], dy: TensorSpec, trail: Trail) -> None:
+        """Carries the states' gradients through the chunks, from the last."""
+
+    @abc.abstractmethod
+    def gradients(
+        self, out: Tokens[TensorSpec], dy: TensorSpec, forward: Trail, backward: Trail
+    ) -> None:
+        """All but that of `v`, which the reverse sweep has written."""
