@@ -23,7 +23,9 @@ from .blocksparse.functions import (
 from .blocksparse.layout import BlockLayout
 from .blocksparse.matmul import BlockSparseMatmul
 from .delta.conv_ops import causal_conv1d, causal_conv1d_step
+from .delta.layer import GatedDeltaNet
 from .delta.ops import gated_delta_scan, gated_delta_step
+from .delta.state import DeltaState
 from .gemm import fusion as _fusion
 from .gemm.layer import FP8Linear
 from .gemm.linear_ops import fp8_linear, fused_linear
@@ -52,7 +54,9 @@ __all__ = [
     "BlockLayout",
     "BlockSparseMatmul",
     "CompactPool",
+    "DeltaState",
     "FP8Linear",
+    "GatedDeltaNet",
     "MemoryConfig",
     "RowStatus",
     "SparseDeltaMemory",

@@ -411,6 +411,16 @@ CONTRACTS = {
         bad_values=(*_BAD_OFFSETS, ("rows", (2,), 7, (0, slice(8, 39)))),
         accuracy=F16,
     ),
+    "delta states after each draft": Contract(
+        "_gated_delta_drafts", lambda n, seed: _example("_gated_delta_drafts", seed, B=n, **_DELTA)
+    ),
+    "delta gates": Contract(
+        "_delta_gates", lambda n, seed: _example("_delta_gates", seed, tokens=n, heads=3, dtype=F32)
+    ),
+    "delta norm": Contract(
+        "_gated_norm",
+        lambda n, seed: _example("_gated_norm", seed, tokens=n, heads=3, V=48, dtype=F32),
+    ),
     "conv": Contract(
         "causal_conv1d",
         _conv,

@@ -12,6 +12,8 @@ from sdm_ops.tools import demo
 from sdm_ops.tools.demo.server import Request, Server, greedy
 from sdm_ops.tools.demo.train import CPU_RECIPE, GPU_RECIPE, random_windows, train
 
+from .models.tiny import LINEAR
+
 # Prompts and lengths: one token, several chunks, and far enough to go round a ring of pages.
 LENGTHS = [(1, 4), (45, 52), (9, 50), (8, 9), (20, 31), (3, 12)]
 
@@ -52,6 +54,12 @@ def assert_follows_training(model, served, tolerance):
 def test_requests_that_join_and_leave_follow_the_training_forward(plain, window):
     model = frozen("cpu", torch.float64, sliding_window=window)
     assert_follows_training(model, serve(model), 1e-6)
+
+
+def test_gated_delta_nets_are_served_too(device):
+    layers = dict(num_hidden_layers=2, layer_types=["linear_attention"] * 2, memory_layers=[])
+    model, on_gpu = frozen(device, torch.float32, **layers, **LINEAR), device == "cuda"
+    assert_follows_training(model, serve(model, captured=on_gpu, compiled=on_gpu), 1e-3)
 
 
 def test_a_long_prompt_stalls_no_decode(plain):

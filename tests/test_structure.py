@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "common": ["runtime"],
     **{family: ["runtime", "common"] for family in FAMILIES},
     "hybrid": ["runtime", "common", *FAMILIES],
-    "models": ["runtime", *FAMILIES, "hybrid"],
+    "models": ["runtime", "common", *FAMILIES, "hybrid"],
     "transformers": ["runtime", *FAMILIES],
     "distributed": ["runtime", *FAMILIES],
     "vllm": ["runtime", "common", *FAMILIES, "hybrid"],

@@ -175,6 +175,8 @@ BY_HEAD = {
     "ragged prefill": dict(pool=1, **TOKENS),
     "drafts": dict(pool=1, **TOKENS),
     "write": dict(pool=1, k_idx=2, k=2, v=2, beta=2, g=2),
+    "conv": dict(x=2, weight=0, bias=0),
+    "conv prefill": dict(pool=2, x=2, weight=0, bias=0),
     "attention": HEADS,
     "ragged attention": dict(HEADS, sinks=0, k_scale=0),
     "attention out": dict(HEADS, out=1, lse=1),
@@ -201,6 +203,22 @@ def split_by_column(directory):
         assert_row_splits(row, dict(bank=-1, v=3))
     for row in ("decode", "ragged prefill", "write"):
         assert_row_splits(row, dict(pool=3, v=3))
+
+
+@check
+def split_gated_delta_rule(directory):
+    def split(op, dims, **sizes):
+        arguments = EXAMPLES[op].make(Draw("cpu"), B=2, T=9, dtype=torch.float32, **sizes)
+        arguments |= dict(return_state=True) if "state" in arguments else {}
+        assert_splits(op, arguments, dims, EXAMPLES[op].differentiable)
+
+    heads, tokens = dict(Hk=2, Hv=4, K=16, V=32), ("q", "k", "v", "g", "beta")
+    split("gated_delta_scan", dict.fromkeys(tokens, 2) | dict(state=1), **heads)
+    split("gated_delta_scan", dict.fromkeys([*tokens, "state"], 0), **heads)
+    split("gated_delta_step", dict.fromkeys(tokens, 2) | dict(pool=1), **heads)
+    split("causal_conv1d", dict(x=0), C=6)
+    with pytest.raises(Exception, match="q to be a multiple of 2"):  # a group would be cut
+        split("gated_delta_scan", dict.fromkeys(tokens, 2), **heads | dict(Hk=1))
 
 
 @check

@@ -16,6 +16,7 @@ struct Config {
   static constexpr int K = PLANNED;            // the size of a key
   static constexpr bool TRANSPOSED = PLANNED;  // whether the pool's stride of 1 is along K
   static constexpr bool ALIGNED = PLANNED;     // whether four of its elements move in one access
+  static constexpr bool EACH_TOKEN = PLANNED;  // whether each token's state goes to `targets`
 };
 
 #include "delta/request_spans.cuh"
@@ -147,8 +148,8 @@ struct Squares {
 // `slabs` counts a state's groups of 16 columns. Requests of over `max_length` tokens are skipped.
 KERNEL(32 * WARPS_PER_BLOCK, BLOCKS_PER_SM)
 gated_delta_recurrence(Strided<Config::Element, 3> y, Strided<Config::State, 4> pool, Tokens x,
-                       Requests requests, Scaling scaling, int max_length, int heads, int group,
-                       int slabs) {
+                       Requests requests, Strided<const Config::Row, 2> targets, int target_count,
+                       Scaling scaling, int max_length, int heads, int group, int slabs) {
   const bool bad_offsets = requests.has_bad_offsets();
   const unsigned job = global_warp_id();
   const int index = job / slabs / heads, head = job / slabs % heads;
@@ -203,9 +204,19 @@ gated_delta_recurrence(Strided<Config::Element, 3> y, Strided<Config::State, 4> 
       }
     }
   };
-  run(span.begin, span.committed_end);
-  if (span.target != NO_TARGET) {
-    squares.store(state_in(span.target));
+  if constexpr (Config::EACH_TOKEN) {
+    for (int i = 0; i < span.end - span.begin; i++) {
+      const i64 given = i < target_count ? targets(index, i) : PADDING;
+      run(span.begin + i, span.begin + i + 1);
+      if (const int row = bank_of_row(given, requests.pool_rows, requests.pad_row); row >= 0) {
+        squares.store(state_in(row));
+      }
+    }
+  } else {
+    run(span.begin, span.committed_end);
+    if (span.target != NO_TARGET) {
+      squares.store(state_in(span.target));
+    }
+    run(span.committed_end, span.end);
   }
-  run(span.committed_end, span.end);
 }

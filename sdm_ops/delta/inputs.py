@@ -80,14 +80,18 @@ def check_scan(
         check.tensor("state", state, ("N", "Hv", "K", "V"), FLOATS)
 
 
-def check_step(check: Checker, pool: Tensor, x: Tokens[Tensor], requests: Requests[Tensor]) -> None:
-    _check_tokens(check, x, requests)
+def check_pool(check: Checker, pool: Tensor) -> None:
     check.tensor("pool", pool, ("P", "Hv", "K", "V"), FLOATS)
     check.writable("pool", pool, by_rows=False)
     strides = pool.stride()
     if is_known(strides[2] != 1) and is_known(strides[3] != 1):
         expected = "with a stride of 1 in one of its last two dimensions"
         raise check.error("pool", expected, f"strides {strides}")
+
+
+def check_step(check: Checker, pool: Tensor, x: Tokens[Tensor], requests: Requests[Tensor]) -> None:
+    _check_tokens(check, x, requests)
+    check_pool(check, pool)
 
 
 def check_conv(

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..common.requests import Requests, check_request_values
+from ..common.requests import MAX_STEP_TOKENS, Requests, check_request_values
 from ..runtime.autograd import Formula
 from ..runtime.call import Call
 from ..runtime.op import op
 from . import inputs, reference
 from .inputs import Ends, Scaling, Tokens
-from .planners.rule import plan_scan, plan_scan_backward, plan_step
+from .planners.rule import plan_drafts, plan_scan, plan_scan_backward, plan_step
 
 
 def _save_for_scan(ctx: Any, arguments: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -175,4 +175,34 @@ def gated_delta_step(
     call.check_values(check_request_values, pool, v, requests)
     y, scaling = call.empty(v.shape, v.dtype), Scaling.of(q, scale, normalize_qk)
     call.fill(reference.step, plan_step, y, pool, x, requests, scaling, batch_invariant)
+    return y
+
+
+@op(mutates=["pool"], title="gated_delta_step")
+def _gated_delta_drafts(
+    call: Call,
+    pool: Tensor,
+    rows: Tensor,
+    targets: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    cu_seqlens: Tensor,
+    pad_row: int,
+    normalize_qk: bool,
+) -> Tensor:
+    """`gated_delta_step` as vLLM verifies drafts: it keeps the state after each token.
+
+    That after request i's token t goes to row `targets[i, t]`, unless that is padding. A request
+    may name the row that it starts from, but no row of another.
+    """
+    x, requests = Tokens(q, k, v, g, beta), Requests(cu_seqlens, None, pad_row, rows)
+    inputs.check_step(call.check, pool, x, requests)
+    call.check.tensor("targets", targets, ("N", "tokens"), [rows.dtype])
+    call.check.within("the columns of targets", targets.shape[1], 1, MAX_STEP_TOKENS)
+    call.check_values(check_request_values, pool, v, requests)
+    y, scaling = call.empty(v.shape, v.dtype), Scaling.of(q, None, normalize_qk)
+    call.fill(reference.drafts, plan_drafts, y, pool, targets, x, requests, scaling)
     return y

@@ -132,6 +132,23 @@ def step(
     pool[rows[committed > 0]] = states[committed > 0].to(pool.dtype)
 
 
+def drafts(
+    y: Tensor,
+    pool: Tensor,
+    targets: Tensor,
+    x: Tokens[Tensor],
+    requests: Requests[Tensor],
+    scaling: Scaling,
+) -> None:
+    assert requests.rows is not None
+    walk, x = _Walk.of(x.v, requests), _scaled(_widened(x), scaling)
+    states = pool[requests.rows[walk.order]].to(x.v.dtype).contiguous()
+    for t, rows in enumerate(targets[walk.order].T):
+        after = _run(y, states, x, walk, walk.lengths.clamp(max=t + 1))
+        is_kept = (t < walk.lengths) & (rows >= 0) & (rows != requests.pad_row)
+        pool[rows[is_kept]] = after[is_kept].to(pool.dtype)
+
+
 def _step_back(
     before: Tensor, token: Tokens[Tensor], dy: Tensor, d_state: Tensor
 ) -> tuple[Tokens[Tensor], Tensor]:

@@ -1,4 +1,4 @@
-"""Importing this module lets the memory, attention and FP8 ops take DTensors.
+"""Importing this module lets the memory, gated delta, attention and FP8 ops take DTensors.
 
 docs/distributed.md is its reference. PyTorch's `register_sharding` does not serve: it picks the
 cheapest placements, which may mean updating a redistributed copy of a pool.
@@ -26,6 +26,7 @@ _Arguments = dict[str, Any]  # by name, with a DTensorSpec for each tensor
 _STATE = {"pool", "k_cache", "v_cache", "kv_cache", "out", "lse"}  # arguments that are never moved
 _SAVED = {"u"}  # by which a backward knows its forward's split
 _TOKENS = dict.fromkeys(("k_idx", "k", "v", "beta", "g", "q_idx", "q"), 2)
+_DELTA_TOKENS = ["q", "k", "v", "g", "beta"]
 
 
 class _Split(NamedTuple):
@@ -93,6 +94,43 @@ def _step(x: _Arguments) -> list[_Split]:
     return [_Split({"pool": 1, **_TOKENS}, [2]), _Split({"pool": 3, "v": 3}, [3])]
 
 
+def _delta_splits(x: _Arguments) -> list[_Split]:
+    """By head and by batch. The outputs are y and the final state."""
+    splits = [
+        _Split(dict.fromkeys(_DELTA_TOKENS, 2) | {"state": 1}, [2, 1], unit=1),
+        _Split(dict.fromkeys(_DELTA_TOKENS, 0) | {"state": 0}, [0, 0]),
+    ]
+    return splits[:1] if x.get("cu_seqlens") else splits
+
+
+def _delta_scan(x: _Arguments) -> list[_Split]:
+    if x.get("return_state"):
+        return _delta_splits(x)
+    return [split._replace(outputs=[split.outputs[0], None]) for split in _delta_splits(x)]
+
+
+def _delta_scan_backward(x: _Arguments) -> list[_Split]:
+    names = [*_DELTA_TOKENS, "state"] if x["state"] else _DELTA_TOKENS
+    return [
+        _Split(inputs | {"dy": y, "d_final": final}, [inputs[name] for name in names], unit)
+        for inputs, (y, final), unit in _delta_splits(x)
+    ]
+
+
+def _conv(x: _Arguments) -> list[_Split]:
+    """By channel and by batch."""
+    splits = [_Split({"x": 2, "weight": 0, "bias": 0}, [2]), _Split({"x": 0}, [0])]
+    return splits[:1] if x.get("cu_seqlens") else splits
+
+
+def _conv_backward(x: _Arguments) -> list[_Split]:
+    names = ["weight", "bias"] if x["bias"] else ["weight"]
+    return [
+        _Split(inputs | {"dy": y}, [y, *(inputs.get(name, Partial()) for name in names)])
+        for inputs, (y,), _ in _conv(x)
+    ]
+
+
 def _product(x: _Arguments) -> list[_Split]:
     return [_Split({"b": -2, "b_scale": -2, "bias": 0, "out": -1}, [x["a"].ndim - 1], BLOCK)]
 
@@ -138,6 +176,12 @@ _SPLITS: dict[str, Callable[[_Arguments], list[_Split]]] = {
     "_memory_scan_backward": _scan_backward,
     "memory_step": _step,
     "memory_write": _step,
+    "gated_delta_scan": _delta_scan,
+    "_gated_delta_scan_backward": _delta_scan_backward,
+    "gated_delta_step": lambda x: [_Split(dict.fromkeys(_DELTA_TOKENS, 2) | {"pool": 1}, [2], 1)],
+    "causal_conv1d": _conv,
+    "_causal_conv1d_backward": _conv_backward,
+    "causal_conv1d_step": lambda x: [_Split({"pool": 2, "x": 2, "weight": 0, "bias": 0}, [2])],
     "paged_attention": _attention,
     "paged_attention_out": _attention,
     "append_kv": lambda x: [_Split(_caches(x) | {"k": 1, "v": 1}, [])],
@@ -169,8 +213,10 @@ def _strategy(name: str, call: Any) -> Any:
         for argument, x in zip(schema.arguments, call.args_schema, strict=False)
     }
     tensors = {key: x for key, x in given.items() if isinstance(x, _DTENSOR.DTensorSpec)}
-    count = 6 if name == "_memory_scan_backward" else len(schema.returns)  # it returns a list
-    splits, whole = _SPLITS[name](given), _Split({}, [None] * count)
+    splits = _SPLITS[name](given)
+    returns_list = [str(x.type) for x in schema.returns] == ["List[Tensor]"]
+    count = len(splits[0].outputs) if returns_list else len(schema.returns)
+    whole = _Split({}, [None] * count)
 
     def due(split: _Split, key: str) -> Placement:
         return _placement(split.inputs.get(key), tensors[key].ndim)

@@ -6,13 +6,22 @@ from typing import Any
 import torch
 
 from ..attention.inputs import MAX_VALUE_SIZE
+from ..delta.layer import Sizes
 from ..gemm.inputs import ROW_MULTIPLE
 from ..memory.config import MemoryConfig
 from ..runtime.checks import error_message
 from . import rope
 
 POOL_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-LAYER_TYPES = ("full_attention", "sliding_attention")
+LAYER_TYPES = ("full_attention", "sliding_attention", "linear_attention")
+# The field for each of a gated delta net's sizes.
+DELTA_FIELDS = {
+    "key_heads": "linear_num_key_heads",
+    "value_heads": "linear_num_value_heads",
+    "key_size": "linear_key_head_dim",
+    "value_size": "linear_value_head_dim",
+    "conv_width": "linear_conv_kernel_dim",
+}
 _SIZES = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
     "num_key_value_heads", "head_dim",
@@ -45,7 +54,13 @@ class Architecture:
     sliding_window: int | None = 1024  # the keys that a token sees, its own included
     layer_types: list[str] | tuple[str, ...] | None = None  # None gives each layer that window
     qk_norm: bool = False  # an RMSNorm on each head's queries and keys
-    memory_layers: Any = None  # the layers with a memory in place of attention; every fourth
+    # The sizes of the "linear_attention" layers, which are gated delta nets, as in Qwen3-Next.
+    linear_num_key_heads: int = 16
+    linear_num_value_heads: int = 32
+    linear_key_head_dim: int = 128
+    linear_value_head_dim: int = 128
+    linear_conv_kernel_dim: int = 4
+    memory_layers: Any = None  # the layers with a memory in place of their mixer; every fourth
     memory: Any = None  # a dict of the fields of MemoryConfig, without `dim`
     fp8: bool = False  # whether the feed-forward layers multiply in FP8
     pool_dtype: str | None = None  # of the banks while serving; None is float32
@@ -76,7 +91,22 @@ class Architecture:
 
     def windows(self) -> list[int | None]:
         """The distinct windows of the layers."""
-        return list({self.window_of(i): i for i in range(self.num_hidden_layers)})
+        linear = self.linear_layers()
+        return list(
+            {self.window_of(i): i for i in range(self.num_hidden_layers) if i not in linear}
+        )
+
+    def delta_sizes(self) -> Sizes:
+        return Sizes(**{size: getattr(self, name) for size, name in DELTA_FIELDS.items()})
+
+    def linear_layers(self) -> list[int]:
+        """Those with a gated delta net."""
+        listed = [i for i, name in enumerate(self.layer_types or ()) if name == "linear_attention"]
+        return [i for i in listed if i not in self.memory_layers]
+
+    def attention_layers(self) -> list[int]:
+        others = self.memory_layers + self.linear_layers()
+        return [i for i in range(self.num_hidden_layers) if i not in others]
 
     def _fill_in_defaults(self) -> None:
         if self.head_dim is None:
@@ -107,6 +137,8 @@ class Architecture:
         for name in ("hidden_size", "intermediate_size") if self.fp8 else ():
             fits = getattr(self, name) % ROW_MULTIPLE == 0
             self._require(name, fits, f"to be a multiple of {ROW_MULTIPLE} with fp8")
+        for size, expected in self.delta_sizes().unmet_expectations().items():
+            self._require(DELTA_FIELDS[size], False, expected)
 
     def _check_layers(self) -> None:
         count, window, memories = self.num_hidden_layers, self.sliding_window, self.memory_layers

@@ -10,7 +10,7 @@ from huggingface_hub.dataclasses import strict
 from transformers.configuration_utils import PreTrainedConfig
 
 from .. import stored
-from .architecture import Architecture, bad_field
+from .architecture import DELTA_FIELDS, Architecture, bad_field
 
 FIELDS = [field.name for field in dataclasses.fields(Architecture)]
 
@@ -54,18 +54,21 @@ class InstalledCode:
 
 @strict
 class SDMHybridConfig(InstalledCode, PreTrainedConfig, Architecture):
-    """The shape of a hybrid of grouped-query attention and sparse delta memory.
+    """The shape of a hybrid of grouped-query attention, gated delta nets and sparse delta memory.
 
     The fields that Mistral's or Llama's config has mean the same here. `hidden_act` must be "silu",
     and `attention_dropout` must be 0.
 
     Args:
         sliding_window: The keys that a token sees, its own included. `None` is full attention.
-        layer_types: "full_attention" or "sliding_attention" for each layer. By default every layer
-            follows `sliding_window`.
+        layer_types: "full_attention", "sliding_attention" or "linear_attention", which is a gated
+            delta net, for each layer. By default every layer attends by `sliding_window`.
+        linear_num_key_heads: Of the gated delta nets. It, `linear_num_value_heads`,
+            `linear_key_head_dim`, `linear_value_head_dim` and `linear_conv_kernel_dim` are as in
+            Qwen3-Next.
         qk_norm: Whether each head's queries and keys pass through an RMSNorm, as in Qwen3.
         rope_parameters: As in transformers, with the type "default", "linear", "llama3" or "yarn".
-        memory_layers: The indices of the layers that have a memory in place of attention. The
+        memory_layers: The indices of the layers that have a memory in place of their mixer. The
             default is every fourth.
         memory: The fields of `MemoryConfig`, but for `dim`, which is `hidden_size`.
         fp8: Whether the feed-forward layers multiply in FP8. Checkpoints keep their wide weights.
@@ -107,7 +110,7 @@ class SDMHybridConfig(InstalledCode, PreTrainedConfig, Architecture):
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         def is_new(name: str) -> bool:
-            is_added = name in ("layer_types", "qk_norm")
+            is_added = name in ("layer_types", "qk_norm", *DELTA_FIELDS.values())
             return is_added or _is_unimplemented(cls, name, config_dict[name])
 
         return super().from_dict(stored.without_ignored_fields(config_dict, is_new), **kwargs)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..common.fusing import fusable, is_untouched
+from ..delta.layer import GatedDeltaNet
 from ..gemm.layer import FP8Linear, quantize_weight
 from ..memory.layer import SparseDeltaMemory
 from .architecture import Architecture
@@ -111,10 +112,10 @@ class Decoder(nn.Module):
 
 
 def without_weight_decay(model: nn.Module) -> set[str]:
-    """The names of the memories' decay parameters."""
+    """The names of the recurrent layers' decay parameters."""
     return {
         f"{prefix}.{name}"
         for prefix, module in model.named_modules()
-        if isinstance(module, SparseDeltaMemory)
+        if isinstance(module, SparseDeltaMemory | GatedDeltaNet)
         for name in module.no_weight_decay()
     }

@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import stored
+from ..common.decays import initial_decays
 from ..runtime.checks import error_message
 from .batch_norm import ScoreBatchNorm, batch_norm
 from .config import MemoryConfig
 from .inputs import PROJECTION_ALIGNMENT, Tokens, first_columns
 from .ops import memory_scan, product_key_topk
 from .pools.state import Pool, RequestState
-from .projections import Projection, fused, init_normal, initial_decays
+from .projections import Projection, fused, init_normal
 from .scores import Activation, widened
 from .statistics import MemoryStatistics, measure
 

@@ -1,10 +1,8 @@
 """The memory layer's initial values, its linear layers, and running several as one launch."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..common.fusing import can_fuse, fusable, has_constant_weight
@@ -14,13 +12,6 @@ from .ops import _memory_project
 def init_normal(weight: Tensor, dim: int) -> None:
     std = dim**-0.5
     nn.init.trunc_normal_(weight, std=std, a=-3 * std, b=3 * std)
-
-
-def initial_decays(like: Tensor, rates: Sequence[float]) -> tuple[Tensor, Tensor]:
-    """Draws `A_log` and `dt_bias`."""
-    rate = torch.empty_like(like, dtype=torch.float32).uniform_(rates[0], rates[1])
-    step = torch.empty_like(rate).uniform_(math.log(0.001), math.log(0.1)).exp()
-    return rate.clamp(min=1e-4).log(), step.expm1().log()
 
 
 @fusable

@@ -12,13 +12,16 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 from transformers.utils import can_return_tuple
 
 from .. import stored
+from ..common.decays import initial_decays
+from ..delta.layer import GatedDeltaNet
+from ..delta.norm import GatedRMSNorm
 from ..hybrid.architecture import bad_field
 from ..hybrid.batch import Batch
 from ..hybrid.config import FIELDS, InstalledCode, SDMHybridConfig
 from ..hybrid.decoder import Decoder, HybridLayer, without_weight_decay
 from ..hybrid.kinds import kind_of
 from ..memory.layer import SparseDeltaMemory
-from ..memory.projections import Projection, init_normal, initial_decays
+from ..memory.projections import Projection, init_normal
 from ..runtime.autograd import without_gradient
 from .cache import SDMHybridCache
 from .documents import Layout, bad_input, has_layout, read_layout, require_one_document
@@ -50,13 +53,16 @@ class SDMHybridPreTrainedModel(InstalledCode, PreTrainedModel):
             initialization.copy_(module.dt_bias, dt_bias)
             if module.memory is not None:
                 init_normal(module.memory, module.config.dim)
-        elif isinstance(module, Projection):
+        elif isinstance(module, GatedDeltaNet):
+            for name, value in module.initial_values().items():
+                initialization.copy_(getattr(module, name), value)
+        elif isinstance(module, Projection | GatedRMSNorm):
             module.reset_parameters()
         else:
             super()._init_weights(module)
 
     def no_weight_decay(self) -> set[str]:
-        """The names of each memory's `A_log` and `dt_bias`, which an optimiser should not decay."""
+        """The names of each `A_log` and `dt_bias`, which an optimiser should not decay."""
         return without_weight_decay(self)
 
     def save_pretrained(self, *arguments: Any, **options: Any) -> Any:
@@ -105,6 +111,9 @@ class SDMHybridModel(SDMHybridPreTrainedModel, Decoder):
         kinds = [kind_of(edited, i).attribute for i in range(edited.num_hidden_layers)]
         if kinds == [layer.mixer_name for layer in self.layers]:
             built["memory_layers"] = edited.memory_layers
+        elif len(kinds) == len(self.layers) and edited.memory_layers == built["memory_layers"]:
+            expected = "to keep the linear_attention layers with which the model was built"
+            raise bad_field("layer_types", expected, edited.layer_types)
         for name, value in built.items():
             if name not in _EDITABLE and getattr(edited, name) != value:
                 expected = f"to stay {value!r}, with which the model was built"

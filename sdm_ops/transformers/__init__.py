@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from .. import stored
 from ..runtime.private_names import bind
 
-__all__ = ["PagedCache", "use_fp8_linear"]
+__all__ = ["PagedCache", "use_fp8_linear", "use_gated_delta"]
 __getattr__ = stored.names_that_left(__name__)
 
 
@@ -23,9 +23,11 @@ def _part(path: str) -> Any:
 
 if TYPE_CHECKING:
     from .cache import PagedCache
+    from .delta import use_gated_delta
     from .fp8 import use_fp8_linear
 else:
     PagedCache, use_fp8_linear = _part("cache:PagedCache"), _part("fp8:use_fp8_linear")
+    use_gated_delta = _part("delta:use_gated_delta")
 
 AttentionInterface.register("sdm_ops", _part("attention:attend"))
 AttentionMaskInterface.register("sdm_ops", _part("mask:make_mask"))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 
 class PoolSize(NamedTuple):
-    """Slots are counted over all the memory layers of one rank."""
+    """Slots are counted over all the memory layers of one rank. With none, only rows count."""
 
     rows: int
     capacity: int  # at least `slots_per_row`

@@ -1,6 +1,7 @@
 """vLLM's entry point. It registers names, and what they name is imported only if it is chosen."""
 
 import contextlib
+import os
 from typing import Any
 
 from .release import ARCHITECTURE, QUANTIZATION, is_tested, require_tested
@@ -72,9 +73,22 @@ def _register_fp8() -> None:
             return BlockScaledConfig.from_config(checkpoint)
 
 
+def _register_gated_delta() -> None:
+    """It replaces vLLM's class for the whole process, so it waits to be asked."""
+    require_tested()
+    from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
+
+    from .parts.qwen import OurGatedDeltaNet
+
+    if op_registry_oot.get(name := "QwenGatedDeltaNetAttention") is not OurGatedDeltaNet:
+        PluggableLayer.register_oot(name=name)(OurGatedDeltaNet)
+
+
 def register() -> None:
     """Another release of vLLM must still start. It gets an error once it chooses any of these."""
     tolerated = () if is_tested() else (Exception,)
     for part in (_register_hybrid, _register_attention, _register_fp8):
         with contextlib.suppress(*tolerated):
             part()
+    if os.environ.get("SDM_OPS_GATED_DELTA") == "1":
+        _register_gated_delta()

@@ -59,6 +59,22 @@ def test_requests_that_commit_nothing_may_share_a_row(backend):
     )
 
 
+def test_the_state_after_each_draft_goes_to_its_own_row(backend):
+    x, pool = make_tokens(1, 6, 1, 2, 16, 32, F32), torch.randn(7, 2, 16, 32)
+    rows, targets, offsets = [2, 0, 6], [[1, 2, 3], [0, 0, 0], [6, 4, 5]], [0, 3, 4, 6]
+    expected_y, expected_pool = torch.zeros_like(x["v"]).double(), pool.double()
+    for i in (0, 2):
+        span = 0, slice(*offsets[i : i + 2])
+        tokens = {name: t[span].double() for name, t in x.items()}
+        expected_y[span], (_, *states) = oracle.rule(pool[rows[i]].double(), **tokens)
+        expected_pool[targets[i][: len(states)]] = torch.stack(states)
+    pool, *tokens = (t.to(backend.device) for t in (pool, *x.values()))
+    rows, targets, offsets = (oracle.indices(t, backend.device) for t in (rows, targets, offsets))
+    y = torch.ops.sdm._gated_delta_drafts(pool, rows, targets, *tokens, offsets, 0, False)
+    assert_close(y, expected_y)
+    assert_close(pool, expected_pool)
+
+
 def test_batch_invariance_holds_in_any_company_layout_and_division(backend):
     device = backend.device
     x = {name: t.to(device) for name, t in make_tokens(1, 100, 1, 2, 48, 32).items()}

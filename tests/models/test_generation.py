@@ -10,7 +10,7 @@ from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 from sdm_ops.models import SDMHybridCache
 
 from ..compare import relative_error
-from .tiny import MEMORY, cache_of, tiny, tokens
+from .tiny import MEMORY, cache_of, of_every_kind, tiny, tokens
 
 close = torch.testing.assert_close
 MASK = torch.tensor([[0] * 5 + [1] * 4, [1] * 9, [0] * 8 + [1]])
@@ -19,7 +19,7 @@ MASK = torch.tensor([[0] * 5 + [1] * 4, [1] * 9, [0] * 8 + [1]])
 @pytest.mark.parametrize("memory_layers", [[], [1], [0, 1, 2]], ids=str)
 @pytest.mark.parametrize("window", [None, 5])
 def test_pieces_through_a_cache_give_the_whole_forward(plain, memory_layers, window):
-    model, ids = tiny(memory_layers=memory_layers, sliding_window=window), tokens(3, 30)
+    model, ids = of_every_kind(memory_layers=memory_layers, sliding_window=window), tokens(3, 30)
     mask, cache, got = tokens(3, 30, seed=1) > 10, SDMHybridCache(), []
     for begin, end in ((0, 3), (3, 4), (4, 23), (23, 24), (24, 30)):
         got.append(model(ids[:, begin:end], mask[:, :end], past_key_values=cache).logits)
@@ -30,7 +30,9 @@ def test_pieces_through_a_cache_give_the_whole_forward(plain, memory_layers, win
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_a_cache_on_the_gpu_follows_float64(dtype):
     # Every slot is selected, or a rounding could select another.
-    model = tiny(dtype, memory=MEMORY | dict(num_writes=64, num_reads=64), pool_dtype="float16")
+    model = of_every_kind(
+        dtype, memory=MEMORY | dict(num_writes=64, num_reads=64), pool_dtype="float16"
+    )
     ids, mask, cache = tokens(3, 60), tokens(3, 60, seed=1) > 10, SDMHybridCache()
     expected = copy.deepcopy(model).double()(ids, mask).logits[mask]
     model, ids, mask = model.cuda(), ids.cuda(), mask.cuda()
@@ -39,8 +41,15 @@ def test_a_cache_on_the_gpu_follows_float64(dtype):
     assert relative_error(torch.cat(got, 1)[mask].cpu(), expected) < 0.03
 
 
+def test_a_model_of_gated_delta_nets_alone_generates(plain):
+    layers = dict(num_hidden_layers=2, layer_types=["linear_attention"] * 2, memory_layers=[])
+    model, options = of_every_kind(**layers), dict(attention_mask=MASK, max_new_tokens=6)
+    got, expected = (model.generate(tokens(3, 9), use_cache=x, **options) for x in (True, False))
+    assert torch.equal(got, expected) and len(got[:, 9:].unique()) > 5
+
+
 def test_a_forward_without_a_cache_can_be_continued():
-    model, ids = tiny(), tokens(2, 12)
+    model, ids = of_every_kind(), tokens(2, 12)
     first = model(ids[:, :8])
     assert first.logits.requires_grad
     (cache := cache_of(first)).batch_repeat_interleave(2)
@@ -54,7 +63,7 @@ def test_a_forward_without_a_cache_can_be_continued():
     ids=["greedy", "sampling", "beams"],
 )
 def test_generate_gives_what_it_gives_without_a_cache(options):
-    model, ids, found = tiny(), tokens(3, 9), []
+    model, ids, found = of_every_kind(), tokens(3, 9), []
     for use_cache in (True, False):
         torch.manual_seed(1)
         found.append(
@@ -73,7 +82,7 @@ def test_a_padded_batch_generates_what_each_prompt_does_alone():
 
 
 def test_a_conversation_goes_on_from_a_copy_of_its_cache():
-    model, cache = tiny(), SDMHybridCache()
+    model, cache = of_every_kind(), SDMHybridCache()
     first = model.generate(tokens(1, 9), max_new_tokens=4, past_key_values=cache)
     longer = torch.cat([first, tokens(1, 5, seed=1)], 1)
     expected = model.generate(longer, max_new_tokens=6)
@@ -82,7 +91,7 @@ def test_a_conversation_goes_on_from_a_copy_of_its_cache():
 
 
 def test_it_generates_from_embeddings_and_under_autocast():
-    model, ids = tiny(torch.float32), tokens(1, 9)
+    model, ids = of_every_kind(torch.float32), tokens(1, 9)
     embeddings = model.get_input_embeddings()(ids)
     with torch.autocast("cpu", torch.bfloat16):
         got = model.generate(inputs_embeds=embeddings, max_new_tokens=4)
@@ -117,7 +126,7 @@ def test_a_cache_frees_the_keys_that_leave_each_layers_window():
 
 
 def test_a_cache_is_its_own_and_outlives_inference_mode():
-    model, x = tiny(), torch.randn(1, 7, 64, dtype=torch.float64)
+    model, x = of_every_kind(), torch.randn(1, 7, 64, dtype=torch.float64)
     with torch.inference_mode():
         cache = cache_of(model(inputs_embeds=(buffer := x[:, :6].clone())))
         buffer.normal_()
@@ -162,7 +171,7 @@ def test_a_hybrid_with_many_narrow_heads_trains_and_generates():
 
 @pytest.mark.parametrize("window", [None, 5])
 def test_a_crop_takes_back_drafts_of_several_forwards(plain, window):
-    model, ids, wrong = tiny(sliding_window=window), tokens(3, 40), tokens(3, 40, seed=2)
+    model, ids, wrong = of_every_kind(sliding_window=window), tokens(3, 40), tokens(3, 40, seed=2)
     mask, cache = tokens(3, 40, seed=1) > 10, SDMHybridCache()
     expected = model(ids, mask).logits
     cache.activate_past_recording()
@@ -184,7 +193,7 @@ def test_a_crop_takes_back_drafts_of_several_forwards(plain, window):
 
 @pytest.mark.parametrize("helper", ["prompt lookup", "a hybrid", "itself", "a Llama"])
 def test_assisted_generation_gives_the_greedy_tokens(plain, helper):
-    model, prompt = tiny(), tokens(1, 4).repeat(1, 3)
+    model, prompt = of_every_kind(), tokens(1, 4).repeat(1, 3)
     llama = LlamaConfig(vocab_size=50, hidden_size=32, num_hidden_layers=1, eos_token_id=None)
     assistant = {
         "a hybrid": lambda: tiny(memory_layers=[0]),

@@ -20,7 +20,7 @@ from sdm_ops.hybrid.language_model import LanguageModel
 from sdm_ops.models import SDMHybridCache, SDMHybridForCausalLM, SDMHybridModel
 
 from ..compare import relative_error
-from .tiny import FIELDS, MEMORY, cache_of, tiny, tokens
+from .tiny import FIELDS, MEMORY, cache_of, of_every_kind, tiny, tokens
 
 close = torch.testing.assert_close
 
@@ -74,10 +74,26 @@ def test_with_qk_norm_layer_types_and_scaled_rope_it_is_qwen3(rope):
 
 
 def test_the_plain_pytorch_model_has_the_same_weights_and_logits():
-    model, ids = tiny(torch.float32), tokens(2, 12)
+    model, ids = of_every_kind(torch.float32), tokens(2, 12)
     plain = LanguageModel(model.config.architecture())
     plain.load_state_dict(model.state_dict())
     assert torch.equal(plain(ids), model(ids).logits)
+
+
+def test_a_gated_delta_net_is_initialised_saved_and_spared_from_weight_decay(tmp_path):
+    model, ids = of_every_kind(torch.float32), tokens(2, 12)
+    net = model.model.layers[3].linear_attn
+    assert (net.norm.weight == 1).all() and 0.2 < net.conv_weight.std() < 0.4
+    assert (net.A_log.exp() <= 16).all() and (net.dt_bias < -2).all()
+    assert "model.layers.3.linear_attn.A_log" in model.no_weight_decay()
+    net.norm.weight.data.normal_()
+    model.save_pretrained(tmp_path)
+    assert torch.equal(
+        AutoModelForCausalLM.from_pretrained(tmp_path)(ids).logits, model(ids).logits
+    )
+    model.config.layer_types = model.config.layer_types[::-1]
+    with pytest.raises(ValueError, match="layer_types to keep the linear_attention layers"):
+        model(ids)
 
 
 # A row is pieces: documents of a positive length, and padding of a negative one.
@@ -88,7 +104,7 @@ ROWS = st.lists(st.sampled_from([1, 2, 7, 12, -1, -4]), min_size=1, max_size=4)
 @settings(max_examples=15)
 @given(st.lists(ROWS, min_size=1, max_size=3))
 def test_padding_and_packing_reach_no_other_token(window, rows):
-    model, T = tiny(sliding_window=window), max(sum(map(abs, row)) for row in rows)
+    model, T = of_every_kind(sliding_window=window), max(sum(map(abs, row)) for row in rows)
     ids, weights = tokens(len(rows), T), torch.randn(len(rows), T, 50, dtype=torch.float64)
     mask, positions = torch.zeros_like(ids), torch.zeros_like(ids)
     expected = torch.zeros_like(weights) + 0 * sum(x.sum() for x in model.parameters())
@@ -115,7 +131,7 @@ DOCUMENTS = {
 
 @pytest.mark.parametrize("name", DOCUMENTS)
 def test_documents_stay_apart_however_they_are_marked(name):
-    model, ids, marks = tiny(), tokens(1, 11), {name: DOCUMENTS[name]}
+    model, ids, marks = of_every_kind(), tokens(1, 11), {name: DOCUMENTS[name]}
     alone = [model(document).logits for document in ids.split([5, 1, 5], 1)]
     packed = model(ids[:, :9], **marks)
     following = model(ids[:, 9:], past_key_values=cache_of(packed))  # the last document goes on
@@ -209,7 +225,10 @@ def test_gradient_checkpointing_changes_no_gradient(reentrant):
 
 @pytest.mark.parametrize(("packed", "train"), [(False, False), (True, True)])
 def test_it_compiles_whole(packed, train):
-    model, ids = tiny(torch.float32, fp8=train, num_hidden_layers=2).train(train), tokens(2, 12)
+    model, ids = (
+        of_every_kind(torch.float32, fp8=train, num_hidden_layers=2).train(train),
+        tokens(2, 12),
+    )
     if train:
         model.gradient_checkpointing_enable()
     inputs = dict(attention_mask=ids > 5, position_ids=torch.arange(12)[None] % 7) if packed else {}

@@ -17,6 +17,19 @@ def tiny(dtype=torch.float64, **fields):
     return SDMHybridForCausalLM(SDMHybridConfig(**FIELDS | fields)).to(dtype).eval()
 
 
+LINEAR = dict(
+    linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=16,
+    linear_value_head_dim=32,
+)  # fmt: skip
+
+
+def of_every_kind(dtype=torch.float64, **fields):
+    """With a gated delta net after the other layers."""
+    attention = "sliding_attention" if (FIELDS | fields)["sliding_window"] else "full_attention"
+    layers = dict(num_hidden_layers=4, layer_types=[attention] * 3 + ["linear_attention"])
+    return tiny(dtype, **LINEAR | layers | fields)
+
+
 def tokens(*shape, seed=0):
     return torch.randint(1, 50, shape, generator=torch.Generator().manual_seed(seed))
 

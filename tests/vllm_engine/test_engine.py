@@ -21,8 +21,9 @@ from sdm_ops.gemm.reference import dequantize
 from sdm_ops.tools import demo
 from sdm_ops.transformers import use_fp8_linear
 
+from ..integrations import test_gated_delta
 from ..integrations.toy_models import EXPERT_MODELS
-from ..models.tiny import tiny
+from ..models.tiny import LINEAR, tiny
 from ..processes import ROOT, python
 
 pytestmark = pytest.mark.slow
@@ -113,8 +114,9 @@ def hybrid_with_every_option(**fields):
     memory = dict(num_heads=2, slots_per_head=64, num_writes=4, num_reads=8, query_batchnorm=True)
     memory |= dict(key_weighted_decay=True, output_gate=True, normalize_readings=True)
     fields = dict(
-        vocab_size=256, num_hidden_layers=4, memory_layers=[0, 2], tie_word_embeddings=True,
-        layer_types=["full_attention"] * 2 + ["sliding_attention"] * 2, qk_norm=True,
+        vocab_size=256, num_hidden_layers=5, memory_layers=[0, 2], tie_word_embeddings=True,
+        layer_types=["full_attention"] * 2 + ["sliding_attention"] * 2 + ["linear_attention"],
+        qk_norm=True, **LINEAR,
         rope_parameters=dict(rope_type="linear", factor=2.0), attention_bias=True, mlp_bias=True,
         memory=memory | fields.pop("memory", {}),
     ) | fields  # fmt: skip
@@ -134,7 +136,7 @@ def test_a_compiled_hybrid_whose_banks_run_short(tmp_path, variables):
     options = dict(model=tmp_path, skip_tokenizer_init=True, enforce_eager=False)
     options |= dict(enable_prompt_embeds=True)  # so that it is traced for embeddings, and not ids
     options |= dict(
-        load_format="dummy", reloads=tmp_path, additional_config=dict(sdm_bank_bytes=345_000)
+        load_format="dummy", reloads=tmp_path, additional_config=dict(sdm_bank_bytes=385_000)
     )
     results, _ = run_engine(tmp_path, variables | dict(VLLM_CPU_CI_ENV=1), rounds, **options)
     assert_follows(model, rounds, results)
@@ -160,6 +162,36 @@ def test_an_fp8_hybrid_on_two_ranks_with_a_draft_model_and_new_weights(tmp_path,
     )
     assert_follows(model, rounds, results, 0.05)  # a rounding may move a value to the next e4m3
     assert results["drafts"][1] > 0 and results["hit"]["cached"][0] > 0
+
+
+def test_a_hybrid_with_gated_delta_nets_and_no_memory(tmp_path, variables):
+    layers = ["linear_attention", "sliding_attention", "linear_attention"]
+    model = tiny(torch.float32, vocab_size=256, layer_types=layers, memory_layers=[], **LINEAR)
+    model.save_pretrained(tmp_path)
+    rounds = standard_rounds(list(demo.read_text(None)))
+    options = dict(model=tmp_path, skip_tokenizer_init=True, speculative_config=NGRAMS)
+    results, _ = run_engine(tmp_path, variables, rounds, reloads=tmp_path, **options)
+    assert_follows(model, rounds, results)
+    assert_every_hit(results)
+    assert results["drafts"][1] > 0
+
+
+def check_qwen(tmp_path, variables, model_type, tolerance=2e-3, **options):
+    """Its small vocabulary makes n-grams recur, so that some drafts are accepted."""
+    model = test_gated_delta.pair(model_type)[1]
+    model.save_pretrained(tmp_path)
+    rounds = standard_rounds([x % 16 for x in demo.read_text(None)], crowded_tokens=40)
+    options |= dict(model=tmp_path, skip_tokenizer_init=True, speculative_config=NGRAMS)
+    options |= dict(enable_prefix_caching=True, max_num_batched_tokens=128, max_model_len=256)
+    results, log = run_engine(tmp_path, variables | dict(SDM_OPS_GATED_DELTA=1), rounds, **options)
+    assert_follows(model, rounds, results, tolerance)
+    assert "the gated delta layers run on our ops" in log
+    assert min(results["drafts"]) > 0 and results["hit"]["cached"][0] > 0
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5_text"])
+def test_qwen_on_our_gated_delta_rule(tmp_path, variables, model_type):
+    check_qwen(tmp_path, variables, model_type)
 
 
 def test_real_weights_give_the_tokens_of_transformers(tmp_path, variables, smollm):

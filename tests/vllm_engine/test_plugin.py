@@ -43,7 +43,7 @@ def test_registering_imports_nothing_that_is_not_chosen(outcomes):
         ("drafts", "does not support the speculative method eagle"),
         ("as a draft", "cannot be the draft model"),
         ("bank bytes", "sdm_bank_bytes to be a positive integer"),
-        ("no bank fits", r"one request's banks may take 272\.00 GiB"),
+        ("no bank fits", r"one request's state may take 272\.00 GiB"),
         ("missing", "checkpoint with model.layers.1.memory.A_log, got one without"),
         ("misshapen", r"A_log of shape \[2\], got \[3\]"),
         ("extra", "only the weights that its config implies, got other"),
@@ -63,7 +63,7 @@ def test_a_refusal_names_its_cause(outcomes, probe, message):
 def test_the_running_requests_are_capped_to_the_maps_that_fit(outcomes):
     """Of 16 GiB, half is usable, and the weights and activations take 3.25. A map takes 8 MiB."""
     assert outcomes["capped"] == 75
-    assert "max_num_seqs is 75, not 256, since no more of the banks' maps fit" in outcomes["log"]
+    assert "max_num_seqs is 75, not 256, since no more rows fit" in outcomes["log"]
 
 
 def test_experts_that_are_not_stored_in_e4m3_are_not_taken_for_it(outcomes):

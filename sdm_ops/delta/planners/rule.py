@@ -99,6 +99,7 @@ def _plan_recurrence(
     requests: Requests[TensorSpec],
     scaling: Scaling,
     max_length: int,
+    targets: TensorSpec | None = None,
 ) -> None:
     """Leaves out requests of over `max_length` tokens."""
     given, (_, Hv, K, V) = RequestArguments.of(y, requests, pool.shape[0]), pool.shape
@@ -107,11 +108,13 @@ def _plan_recurrence(
     kernel = cuda_kernel(
         "delta/recurrent.cu", "gated_delta_recurrence",
         Element=y.dtype, Gate=x.g.dtype, Beta=x.beta.dtype, State=pool.dtype, K=K,
-        TRANSPOSED=is_transposed, ALIGNED=alignment >= _SQUARE * pool.itemsize, **given.types(),
+        TRANSPOSED=is_transposed, ALIGNED=alignment >= _SQUARE * pool.itemsize,
+        EACH_TOKEN=targets is not None, **given.types(),
     )  # fmt: skip
     spans = given.count + (requests.cu_seqlens is not None)
     sizes = dict(heads=Hv, group=Hv // x.k.shape[2], slabs=V // _WARP_COLUMNS)
     arguments = dict(y=y, pool=pool, x=x, requests=given, scaling=scaling, max_length=max_length)
+    arguments |= dict(targets=targets, target_count=0 if targets is None else targets.shape[1])
     plan.launch(kernel.over_warps(spans * Hv * V // _WARP_COLUMNS, **arguments, **sizes))
 
 
@@ -135,3 +138,15 @@ def plan_step(
     _prepare(*long).sweep(Ends(pool, pool), y, None)
     if requests.commit is not None:
         _prepare(*long, only_committed=True).sweep(Ends(pool, pool), None, None)
+
+
+def plan_drafts(
+    plan: PlanBuilder,
+    y: TensorSpec,
+    pool: TensorSpec,
+    targets: TensorSpec,
+    x: Tokens[TensorSpec],
+    requests: Requests[TensorSpec],
+    scaling: Scaling,
+) -> None:
+    _plan_recurrence(plan, y, pool, _aligned(plan, x), requests, scaling, y.shape[1], targets)

@@ -2,10 +2,11 @@
 
 from ..architecture import Architecture
 from .attention import Attention
+from .delta import LinearAttention
 from .kind import Kind
 from .memory import Memory
 
-KINDS: list[type[Kind]] = [Memory, Attention]
+KINDS: list[type[Kind]] = [Memory, LinearAttention, Attention]
 
 
 def kind_of(architecture: Architecture, index: int) -> type[Kind]:

@@ -16,8 +16,8 @@ from ...memory.pools.growing import GrowingPool
 from ...memory.pools.layout import Layout
 from ..architecture import POOL_DTYPES, Architecture
 from ..batch import Batch, Requests
-from ..packing import Packing
 from .kind import Room
+from .recurrent import RecurrentState, by_request
 
 
 class MemoryState(Protocol):
@@ -68,21 +68,17 @@ class Memory(SparseDeltaMemory):
         if not isinstance(state, Banks):
             return super().forward(x, batch.documents.cu_seqlens)
 
-        def store(tokens: Any) -> None:
-            state.store(self, Tokens._make(x.detach() for x in tokens), batch)
+        def store(tokens: Tokens[Tensor]) -> None:
+            state.store(self, tokens, batch)
 
         return super().forward(x, batch.documents.cu_seqlens, on_tokens=store)
 
     def _serve(
         self, x: Tensor, batch: Batch, state: MemoryState, norm: Any, residual: Any
     ) -> Tensor:
-        shape = x.shape
-        if batch.requests is not None and batch.requests.cu_seqlens is None:
-            # Each token is a request, so it takes a row of the batch.
-            x, residual = x.transpose(0, 1), None if residual is None else residual.transpose(0, 1)
-        tokens, gate = self.project_in(x, norm=norm)
+        tokens, gate = self.project_in(by_request(batch, x), norm=norm)
         y = state.advance(self, tokens, batch)
-        return self.project_out(y, gate, residual=residual).view(shape)
+        return self.project_out(y, gate, residual=by_request(batch, residual)).view(x.shape)
 
 
 def for_pool(tokens: Tokens[Tensor], pool: CompactPool) -> Tokens[Tensor]:
@@ -92,15 +88,12 @@ def for_pool(tokens: Tokens[Tensor], pool: CompactPool) -> Tokens[Tensor]:
     return tokens._replace(v=tokens.v.to(pool.dtype))
 
 
-class Banks:
+class Banks(RecurrentState):
     """A compact pool with one row for each request, which grows as they write."""
-
-    takes_drafts: ClassVar[bool] = True
 
     def __init__(self) -> None:
         self.growing: GrowingPool | None = None
         self.has_server = False  # which makes room itself, before each step
-        self.drafts: Tokens[Tensor] | None = None  # [B, columns, ...]
 
     @property
     def pool(self) -> CompactPool:
@@ -125,16 +118,13 @@ class Banks:
     def select_rows(self, indices: Tensor) -> None:
         if self.growing is not None:
             self.growing.select_rows(indices)
-        if self.drafts is not None:
-            self.drafts = Tokens._make(x[indices.to(x.device)] for x in self.drafts)
+        super().select_rows(indices)
 
-    def _ready(self, layer: Memory, batch: Batch) -> Requests:
-        assert batch.requests is not None
+    def _ready(self, layer: Memory, requests: Requests) -> None:
         if self.growing is None:
-            self.growing = self._create(layer, batch.requests.row_count)
+            self.growing = self._create(layer, requests.row_count)
         if not self.has_server:
             self.pool.tensors = Layout._make(map(writable, self.pool.tensors))
-        return batch.requests
 
     def _make_room(self, tokens: Tokens[Tensor], rows: Tensor, offsets: Tensor | None) -> None:
         if self.growing is not None and not self.has_server:
@@ -143,42 +133,16 @@ class Banks:
     def _write(
         self, layer: Memory, tokens: Tokens[Tensor], rows: Tensor, offsets: Any, longest: int
     ) -> None:
+        tokens = for_pool(tokens, self.pool)
         self._make_room(tokens, rows, offsets)
         layer.write_rows(self.pool, rows, tokens, offsets, max_seqlen=longest)
 
-    def store(self, layer: Memory, tokens: Tokens[Tensor], batch: Batch) -> None:
-        """For the training path, which has read the memory already."""
-        requests = self._ready(layer, batch)
-        tokens = Tokens._make(x.flatten(0, 1)[None] for x in for_pool(tokens, self.pool))
-        self._write(layer, tokens, requests.rows, requests.cu_seqlens, requests.max_seqlen)
-
-    def _accept(self, layer: Memory, rows: Tensor, accepted: Packing) -> None:
-        assert self.drafts is not None
-        columns, drafts, self.drafts = accepted.live.shape[1], self.drafts, None
-        tokens: Tokens[Tensor] = Tokens._make(accepted.pack(x[:, :columns]) for x in drafts)
-        self._write(layer, tokens, rows, accepted.row_offsets(), columns)
-
-    def _verify(
-        self, layer: Memory, tokens: Tokens[Tensor], rows: Tensor, new: Packing, held: Packing
-    ) -> Tensor:
-        """Reads through all the tokens that are held, and writes none."""
-        drafts = [new.unpack(x) for x in tokens]
-        if self.drafts is not None:
-            drafts = [torch.cat(pair, 1) for pair in zip(self.drafts, drafts, strict=True)]
-        self.drafts = Tokens._make(drafts)
-        tokens, columns = Tokens._make(map(held.pack, drafts)), held.live.shape[1]
-        y = layer.step_rows(self.pool, rows, tokens, held.row_offsets(), 0 * rows, columns)
-        return new.pack(held.unpack(y)[:, columns - new.live.shape[1] :])
-
-    def advance(self, layer: Memory, tokens: Tokens[Tensor], batch: Batch) -> Tensor:
-        requests = self._ready(layer, batch)
-        given, (accepted, new, held) = for_pool(tokens, self.pool), requests.drafts
-        rows, offsets = requests.rows, requests.cu_seqlens
-        if accepted is not None:
-            self._accept(layer, rows, accepted)
-        if new is not None and held is not None:
-            y = self._verify(layer, given, rows, new, held)
-        else:
+    def _step(
+        self, layer: Memory, tokens: Tokens[Tensor], rows: Tensor, offsets: Any, longest: int,
+        writes: bool,
+    ) -> Tensor:  # fmt: skip
+        given = for_pool(tokens, self.pool)
+        if writes:
             self._make_room(given, rows, offsets)
-            y = layer.step_rows(self.pool, rows, given, offsets, max_seqlen=requests.max_seqlen)
+        y = layer.step_rows(self.pool, rows, given, offsets, None if writes else 0 * rows, longest)
         return y if given is tokens else y.to(tokens.v.dtype)

@@ -107,7 +107,7 @@ class Server:
 
         # Each row owns a ring of pages, and reuses those that have left the widest window.
         weight = model.lm_head.weight
-        window = max(window or max_length for window in model.architecture.windows())
+        window = max((window or max_length for window in model.architecture.windows()), default=1)
         ring = ceil_div(min(window + chunk, max_length), PAGE)
         pages = torch.arange(ceil_div(max_length, PAGE), device=weight.device) % ring
         self.page_table = torch.arange(rows, device=weight.device)[:, None] * ring + pages

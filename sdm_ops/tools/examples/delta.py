@@ -4,7 +4,11 @@ import torch
 
 from .example import BF16, F16, F32, Arguments, Draw, example
 
-_OTHER_HEADS: list[Arguments] = [dict(K=256, V=256, dtype=F32), dict(K=256, V=256), dict(K=48, V=16, dtype=F16)]
+_OTHER_HEADS: list[Arguments] = [
+    dict(K=256, V=256, dtype=F32),
+    dict(K=256, V=256),
+    dict(K=48, V=16, dtype=F16),
+]
 
 
 def _tokens(
@@ -55,3 +59,33 @@ def causal_conv1d_step(
     pool = draw.normal(dtype, 2 * B + 1, width - 1, C)
     requests = {"pool": pool, "rows": draw.distinct(2 * B + 1, B)}
     return requests | causal_conv1d(draw, B, T, C, width, dtype)
+
+
+@example()
+def _gated_delta_drafts(
+    draw: Draw, B: int = 64, T: int = 4, Hk: int = 16, Hv: int = 32, K: int = 128, V: int = 128,
+    dtype: torch.dtype = BF16,
+) -> Arguments:  # fmt: skip
+    targets = draw.distinct(B * T + 1, B * T).view(B, T)
+    requests = {"rows": targets[:, 1].clone(), "targets": targets.clone(), "pad_row": 0}
+    requests |= {
+        "pool": draw.normal(F32, B * T + 1, Hv, K, V),
+        "cu_seqlens": draw.steps(B + 1, 0, T),
+    }
+    return requests | _tokens(draw, 1, B * T, Hk, Hv, K, V, dtype)
+
+
+@example()
+def _delta_gates(
+    draw: Draw, tokens: int = 64, heads: int = 32, dtype: torch.dtype = BF16
+) -> Arguments:
+    logits = {name: draw.normal(dtype, tokens, heads, std=5.0) for name in "ab"}
+    return logits | {name: draw.normal(F32, heads) for name in ("A_log", "dt_bias")}
+
+
+@example(differentiable=["y", "gate", "weight"])
+def _gated_norm(
+    draw: Draw, tokens: int = 8192, heads: int = 32, V: int = 128, dtype: torch.dtype = BF16
+) -> Arguments:
+    rows = {name: draw.normal(dtype, tokens, heads, V) for name in ("y", "gate")}
+    return rows | {"weight": draw.normal(dtype, V), "eps": 1e-6}

@@ -1,4 +1,4 @@
-"""Divides the GPU's memory between a hybrid's banks and vLLM's pages.
+"""Divides the GPU's memory between a hybrid's recurrent states and vLLM's pages.
 
 It is plain arithmetic on the config, so the scheduler and every worker agree on the pool's size.
 vLLM measures what the pool leaves, and gives that to the pages.
@@ -43,7 +43,7 @@ def _room(config: Any, architecture: Architecture) -> float:
 
 
 def _bank_bytes(config: Any, architecture: Architecture, request_bytes: float) -> float:
-    """`request_bytes` is what one request's banks are likely to take."""
+    """`request_bytes` is what one request's recurrent states are likely to take."""
     if (given := config.additional_config.get(BANK_BYTES)) is not None:
         if not isinstance(given, int) or given <= 0:
             raise ValueError(
@@ -55,14 +55,28 @@ def _bank_bytes(config: Any, architecture: Architecture, request_bytes: float) -
         return room / 2
 
     length, ranks = config.model_config.max_model_len, config.parallel_config.tensor_parallel_size
-    layers = set(range(architecture.num_hidden_layers)) - set(architecture.memory_layers)
-    kept = [min(architecture.window_of(i) or length, length) for i in layers]
+    kept = [
+        min(architecture.window_of(i) or length, length) for i in architecture.attention_layers()
+    ]
     kv_heads = max(architecture.num_key_value_heads // ranks, 1)
     key_and_value = 2 * kv_heads * architecture.head_dim * config.model_config.dtype.itemsize
     in_flight = 2 * config.scheduler_config.max_num_batched_tokens * len(kept) * key_and_value
     activations = max(room / 10, 3 * _GIB)
     share = request_bytes / (request_bytes + sum(kept) * key_and_value)
     return max((room - activations - in_flight) * share, room / 2)
+
+
+def _matrix_bytes(config: Any, architecture: Architecture) -> int:
+    """Of one request's gated delta states on one rank."""
+    shards, dtype = (
+        Shards(config.parallel_config.tensor_parallel_size, 0),
+        config.model_config.dtype,
+    )
+    _, heads, K, V, width = sizes = shards.local_sizes(architecture.delta_sizes())
+    of_layer = (
+        heads * K * V * torch.float32.itemsize + (width - 1) * sum(sizes.channels) * dtype.itemsize
+    )
+    return len(architecture.linear_layers()) * of_layer
 
 
 def size_pool(config: Any, architecture: Architecture) -> None:
@@ -72,31 +86,39 @@ def size_pool(config: Any, architecture: Architecture) -> None:
     slots_per_row = layers * heads * memory.slots_per_head
     itemsize = POOL_DTYPES[architecture.pool_dtype or "float32"].itemsize
     slot_bytes = memory.dim // memory.num_heads * itemsize + _INDEX_BYTES
-    map_bytes, full_bytes = slots_per_row * _INDEX_BYTES, slots_per_row * slot_bytes
-    total = _bank_bytes(config, architecture, map_bytes + _LIKELY_WRITTEN * full_bytes)
-    if total < map_bytes + full_bytes:
+    # A row takes `row_bytes` whatever it holds, and up to `full_bytes` of the heap.
+    matrix_bytes, full_bytes = _matrix_bytes(config, architecture), slots_per_row * slot_bytes
+    row_bytes = slots_per_row * _INDEX_BYTES + matrix_bytes
+    likely_bytes = row_bytes + _LIKELY_WRITTEN * full_bytes
+    total = _bank_bytes(config, architecture, likely_bytes)
+    if total < row_bytes + full_bytes:
         raise ValueError(
-            f"sdm_ops: one request's banks may take {(map_bytes + full_bytes) / _GIB:.2f} GiB, and "
-            f"only {total / _GIB:.2f} GiB is left for them: raise --gpu-memory-utilization, or "
+            f"sdm_ops: one request's state may take {(row_bytes + full_bytes) / _GIB:.2f} GiB, and "
+            f"only {total / _GIB:.2f} GiB is left for it: raise --gpu-memory-utilization, or "
             f"{BANK_BYTES} in --additional-config"
         )
 
-    asked = config.scheduler_config.max_num_seqs
-    most_rows = max(int(min(total * _MAP_SHARE, total - full_bytes) // map_bytes), 1)
-    most_rows = max(most_rows, int(total // (map_bytes + full_bytes)))
+    asked, row_share = (
+        config.scheduler_config.max_num_seqs,
+        _MAP_SHARE + matrix_bytes / likely_bytes,
+    )
+    most_rows = max(int(min(total * row_share, total - full_bytes) // row_bytes), 1)
+    most_rows = max(most_rows, int(total // (row_bytes + full_bytes)))
     requests = config.scheduler_config.max_num_seqs = min(asked, most_rows)
     for_snapshots = max(requests, _SPARE_ROWS) if config.cache_config.enable_prefix_caching else 0
     rows = min(requests + for_snapshots, most_rows)
     capacity = int(
-        min((total - rows * map_bytes) // slot_bytes, rows * slots_per_row, MAX_CAPACITY)
+        min((total - rows * row_bytes) // slot_bytes, rows * slots_per_row, MAX_CAPACITY)
     )
     size = PoolSize(rows, capacity, slots_per_row, layers * heads * memory.num_writes)
     config.additional_config = config.additional_config | {_POOL_SIZE: list(size)}
     logger.info(
-        "sdm_ops: max_num_seqs is %d%s. The banks take %.4g GiB, which holds %.1f requests that "
-        "write every slot, and more that write fewer.",
+        "sdm_ops: max_num_seqs is %d%s. The recurrent states take %.4g GiB%s.",
         requests,
-        f", not {asked}, since no more of the banks' maps fit" if requests < asked else "",
-        (capacity * slot_bytes + rows * map_bytes) / _GIB,
-        capacity / slots_per_row,
+        f", not {asked}, since no more rows fit" if requests < asked else "",
+        (capacity * slot_bytes + rows * row_bytes) / _GIB,
+        f", which holds {capacity / slots_per_row:.1f} requests that write every slot, and more "
+        "that write fewer"
+        if layers
+        else "",
     )

@@ -18,15 +18,17 @@ from ...hybrid.decoder import Decoder
 from ...hybrid.language_model import LanguageModel
 from ...runtime.dtypes import E4M3
 from .attention import PagedBackend
-from .memory import LayerBanks, SharedBanks
+from .delta import LayerMatrices
+from .memory import LayerBanks
 from .model_state import HybridState
+from .rows import SharedRows
 from .sharding import Shards
 
 
 class _VllmKeysAndValues(nn.Module):
     """An attention layer's state. It attends by our back end, unless the user chose another."""
 
-    def __init__(self, config: Any, layer: Any, banks: SharedBanks, name: str) -> None:
+    def __init__(self, config: Any, layer: Any, shared: SharedRows, name: str) -> None:
         super().__init__()
         backend, cache_dtype = config.attention_config.backend, config.cache_config.cache_dtype
         if not backend and cache_dtype not in PagedBackend.supported_kv_cache_dtypes:
@@ -52,18 +54,18 @@ class _VllmKeysAndValues(nn.Module):
 
 
 # The state of each kind of layer, by the kind's attribute.
-_STATES = {"self_attn": _VllmKeysAndValues, "memory": LayerBanks}
+_STATES = {"self_attn": _VllmKeysAndValues, "memory": LayerBanks, "linear_attn": LayerMatrices}
 
 
 @support_torch_compile(dynamic_arg_dims={"input_ids": 0, "positions": 0, "inputs_embeds": 0})
 class _CompiledDecoder(nn.Module):
     def __init__(
-        self, *, vllm_config: Any, prefix: str, decoder: Decoder, banks: SharedBanks
+        self, *, vllm_config: Any, prefix: str, decoder: Decoder, shared: SharedRows
     ) -> None:
         super().__init__()
         self.decoder = decoder
         self.states: Any = nn.ModuleList(
-            _STATES[x.mixer_name](vllm_config, x.mixer, banks, f"model.layers.{i}.{x.mixer_name}")
+            _STATES[x.mixer_name](vllm_config, x.mixer, shared, f"model.layers.{i}.{x.mixer_name}")
             for i, x in enumerate(decoder.layers)
         )
 
@@ -93,9 +95,9 @@ class HybridForVllm(LanguageModel):
         self.head_dtype = config.head_dtype
         # Any later load may bring only some of the weights.
         self.awaits_checkpoint = vllm_config.load_config.load_format != "dummy"
-        self.banks = SharedBanks(vllm_config)
+        self.shared = SharedRows(vllm_config)
         self.compiled = _CompiledDecoder(
-            vllm_config=vllm_config, prefix=prefix, decoder=self.model, banks=self.banks
+            vllm_config=vllm_config, prefix=prefix, decoder=self.model, shared=self.shared
         )
 
     def _allocate_weights(self) -> None:
@@ -107,7 +109,7 @@ class HybridForVllm(LanguageModel):
             self.lm_head.weight = self.model.embed_tokens.weight
 
     def get_model_state_cls(self) -> type[DefaultModelState]:
-        return HybridState if self.banks.layers else DefaultModelState
+        return HybridState if self.shared.layers else DefaultModelState
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.model.embed_tokens(input_ids)

@@ -6,7 +6,7 @@ from vllm import envs
 
 from .budget import size_pool
 
-MEMORY_OP = "sdm_memory"  # in vLLM's namespace
+MEMORY_OP, DELTA_OP = "sdm_memory", "sdm_delta"  # in vLLM's namespace
 _SCHEDULER, _WORKER = f"{__package__}.scheduler.new_scheduler", f"{__package__}.worker.HybridWorker"
 _DRAFT_METHODS = "ngram", "ngram_gpu", "draft_model"
 # A short prompt is bound by the host's launches, so those up to here run in graphs.
@@ -59,11 +59,12 @@ def _unsupported(config: Any) -> dict[str, object]:
 
 
 def _set_up_graphs(compilation: Any, max_tokens: int) -> None:
-    """Piecewise graphs leave the memory to Python, as they do attention. [] splits nothing."""
+    """Piecewise graphs leave our ops to Python, as they do attention. [] splits nothing."""
     if compilation.splitting_ops is None:
         compilation.splitting_ops = [*compilation._attention_ops, "vllm::unified_kv_cache_update"]
-    if compilation.splitting_ops and f"vllm::{MEMORY_OP}" not in compilation.splitting_ops:
-        compilation.splitting_ops.append(f"vllm::{MEMORY_OP}")
+    for name in (f"vllm::{MEMORY_OP}", f"vllm::{DELTA_OP}"):
+        if compilation.splitting_ops and name not in compilation.splitting_ops:
+            compilation.splitting_ops.append(name)
     if all(getattr(compilation, name) is None for name in _GRAPH_OPTIONS):
         sizes = [size for size in _PROMPT_GRAPHS if size <= max_tokens]
         compilation.prefill_cudagraph_capture_token_sizes = sizes
@@ -73,9 +74,9 @@ def verify_and_update(config: Any) -> None:
     if refused := [name for name, is_set in _unsupported(config).items() if is_set]:
         raise ValueError(f"sdm_ops: a hybrid model does not support {', '.join(refused)}")
     architecture = config.model_config.hf_config.architecture()
-    if len(architecture.memory_layers) == architecture.num_hidden_layers:
+    if not architecture.attention_layers():
         config.cache_config.enable_prefix_caching = False  # vLLM's needs pages of some layer
-    if architecture.memory_layers:
+    if architecture.memory_layers or architecture.linear_layers():
         config.scheduler_config.scheduler_cls = _SCHEDULER
         config.parallel_config.worker_cls = _WORKER
         size_pool(config, architecture)

@@ -1,4 +1,4 @@
-"""Follows vLLM's requests, and describes each step to the memory layers."""
+"""Follows vLLM's requests, and describes each step to the recurrent layers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -36,23 +36,18 @@ class HybridState(DefaultModelState):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.banks, self.orders = self.model.banks, _NO_ORDERS
+        self.shared, self.orders = self.model.shared, _NO_ORDERS
         self.decode_tokens = 1 + self.vllm_config.num_speculative_tokens
         self.row_of = np.full(self.max_num_reqs, -1)  # by a request's place in vLLM's own table
-        # In the batch's order, then -1. Full graphs read it where it lies.
-        self.decode_rows = torch.full(
-            (self.max_num_reqs,), -1, dtype=torch.int32, device=self.device
-        )
-        self.listed_rows: list[int] = []  # what that holds
         self.real_batch: Any = None  # vLLM also runs batches of no request, and a draft model's
         self.used: Callable[[], list[int]] = list  # gives each row's slots after the last step
 
     def get_additional_cg_support(self) -> tuple[AttentionCGSupport, str]:
-        return AttentionCGSupport.UNIFORM_BATCH, "sdm_ops's memory"
+        return AttentionCGSupport.UNIFORM_BATCH, "sdm_ops's recurrent layers"
 
     def take_orders(self, orders: Orders) -> None:
         self.orders = orders
-        self.banks.apply(orders.changes)
+        self.shared.apply(orders.changes)
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         super().add_request(req_index, new_req_data)
@@ -60,12 +55,6 @@ class HybridState(DefaultModelState):
 
     def preprocess_state(self, input_batch: Any, *_: Any) -> None:
         self.real_batch = input_batch
-
-    def _list_decode_rows(self, rows: list[int]) -> None:
-        if rows != self.listed_rows:
-            padded = rows + [-1] * (len(self.listed_rows) - len(rows))
-            self.decode_rows[: len(padded)] = to_device([padded], self.device)[0]
-            self.listed_rows = rows
 
     def _describe(self, batch: Any, is_full_graph: bool) -> None:
         """vLLM puts the requests with few tokens first."""
@@ -77,17 +66,21 @@ class HybridState(DefaultModelState):
         is_real = batch is self.real_batch
         rows = self.row_of[batch.idx_mapping_np[:count]].tolist() if is_real else [-1] * count
         decodes = int((lengths[:count] <= self.decode_tokens).sum())
-        self._list_decode_rows(rows[:decodes] if is_real else [])
+        self.shared.list_decode_rows(rows[:decodes] if is_real else [])
 
-        self.banks.decodes = None
+        self.shared.decodes = None
         if decodes:
             requests, tokens = decodes, int(offsets[decodes])
             longest = int(lengths[:decodes].max())
             if is_full_graph:
                 requests, tokens = batch.num_reqs_after_padding, batch.num_tokens_after_padding
                 longest = batch.max_query_len or longest
-            ragged = self.decode_rows[:requests], batch.query_start_loc[: requests + 1], longest
-            self.banks.decodes = Piece(slice(tokens), *ragged)
+            ragged = (
+                self.shared.decode_rows[:requests],
+                batch.query_start_loc[: requests + 1],
+                longest,
+            )
+            self.shared.decodes = Piece(slice(tokens), *ragged)
         snapshots = self.orders.snapshots if is_real else {}
         prompts = [
             Prompt(
@@ -95,7 +88,7 @@ class HybridState(DefaultModelState):
             )
             for i in range(decodes, count)
         ]
-        self.banks.prompts = cut_prompts(prompts, batch.num_tokens_after_padding, self.device)
+        self.shared.prompts = cut_prompts(prompts, batch.num_tokens_after_padding, self.device)
 
     def prepare_attn(
         self, input_batch: Any, cudagraph_mode: CUDAGraphMode, *others: Any, **options: Any
@@ -105,19 +98,19 @@ class HybridState(DefaultModelState):
 
     def _accept(self, piece: Piece, num_sampled: Tensor) -> None:
         """A request keeps all its tokens but the drafts, and the drafts before its last sample."""
-        batch, count = self.real_batch, len(self.listed_rows)
+        batch, count = self.real_batch, len(self.shared.listed_rows)
         certain = batch.num_scheduled_tokens[:count]
         if batch.num_draft_tokens_per_req is not None:
             certain = certain - batch.num_draft_tokens_per_req[:count]
         (commit,) = to_device([[*certain.tolist(), *[0] * (len(piece.rows) - count)]], self.device)
         commit[:count] += (num_sampled[:count] - 1).clamp(min=0)
-        for layer in self.banks.layers:
+        for layer in self.shared.layers:
             layer.accept(piece, commit)
 
     def postprocess_state(self, idx_mapping: Tensor, num_sampled: Tensor, *_: Any) -> None:
-        if self.banks.decodes is not None and self.decode_tokens > 1:
-            self._accept(self.banks.decodes, num_sampled)
-        used, ranks = self.banks.used(), get_tp_group()
+        if self.shared.decodes is not None and self.decode_tokens > 1:
+            self._accept(self.shared.decodes, num_sampled)
+        used, ranks = self.shared.used(), get_tp_group()
         if ranks.world_size > 1:  # each has its own heads, and the same capacity
             used = ranks.all_gather(used[None], 0).amax(0)
         self.used, self.orders, self.real_batch = _start_reading(used), _NO_ORDERS, None

@@ -1,7 +1,7 @@
 """Cuts the prompts of a step where snapshots are to be taken.
 
-The memory runs the pieces one after another, and copies rows between them. So a snapshot costs no
-further step, and no other layer knows of it.
+A recurrent layer runs the pieces one after another, and copies rows between them. So a snapshot
+costs no further step, and no other layer knows of it.
 """
 
 import itertools
@@ -38,7 +38,7 @@ class _Segment(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """One ragged call of the memory, and the copies that follow it."""
+    """One ragged call of a recurrent layer, and the copies that follow it."""
 
     tokens: slice | Tensor  # which of the step's
     rows: Tensor

@@ -4,6 +4,7 @@ A block that the ranks cannot divide evenly stays whole on each.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,10 +12,12 @@ import torch
 from torch import Tensor, nn
 from vllm.distributed import tensor_model_parallel_all_reduce
 
+from ...delta.layer import Sizes
 from ...gemm.inputs import BLOCK
 from ...gemm.layer import FP8Linear
 from ...hybrid.decoder import SwiGLU
 from ...hybrid.kinds.attention import Attention
+from ...hybrid.kinds.delta import LinearAttention
 from ...hybrid.kinds.memory import Memory
 
 
@@ -42,6 +45,11 @@ class Shards:
 
     def local(self, heads: int) -> int:
         return heads if heads % self.ranks else heads // self.ranks
+
+    def local_sizes(self, sizes: Sizes) -> Sizes:
+        if sizes.key_heads % self.ranks:
+            return sizes
+        return Sizes(sizes.key_heads // self.ranks, sizes.value_heads // self.ranks, *sizes[2:])
 
     def _own(self, size: int, start: int = 0) -> tuple[int, int]:
         return start + self.rank * size // self.ranks, size // self.ranks
@@ -96,6 +104,18 @@ class Shards:
         block.config = dataclasses.replace(config, dim=dim, num_heads=heads)
         block.shards = self.ranks
 
+    def _divide_linear_attention(self, block: LinearAttention) -> None:
+        if (sizes := self.local_sizes(block.sizes)) == block.sizes:
+            return
+        widths = [*block.sizes.channels, *block.sizes.projected[1:]]
+        spans = list(map(self._own, widths, itertools.accumulate(widths, initial=0)))
+        self._take_outputs(block.in_proj, *spans)
+        self._take(block, "conv_weight", Part(0, spans[:3]))
+        for name in ("A_log", "dt_bias"):
+            self._take(block, name, Part(0, [self._own(block.sizes.value_heads)]))
+        self._take_inputs(block, block.out_proj)
+        block.sizes = sizes
+
     def _divide_feed_forward(self, block: SwiGLU) -> None:
         """In FP8, a rank takes whole blocks of scales, so that the weights round as they would."""
         width = block.down_proj.in_features
@@ -111,6 +131,8 @@ class Shards:
                 self._divide_attention(block)
             elif isinstance(block, Memory):
                 self._divide_memory(block)
+            elif isinstance(block, LinearAttention):
+                self._divide_linear_attention(block)
             elif isinstance(block, SwiGLU):
                 self._divide_feed_forward(block)
         names = {module: name for name, module in model.named_modules()}

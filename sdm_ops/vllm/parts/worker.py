@@ -1,4 +1,4 @@
-"""vLLM's worker, which also allocates the banks, and passes messages to and from the scheduler."""
+"""vLLM's worker, which also allocates the pools, and passes messages to and from the scheduler."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,20 +30,20 @@ class _Reporting(AsyncModelRunnerOutput):
 
 class HybridWorker(Worker):
     @property
-    def _banks(self) -> Any:
-        return self.model_runner.get_model().banks
+    def _shared(self) -> Any:
+        return self.model_runner.get_model().shared
 
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)
         with self._maybe_get_memory_pool_context(tag=_TAG):
-            self._banks.allocate(pool_size(self.vllm_config), self.device)
-        self.model_runner.model_memory_usage += self._banks.pool.nbytes
+            self._shared.allocate(pool_size(self.vllm_config), self.device)
+        self.model_runner.model_memory_usage += sum(pool.nbytes for pool in self._shared.pools)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         """Before it slept, the scheduler gave up every row."""
         super().wake_up(tags)
         if tags is None or _TAG in tags:
-            self._banks.pool.clear()
+            self._shared.clear()
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if (orders := getattr(scheduler_output, ORDERS, None)) is not None:
