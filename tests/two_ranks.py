@@ -218,7 +218,7 @@ def split_gated_delta_rule(directory):
     split("gated_delta_step", dict.fromkeys(tokens, 2) | dict(pool=1), **heads)
     split("causal_conv1d", dict(x=0), C=6)
     with pytest.raises(Exception, match="q to be a multiple of 2"):  # a group would be cut
-        split("gated_delta_scan", dict.fromkeys(tokens, 2), **heads | dict(Hk=1))
+        split("gated_delta_scan", dict.fromkeys(tokens, 2), **heads | dict(Hk=3, Hv=6))
 
 
 @check

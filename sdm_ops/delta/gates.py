@@ -1,5 +1,7 @@
 """A gated delta net's `g` and `beta`, from their logits. Serving makes both in one launch."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 import triton.language as tl
@@ -49,15 +51,15 @@ def _plan(
     plan: PlanBuilder, g: TensorSpec, beta: TensorSpec, a: TensorSpec, b: TensorSpec,
     A_log: TensorSpec, dt_bias: TensorSpec,
 ) -> None:  # fmt: skip
-    parameters = dict(A_log=plan.contiguous(A_log), dt_bias=plan.contiguous(dt_bias))
-    logits = dict(a=a, b=b, a_strides=a.strides, b_strides=b.strides)
+    parameters: Any = dict(A_log=plan.contiguous(A_log), dt_bias=plan.contiguous(dt_bias))
+    logits: Any = dict(a=a, b=b, a_strides=a.strides, b_strides=b.strides)
     sizes = dict(count=g.numel(), heads=g.shape[1], BLOCK=_BLOCK, warps=8, stages=1)
     plan.launch(
         delta_gates(ceil_div(g.numel(), _BLOCK), g=g, beta=beta, **logits, **parameters, **sizes)
     )
 
 
-@op(title="GatedDeltaNet.step")
+@op(title="GatedDeltaNet")
 def _delta_gates(
     call: Call, a: Tensor, b: Tensor, A_log: Tensor, dt_bias: Tensor
 ) -> tuple[Tensor, Tensor]:

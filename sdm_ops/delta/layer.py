@@ -265,7 +265,8 @@ class GatedDeltaNet(nn.Module):
         max_seqlen: int | None = None,
     ) -> Tensor:
         """The part of `step` that reads and writes the pool. It gives `[B, T, Hv, V]`."""
-        self._check_for_rule(pool, tokens, Requests(cu_seqlens, commit, -1, rows, max_seqlen))
+        if not torch.compiler.is_compiling():  # where tracing checks both ops before either runs
+            self._check_for_rule(pool, tokens, Requests(cu_seqlens, commit, -1, rows, max_seqlen))
         mixed = causal_conv1d_step(
             pool.inputs, rows, tokens.inputs, self.conv_weight, None, cu_seqlens, commit, silu=True
         )
@@ -285,7 +286,7 @@ class GatedDeltaNet(nn.Module):
         check_pool(check, pool.matrices)
         if requests.max_seqlen is not None:
             check.within("max_seqlen", requests.max_seqlen, 0, MAX_STEP_TOKENS)
-            if not check.uses_kernels and not torch.compiler.is_compiling():
+            if not check.uses_kernels:
                 check_request_values(check.op, None, tokens.g, requests)
 
     def _check(self, x: Tensor) -> None:

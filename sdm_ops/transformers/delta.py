@@ -16,6 +16,7 @@ import transformers
 from torch import Tensor, nn
 
 from ..delta.conv_ops import causal_conv1d
+from ..delta.inputs import Tokens
 from ..delta.layer import Sizes
 from ..delta.norm import _gated_norm
 from ..delta.ops import gated_delta_scan, gated_delta_step
@@ -95,9 +96,8 @@ def _scan(
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     scan = partial(gated_delta_scan, normalize_qk=use_qk_l2norm_in_kernel)
     if sdm_starts is not None and initial_state is None and not output_final_state:
-        y, _final = scan(
-            *map(_in_one_row, (q, k, v, g, beta)), None, _offsets(sdm_starts, v.shape[1])
-        )
+        packed = Tokens(*map(_in_one_row, (q, k, v, g, beta)))
+        y, _final = scan(*packed, cu_seqlens=_offsets(sdm_starts, v.shape[1]))
         return y.view_as(v), None
     if sdm_starts is not None:  # a cache has one state for each row, so a document clears it
         g = g.masked_fill(sdm_starts[:, : g.shape[1], None], -torch.inf)
@@ -110,7 +110,8 @@ def _scan(
 def _step(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, Tensor | None]:
     state = options["initial_state"]
     if state is None or torch.is_grad_enabled():
-        return _scan(q, k, v, **options | {"sdm_starts": None})
+        options["sdm_starts"] = None
+        return _scan(q, k, v, **options)
     pool = state.to(torch.promote_types(state.dtype, torch.float32), copy=True)
     rows, normalize = (
         torch.arange(len(pool), device=pool.device),

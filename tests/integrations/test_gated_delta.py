@@ -16,11 +16,7 @@ close = torch.testing.assert_close
 
 
 def pair(model_type="qwen3_next"):
-    """Ours and stock's, with decays that are slow enough for the state to matter."""
-    stock = toy_models.build(model_type)
-    for name, weight in stock.named_parameters():
-        if "linear_attn" in name:
-            weight.data.normal_(-2 * name.endswith("A_log"), 0.3)
+    stock = toy_models.stock_qwen(model_type)
     names = use_gated_delta(ours := copy.deepcopy(stock))
     assert names == ["model.layers.0.linear_attn", "model.layers.2.linear_attn"]
     return ours, stock

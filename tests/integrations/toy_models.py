@@ -84,11 +84,11 @@ def _toy_options(config):
     return options | ({"is_decoder": True} if "is_decoder" in given else {})
 
 
-def build(model_type):
+def build(model_type, **sizes):
     """On stock attention. It is None where these sizes do not suit the model, or leave it large."""
     with contextlib.suppress(Exception):
         options = _toy_options(AutoConfig.for_model(model_type)) | SPECIAL.get(model_type, {})
-        config = AutoConfig.for_model(model_type, **options)
+        config = AutoConfig.for_model(model_type, **options | sizes)
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
         if sum(p.numel() for p in model.parameters()) <= MAX_PARAMETERS:
@@ -96,6 +96,15 @@ def build(model_type):
             model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
             return model.float().eval()
     return None
+
+
+def stock_qwen(model_type, **sizes):
+    """With decays that are slow enough for the gated delta layers' states to matter."""
+    model = build(model_type, **sizes)
+    for name, weight in model.named_parameters():
+        if "linear_attn" in name:
+            weight.data.normal_(-2 * name.endswith("A_log"), 0.3)
+    return model
 
 
 def load_fp8(model_class, folder, dequantize):

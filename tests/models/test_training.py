@@ -226,7 +226,7 @@ def test_gradient_checkpointing_changes_no_gradient(reentrant):
 @pytest.mark.parametrize(("packed", "train"), [(False, False), (True, True)])
 def test_it_compiles_whole(packed, train):
     model, ids = (
-        of_every_kind(torch.float32, fp8=train, num_hidden_layers=2).train(train),
+        of_every_kind(torch.float32, fp8=train).train(train),
         tokens(2, 12),
     )
     if train:

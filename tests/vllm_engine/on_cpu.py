@@ -1,5 +1,9 @@
 """Lets vLLM's CUDA wheel run on a CPU, through a plug-in that only these tests install."""
 
+import importlib.util
+import sys
+from unittest import mock
+
 import torch
 
 # It must contact nothing, and listen only on the loopback.
@@ -19,6 +23,10 @@ def register():
     register_backend(AttentionBackendEnum.CPU_ATTN, backend)
     # With AMX, vLLM would call kernels that only its CPU wheel has.
     torch.cpu._is_amx_tile_supported = lambda: False
+    # vLLM's Qwen3.5 imports it even for text, and no build of it goes with our torch.
+    if not importlib.util.find_spec("torchvision"):
+        for name in (".transforms", ".transforms.v2"):
+            sys.modules[f"torchvision{name}"] = mock.MagicMock(__spec__=None)
     if not hasattr(torch.ops._C, "init_cpu_memory_env"):  # which is in the CPU wheel
         _libraries.append(library := torch.library.Library("_C", "FRAGMENT"))
         library.define("init_cpu_memory_env(int[] nodes) -> ()")

@@ -21,8 +21,7 @@ from sdm_ops.gemm.reference import dequantize
 from sdm_ops.tools import demo
 from sdm_ops.transformers import use_fp8_linear
 
-from ..integrations import test_gated_delta
-from ..integrations.toy_models import EXPERT_MODELS
+from ..integrations.toy_models import EXPERT_MODELS, stock_qwen
 from ..models.tiny import LINEAR, tiny
 from ..processes import ROOT, python
 
@@ -176,10 +175,8 @@ def test_a_hybrid_with_gated_delta_nets_and_no_memory(tmp_path, variables):
     assert results["drafts"][1] > 0
 
 
-def check_qwen(tmp_path, variables, model_type, tolerance=2e-3, **options):
-    """Its small vocabulary makes n-grams recur, so that some drafts are accepted."""
-    model = test_gated_delta.pair(model_type)[1]
-    model.save_pretrained(tmp_path)
+def check_qwen(tmp_path, variables, model, tolerance=2e-3, **options):
+    """The prompts have few distinct tokens, so that n-grams recur and some drafts are accepted."""
     rounds = standard_rounds([x % 16 for x in demo.read_text(None)], crowded_tokens=40)
     options |= dict(model=tmp_path, skip_tokenizer_init=True, speculative_config=NGRAMS)
     options |= dict(enable_prefix_caching=True, max_num_batched_tokens=128, max_model_len=256)
@@ -189,9 +186,16 @@ def check_qwen(tmp_path, variables, model_type, tolerance=2e-3, **options):
     assert min(results["drafts"]) > 0 and results["hit"]["cached"][0] > 0
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5_text"])
-def test_qwen_on_our_gated_delta_rule(tmp_path, variables, model_type):
-    check_qwen(tmp_path, variables, model_type)
+def test_qwen3_5_on_our_gated_delta_rule(tmp_path, variables):
+    (model := stock_qwen("qwen3_5_text")).save_pretrained(tmp_path)
+    check_qwen(tmp_path, variables, model)
+
+
+def test_qwen3_next_on_our_gated_delta_rule(tmp_path, variables):
+    """vLLM's own experts do not run on this CPU, so they are ours too."""
+    sizes = dict(hidden_size=128, moe_intermediate_size=128, num_experts=2)
+    save_with_fp8_experts(model := stock_qwen("qwen3_next", **sizes), tmp_path)
+    check_qwen(tmp_path, variables, model, 0.05, quantization="sdm_fp8", dtype="bfloat16")
 
 
 def test_real_weights_give_the_tokens_of_transformers(tmp_path, variables, smollm):

@@ -68,7 +68,7 @@ class Memory(SparseDeltaMemory):
         if not isinstance(state, Banks):
             return super().forward(x, batch.documents.cu_seqlens)
 
-        def store(tokens: Tokens[Tensor]) -> None:
+        def store(tokens: Any) -> None:
             state.store(self, tokens, batch)
 
         return super().forward(x, batch.documents.cu_seqlens, on_tokens=store)

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from ...delta.conv_ops import causal_conv1d_step
 from ...delta.gates import _delta_gates
+from ...delta.inputs import Tokens
 from ...delta.layer import Projected, Sizes
 from ...delta.ops import _gated_delta_drafts, gated_delta_step
 from ...delta.state import DeltaState
@@ -45,7 +46,9 @@ class OurGatedDeltaNet(QwenGatedDeltaNetAttention):
         inputs, matrices = self.kv_cache[:2]
         return DeltaState(matrices.mT, inputs.mT if is_conv_state_dim_first() else inputs)
 
-    def _convolve(self, inputs: Tensor, rows: Tensor, tokens: Projected, offsets: Tensor) -> Any:
+    def _convolve(
+        self, inputs: Tensor, rows: Tensor, tokens: Projected, offsets: Tensor
+    ) -> Tokens[Tensor]:
         parameters = self.conv1d.weight[:, 0], self.conv1d.bias
         mixed = causal_conv1d_step(
             inputs, rows, tokens.inputs, *parameters, offsets, pad_row=_NULL_ROW, silu=True
