@@ -20,7 +20,8 @@ class _Places(NamedTuple):
     def of(cls, x: Tensor, requests: Requests[Tensor]) -> "_Places":
         starts, lengths = live_lengths(x, requests)
         sequences = torch.repeat_interleave(lengths)
-        positions = torch.arange(len(sequences)) - (lengths.cumsum(0) - lengths)[sequences]
+        numbers = torch.arange(len(sequences), device=x.device)
+        positions = numbers - (lengths.cumsum(0) - lengths)[sequences]
         return cls(starts[sequences] + positions, sequences, positions)
 
 

@@ -26,8 +26,9 @@ class _Walk(NamedTuple):
 
     def steps(self) -> list[Tensor]:
         """For each step, the places among all B * T of the tokens that it takes."""
-        longest = int(self.lengths[0]) if len(self.lengths) else 0
-        return [self.starts[self.lengths > t] + t for t in range(longest)]
+        lengths = self.lengths.cpu()
+        longest = int(lengths[0]) if len(lengths) else 0
+        return [self.starts[: int((lengths > t).sum())] + t for t in range(longest)]
 
 
 def _norms(x: Tensor, scaling: Scaling) -> Tensor:
@@ -84,13 +85,14 @@ def _at(x: Tokens[Tensor], places: Tensor) -> Tokens[Tensor]:
 
 def _run(y: Tensor, states: Tensor, x: Tokens[Tensor], walk: _Walk, committed: Tensor) -> Tensor:
     """Fills `y`, and gives each state after its sequence's first `committed` tokens."""
-    readings, kept = torch.zeros_like(x.v), states.clone()
+    readings, kept, ends = torch.zeros_like(x.v), states.clone(), set(committed.tolist())
     for t, places in enumerate(walk.steps()):
         token = _at(x, places)
         states = _advance(states[: len(places)], token)
         readings[places] = _read(token.q, states)
-        (ending,) = (committed == t + 1).nonzero(as_tuple=True)
-        kept[ending] = states[ending]
+        if t + 1 in ends:
+            (ending,) = (committed == t + 1).nonzero(as_tuple=True)
+            kept[ending] = states[ending]
     y.copy_(readings.view(y.shape))
     return kept
 

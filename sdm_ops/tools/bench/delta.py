@@ -68,12 +68,12 @@ def _workload(
     def errors() -> dict[str, float]:
         _start_of(early := torch.zeros_like(dy)).copy_(_start_of(dy))
         got = map(_start_of, run(early if trains else None))
-        exact = [_start_of(x).detach().double().cpu().requires_grad_() for x in leaves]
-        clipped = None if offsets is None else offsets.clamp(max=_CHECKED_TOKENS).cpu()
-        exact_dy = _start_of(dy).double().cpu() if trains else None
+        exact = [_start_of(x).detach().double().requires_grad_() for x in leaves]
+        clipped = None if offsets is None else offsets.clamp(max=_CHECKED_TOKENS)
+        exact_dy = _start_of(dy).double() if trains else None
         with reference_ops():
             expected = _results(partial(function, cu_seqlens=clipped), exact, exact_dy)
-        found = (relative_error(a.cpu(), b) for a, b in zip(got, expected, strict=True))
+        found = (relative_error(a, b) for a, b in zip(got, expected, strict=True))
         return dict(zip(["y", *(f"d_{name}" for name in inputs)], found, strict=False))
 
     # The backward reads the inputs again, and dy, and writes the inputs' gradients.
@@ -106,10 +106,10 @@ def _step(B: int, T: int = 1, transposed: bool = False, batch_invariant: bool = 
     step = partial(gated_delta_step, normalize_qk=True, batch_invariant=batch_invariant)
 
     def errors() -> dict[str, float]:
-        first, exact = rows[0, :1], Tokens(*(_start_of(t).double().cpu() for t in x))
+        first, exact = rows[0, :1], Tokens(*(_start_of(t).double() for t in x))
         with reference_ops():
-            expected = step(pool[first].double().cpu(), 0 * first.cpu(), *exact)
-        return {"y": relative_error(_start_of(step(pool, rows[0], *x)).cpu(), expected)}
+            expected = step(pool[first].double(), 0 * first, *exact)
+        return {"y": relative_error(_start_of(step(pool, rows[0], *x)), expected)}
 
     least_bytes = 2 * pool[:B].nbytes + sum(t.nbytes for t in (*x, x.v))
     return Workload(
