@@ -12,8 +12,10 @@ from sdm_ops.tools import demo
 from sdm_ops.tools.demo import model as demo_model
 from sdm_ops.tools.demo.train import GPU_RECIPE, random_windows, train
 
+from ..integrations.toy_models import stock_qwen
+from ..models.tiny import LINEAR
 from . import on_cpu
-from .test_engine import NGRAMS, TOY, assert_follows, run_engine, standard_rounds
+from .test_engine import NGRAMS, TOY, assert_follows, check_qwen, run_engine, standard_rounds
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 TEXT = list(demo.read_text(None))
@@ -24,7 +26,9 @@ TOLERANCE = 0.15  # of a log-probability, in bfloat16
 def trained(tmp_path_factory):
     """Its window is too short to stand in for the memories."""
     torch.manual_seed(0)
-    fields = dict(memory_layers=[1, 3], sliding_window=2)
+    layers = ["sliding_attention"] * GPU_RECIPE.architecture.num_hidden_layers
+    layers[2] = "linear_attention"
+    fields = dict(memory_layers=[1, 3], sliding_window=2, layer_types=layers, **LINEAR)
     recipe = GPU_RECIPE._replace(steps=200, length=128)
     model = LanguageModel(dataclasses.replace(recipe.architecture, **fields)).cuda()
     list(train(model, functools.partial(random_windows, torch.tensor(TEXT).cuda(), recipe), recipe))
@@ -61,3 +65,9 @@ def test_tokens_and_log_probabilities_are_those_of_transformers(tmp_path, traine
             layer.memory.b_proj.bias.data.fill_(-30)
     with pytest.raises(AssertionError):
         assert_follows(model, rounds, results, 3 * TOLERANCE)
+
+
+def test_qwen3_5_on_our_gated_delta_rule(tmp_path):
+    (model := stock_qwen("qwen3_5_text").bfloat16()).save_pretrained(tmp_path)
+    options = dict(dtype="bfloat16", enforce_eager=False, attention_backend="CUSTOM")
+    check_qwen(tmp_path, on_cpu.LOCAL, model.float(), 0.02, **options)

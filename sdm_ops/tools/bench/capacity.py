@@ -46,6 +46,7 @@ ARCHITECTURE = Architecture(
 RECIPE = Recipe(ARCHITECTURE, batch=4, length=2048, steps=400, learning_rate=6e-4)
 PROMPT, LENGTHS = 8192, [2**n for n in range(8, 18)]
 _MAX_PROMPTS, _NEW_TOKENS = 600, 1024
+_ROOM = 0.92 * 81559 * 2**20  # vLLM's default share of an 80 GB H100, on any card that has as much
 _STEADY_STEPS = 30  # with no admission, after which the engine counts as full
 _GROUPED_HEADS = 3  # of keys, in the transformer that the chart compares
 
@@ -163,8 +164,10 @@ def serve(folder: Path, pool_dtype: str) -> dict[str, dict[str, float]]:
     """One engine, on each set of weights in turn."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that its scheduler can be read
     from vllm import LLM
+    from vllm.platforms import current_platform
 
-    options = dict(skip_tokenizer_init=True, max_model_len=PROMPT + _NEW_TOKENS)
+    options: Any = dict(skip_tokenizer_init=True, max_model_len=PROMPT + _NEW_TOKENS)
+    options["gpu_memory_utilization"] = _ROOM / current_platform.get_device_total_memory()
     llm = LLM(str(folder / "trained"), hf_overrides=dict(pool_dtype=pool_dtype), **options)
     results = {}
     for name in ("trained", "random"):
