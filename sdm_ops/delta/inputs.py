@@ -1,7 +1,9 @@
 """The arguments that the gated delta ops share, and what makes them valid."""
 
+from collections.abc import Callable
 from typing import Generic, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..common.requests import Requests, check_requests
@@ -12,6 +14,7 @@ from ..runtime.spec import TensorLike
 HEAD_MULTIPLE, MAX_HEAD = 16, 256
 MIN_WIDTH, MAX_WIDTH = 2, 4  # of a convolution
 NORM_EPS = 1e-6
+_TRIANGLE_BYTES, _WEIGHTS = 384, 8  # for each token and value head
 
 
 class Tokens(NamedTuple, Generic[TensorLike]):
@@ -40,6 +43,25 @@ class Ends(NamedTuple, Generic[TensorLike]):
 
     initial: TensorLike | None
     final: TensorLike | None
+
+
+class Prepared(NamedTuple, Generic[TensorLike]):
+    """What the kernels make of each chunk before they carry the states, and keep for the backward.
+
+    Each set of kernels lays out a head in its own way. A reference keeps nothing, so T is then 0.
+    """
+
+    triangles: TensorLike  # [B, Hv, T, ...], in the tokens' dtype
+    weights: TensorLike  # [B, Hv, T, ...], in float32
+
+    @classmethod
+    def empty(
+        cls, make: Callable[..., TensorLike], v: TensorLike, T: int
+    ) -> "Prepared[TensorLike]":
+        """`make(shape, dtype)` allocates."""
+        rows = v.shape[0], v.shape[2], T
+        triangles = make((*rows, _TRIANGLE_BYTES // v.dtype.itemsize), v.dtype)
+        return cls(triangles, make((*rows, _WEIGHTS), torch.float32))
 
 
 class Filter(NamedTuple, Generic[TensorLike]):

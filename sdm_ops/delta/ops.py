@@ -8,31 +8,13 @@ from torch import Tensor
 from ..common.requests import MAX_STEP_TOKENS, Requests, check_request_values
 from ..runtime.autograd import Formula
 from ..runtime.call import Call
-from ..runtime.op import op
+from ..runtime.op import LIBRARY, define, op
 from . import inputs, reference
-from .inputs import Ends, Scaling, Tokens
+from .inputs import Ends, Prepared, Scaling, Tokens
 from .planners.rule import plan_drafts, plan_scan, plan_scan_backward, plan_step
 
 
-def _save_for_scan(ctx: Any, arguments: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.return_state, ctx.scale, ctx.normalize_qk = arguments
-    ctx.save_for_backward(*tensors)
-    if not ctx.return_state:
-        ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
-
-
-def _scan_gradients(ctx: Any, dy: Tensor | None, d_final: Tensor | None) -> list[Tensor]:
-    saved = ctx.saved_tensors
-    dy = torch.zeros_like(Tokens(*saved[:5]).v) if dy is None else dy
-    d_final = d_final if ctx.return_state else None
-    arguments: Any = (*saved, dy, d_final, ctx.scale, ctx.normalize_qk)
-    return _gated_delta_scan_backward(*arguments)
-
-
-@op(gradients=Formula(_save_for_scan, _scan_gradients))
 def gated_delta_scan(
-    call: Call,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -82,15 +64,59 @@ def gated_delta_scan(
         >>> y[0, :, 0, 0].tolist()
         [1.0, 1.5, 1.75]
     """
+    arguments = q, k, v, g, beta, state, cu_seqlens, return_state, scale, normalize_qk
+    return torch.ops.sdm.gated_delta_scan.default(*arguments)
+
+
+def _save_for_scan(ctx: Any, arguments: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    *tensors, ctx.return_state, ctx.scale, ctx.normalize_qk = arguments
+    _, final, *prepared = output
+    ctx.save_for_backward(*tensors, *prepared)
+    ctx.mark_non_differentiable(*prepared, *[] if ctx.return_state else [final])
+    ctx.set_materialize_grads(False)
+
+
+def _scan_gradients(ctx: Any, dy: Tensor | None, d_final: Tensor | None, *_: Any) -> list[Tensor]:
+    saved = ctx.saved_tensors
+    dy = torch.zeros_like(Tokens(*saved[:5]).v) if dy is None else dy
+    d_final = d_final if ctx.return_state else None
+    arguments: Any = (*saved, dy, d_final, ctx.scale, ctx.normalize_qk)
+    return _gated_delta_scan_backward(*arguments)
+
+
+@op(gradients=Formula(_save_for_scan, _scan_gradients), stands_for="gated_delta_scan")
+def _gated_delta_scan_forward(
+    call: Call,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    return_state: bool = False,
+    scale: float | None = None,
+    normalize_qk: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`gated_delta_scan`, and the `Prepared` that its backward needs."""
     x = Tokens(q, k, v, g, beta)
     inputs.check_scan(call.check, x, state, cu_seqlens)
     call.check_values(check_request_values, state, v, Requests(cu_seqlens))
     shape = [call.check.sizes[dim] for dim in ("N", "Hv", "K", "V")] if return_state else [0]
     y = call.empty(v.shape, v.dtype)
     final = call.empty(shape, torch.promote_types(v.dtype, torch.float32))
-    ends = Ends(state, final if return_state else None)
-    call.run(reference.scan, plan_scan, y, ends, x, cu_seqlens, Scaling.of(q, scale, normalize_qk))
-    return y, final
+    kept = Prepared.empty(call.empty, v, v.shape[1] if call.check.uses_kernels else 0)
+    ends, scaling = Ends(state, final if return_state else None), Scaling.of(q, scale, normalize_qk)
+    call.run(reference.scan, plan_scan, y, ends, kept, x, cu_seqlens, scaling)
+    return y, final, kept.triangles, kept.weights
+
+
+define(gated_delta_scan)
+LIBRARY.impl(
+    "gated_delta_scan",
+    lambda *arguments: _gated_delta_scan_forward(*arguments)[:2],
+    "CompositeImplicitAutograd",
+)
 
 
 @op(title="gated_delta_scan's backward")
@@ -103,6 +129,8 @@ def _gated_delta_scan_backward(
     beta: Tensor,
     state: Tensor | None,
     cu_seqlens: Tensor | None,
+    triangles: Tensor,
+    weights: Tensor,
     dy: Tensor,
     d_final: Tensor | None,
     scale: float | None,
@@ -112,7 +140,8 @@ def _gated_delta_scan_backward(
     x, scaling = Tokens(q, k, v, g, beta), Scaling.of(q, scale, normalize_qk)
     out: Tokens[Tensor] = Tokens._make(call.empty(like.shape, like.dtype) for like in x)
     d_state = None if state is None else call.empty(state.shape, state.dtype)
-    arguments = out, Ends(d_state, d_final), dy, state, x, cu_seqlens, scaling
+    kept = Prepared(triangles, weights)
+    arguments = out, Ends(d_state, d_final), dy, state, kept, x, cu_seqlens, scaling
     call.run(reference.scan_backward, plan_scan_backward, *arguments)
     return [*out] if d_state is None else [*out, d_state]
 

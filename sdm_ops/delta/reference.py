@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..common.requests import Requests, live_lengths
-from .inputs import NORM_EPS, Ends, Scaling, Tokens
+from .inputs import NORM_EPS, Ends, Prepared, Scaling, Tokens
 
 _SEGMENT = 64  # tokens whose states the backward holds at once
 
@@ -111,7 +111,12 @@ def _store_states(out: Tensor | None, states: Tensor, walk: _Walk, empty: Tensor
 
 
 def scan(
-    y: Tensor, ends: Ends[Tensor], x: Tokens[Tensor], cu_seqlens: Tensor | None, scaling: Scaling
+    y: Tensor,
+    ends: Ends[Tensor],
+    kept: Prepared[Tensor],
+    x: Tokens[Tensor],
+    cu_seqlens: Tensor | None,
+    scaling: Scaling,
 ) -> None:
     walk, x = _Walk.of(x.v, Requests(cu_seqlens)), _scaled(_widened(x), scaling)
     final = _run(y, _states_of(ends.initial, walk, x), x, walk, walk.lengths)
@@ -189,6 +194,7 @@ def scan_backward(
     d_ends: Ends[Tensor],
     dy: Tensor,
     state: Tensor | None,
+    kept: Prepared[Tensor],
     x: Tokens[Tensor],
     cu_seqlens: Tensor | None,
     scaling: Scaling,

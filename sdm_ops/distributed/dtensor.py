@@ -24,7 +24,7 @@ _DTENSOR = torch_internals.dtensor()
 _Place = int | Partial | None
 _Arguments = dict[str, Any]  # by name, with a DTensorSpec for each tensor
 _STATE = {"pool", "k_cache", "v_cache", "kv_cache", "out", "lse"}  # arguments that are never moved
-_SAVED = {"u"}  # by which a backward knows its forward's split
+_SAVED = {"u", "triangles"}  # by which a backward knows its forward's split
 _TOKENS = dict.fromkeys(("k_idx", "k", "v", "beta", "g", "q_idx", "q"), 2)
 _DELTA_TOKENS = ["q", "k", "v", "g", "beta"]
 
@@ -95,10 +95,10 @@ def _step(x: _Arguments) -> list[_Split]:
 
 
 def _delta_splits(x: _Arguments) -> list[_Split]:
-    """By head and by batch. The outputs are y and the final state."""
+    """By head and by batch. The outputs are y, the final state, and the two that are kept."""
     splits = [
-        _Split(dict.fromkeys(_DELTA_TOKENS, 2) | {"state": 1}, [2, 1], unit=1),
-        _Split(dict.fromkeys(_DELTA_TOKENS, 0) | {"state": 0}, [0, 0]),
+        _Split(dict.fromkeys(_DELTA_TOKENS, 2) | {"state": 1}, [2, 1, 1, 1], unit=1),
+        _Split(dict.fromkeys(_DELTA_TOKENS, 0) | {"state": 0}, [0, 0, 0, 0]),
     ]
     return splits[:1] if x.get("cu_seqlens") else splits
 
@@ -106,14 +106,15 @@ def _delta_splits(x: _Arguments) -> list[_Split]:
 def _delta_scan(x: _Arguments) -> list[_Split]:
     if x.get("return_state"):
         return _delta_splits(x)
-    return [split._replace(outputs=[split.outputs[0], None]) for split in _delta_splits(x)]
+    return [s._replace(outputs=[s.outputs[0], None, *s.outputs[2:]]) for s in _delta_splits(x)]
 
 
 def _delta_scan_backward(x: _Arguments) -> list[_Split]:
     names = [*_DELTA_TOKENS, "state"] if x["state"] else _DELTA_TOKENS
+    saved = "dy", "d_final", "triangles", "weights"
     return [
-        _Split(inputs | {"dy": y, "d_final": final}, [inputs[name] for name in names], unit)
-        for inputs, (y, final), unit in _delta_splits(x)
+        _Split(inputs | dict(zip(saved, outputs, strict=True)), [inputs[x] for x in names], unit)
+        for inputs, outputs, unit in _delta_splits(x)
     ]
 
 
@@ -177,6 +178,7 @@ _SPLITS: dict[str, Callable[[_Arguments], list[_Split]]] = {
     "memory_step": _step,
     "memory_write": _step,
     "gated_delta_scan": _delta_scan,
+    "_gated_delta_scan_forward": _delta_scan,
     "_gated_delta_scan_backward": _delta_scan_backward,
     "gated_delta_step": lambda x: [_Split(dict.fromkeys(_DELTA_TOKENS, 2) | {"pool": 1}, [2], 1)],
     "causal_conv1d": _conv,

@@ -89,7 +89,7 @@ def test_more_documents_than_one_block_lists_at_once(kernels):
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
 @pytest.mark.parametrize("g", [0.0, -1e-4, -30.0, "mixed"])
 def test_any_decay(backend, dtype, g):
-    x = make_tokens(1, 200, 1, 1, 16, 16, dtype)
+    x = make_tokens(1, 200, 1, 1, 64, 64, dtype)
     if g == "mixed":
         x["g"][:, 3::50], x["g"][:, 40::31] = -torch.inf, -30
     else:

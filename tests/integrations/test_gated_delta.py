@@ -91,7 +91,7 @@ def test_it_survives_copying_pickling_and_compiling():
         ours.model.layers[0].linear_attn.A_log.data += 1  # which a copy must not read
         with OurOps() as ops:
             close(copied(ids).logits, expected, atol=1e-4, rtol=1e-4)
-        assert "sdm::gated_delta_scan" in ops.seen
+        assert "sdm::_gated_delta_scan_forward" in ops.seen
 
     def backend(graph, _):
         assert "gated_delta_scan" in graph.code
@@ -109,7 +109,7 @@ def test_an_offloaded_model_works():
     use_gated_delta(cpu_offload(stock, execution_device="cpu"))
     with OurOps() as ops:
         close(stock(ids).logits, expected, atol=1e-4, rtol=1e-4)
-    assert "sdm::gated_delta_scan" in ops.seen
+    assert "sdm::_gated_delta_scan_forward" in ops.seen
 
 
 def test_a_model_that_it_cannot_run_is_refused_and_left_as_it_was():

@@ -25,10 +25,10 @@ enum Weight {
 };
 constexpr int SWEEP_WEIGHTS = CARRY + 1;
 
-// As `Prepared` in delta/planners/hopper.py. A triangle's row is cut into pieces, and neighbouring
+// As `Prepared` in delta/inputs.py. A triangle's row is cut into pieces, and neighbouring
 // tokens' pieces lie together. So nothing above the diagonal is moved, and no access has gaps.
 struct Prepared {
-  Strided<Element, 5> triangles;  // by batch, value head, Triangle, piece and token
+  Strided<Element, 4> triangles;  // by batch, value head, Triangle and piece together, and token
   Strided<float, 3> weights;      // by batch, value head and Weight, with tokens last
 };
 

@@ -101,40 +101,53 @@ inline void find_norms(Storage& shared, const Scaling& scaling) {
 
 // Where one value head's triangles go.
 struct Triangles {
-  Strided<Element, 2> rows;  // by Triangle and piece, from the thread's upper row on
+  Element* first;  // the thread's pair in the first piece of its upper row
+  i64 piece_stride;
   int length;
 
-  Triangles(const Prepared& prepared, const Chunk& chunk, int head) : length(chunk.length) {
-    const auto& all = prepared.triangles;
-    rows = {all.at(chunk.batch, head, 0, 0, chunk.begin + own_row(0)) + own_column(0),
-            {all.strides[2], all.strides[3]}};
-  }
+  Triangles(const Prepared& prepared, const Chunk& chunk, int head)
+      : first(prepared.triangles.at(chunk.batch, head, 0, chunk.begin + own_row(0)) +
+              own_column(0)),
+        piece_stride(prepared.triangles.strides[2]),
+        length(chunk.length) {}
 
+  // The upper right quarter of a square on the diagonal is all zeros, and is left out.
   void store(Triangle triangle, int band, const unsigned (&square)[4]) const {
     UNROLL
     for (int i = 0; i < 4; i++) {
-      const int row = own_row(i % 2), piece = 2 * band + i / 2;
-      if (row < length && piece <= row / PIECE) {
-        *(unsigned*)(rows.at(int(triangle), piece) + i % 2 * 8 * PIECE) = square[i];
+      Element* piece = first + (triangle * TILE / PIECE + 2 * band + i / 2) * piece_stride;
+      if (own_row(i % 2) < length && (i != 2 || band < own_band())) {
+        *(unsigned*)(piece + i % 2 * 8 * PIECE) = square[i];
       }
     }
   }
 };
 
-// Weighs the products of each pair of tokens. Those of the keys go on to be inverted.
+// Applies what all the value heads share: the reader's norm, and that it reads only the past.
+inline void scale_pairs(const Storage& shared, Sums& keys, Sums& queries, float scale) {
+  UNROLL
+  for (int i = 0; i < 32; i++) {
+    const int t = own_row(half_of(i)), s = own_column(i);
+    keys[i] = s < t ? keys[i] * shared.key_norms[t] : 0.f;
+    queries[i] = s <= t ? queries[i] * (shared.query_norms[t] * scale) : 0.f;
+  }
+}
+
+// Weighs each pair of tokens for one value head. The keys' pairs go on to be inverted.
 inline void weigh_pairs(Storage& shared, const Triangles& out, const Sums& keys,
-                        const Sums& queries, float scale) {
+                        const Sums& queries) {
+  const float log_decays[] = {shared.log_decays[own_row(0)], shared.log_decays[own_row(1)]};
   UNROLL
   for (int band = 0; band < BANDS; band++) {
     if (band <= own_band()) {
       float overlaps[8], readings[8];
       UNROLL
       for (int j = 0; j < 8; j++) {
-        const int i = 8 * band + j, t = own_row(half_of(i)), s = own_column(i);
-        const float weight = fast_exp2(shared.log_decays[t] - at_column(shared.log_decays, i)) *
-                             at_column(shared.write_rates, i);
-        overlaps[j] = s < t ? keys[i] * weight * shared.key_norms[t] : 0.f;
-        readings[j] = s <= t ? queries[i] * weight * (shared.query_norms[t] * scale) : 0.f;
+        const int i = 8 * band + j;
+        const float exponent = log_decays[half_of(i)] - at_column(shared.log_decays, i);
+        const float weight = fast_exp2(fminf(exponent, 0.f)) * at_column(shared.write_rates, i);
+        overlaps[j] = keys[i] * weight;
+        readings[j] = queries[i] * weight;
       }
       out.store(READINGS, band, Split::of(readings).high);
       shared.inversion.set(band, overlaps);
@@ -171,6 +184,7 @@ gated_delta_prepare(Prepared prepared, Tokens x, Lists lists, Scaling scaling, i
     find_norms(shared, scaling);
     finish_products(keys, queries);
     __syncthreads();
+    scale_pairs(shared, keys, queries, scaling.scale);
 
     for (int head = key_head * group; head < end_head; head++) {
       if (own_band() == 0) {
@@ -181,7 +195,7 @@ gated_delta_prepare(Prepared prepared, Tokens x, Lists lists, Scaling scaling, i
       }
       __syncthreads();
       const Triangles out(prepared, chunk, head);
-      weigh_pairs(shared, out, keys, queries, scaling.scale);
+      weigh_pairs(shared, out, keys, queries);
       shared.inversion.invert_diagonal();
       __syncthreads();
       shared.inversion.substitute([&](int band, const Split& square) {

@@ -16,14 +16,16 @@ struct Config {
 
 #include "delta/hopper/sweep.cuh"
 
+// `values` is v.
 KERNEL(THREADS, 1)
 gated_delta_sweep(Strided<Element, 3> y, Trail trail, Strided<Config::Target, 4> target,
                   Strided<const Config::Source, 4> source, Strided<const Element, 3> q,
-                  Strided<const Element, 3> k, Strided<const Element, 3> v, Prepared prepared,
+                  Strided<const Element, 3> k, Strided<const Element, 3> values, TENSOR_MAP q_map,
+                  TENSOR_MAP k_map, TENSOR_MAP values_map, int by_tma, Prepared prepared,
                   Lists lists, int key_heads, int group) {
   constexpr bool READS = Config::READS;
   const bool leaves_trail = !READS && trail.values.data;
-  const auto advance = [&](Slab& state, Stage& stage, Tile& values, const Job& job,
+  const auto advance = [&](Slab& state, Stage& stage, Tile& own_values, const Job& job,
                            const Chunk& chunk) {
     // What the keys and queries read from the chunk's first state.
     Sums keyed, readings;
@@ -39,7 +41,7 @@ gated_delta_sweep(Strided<Element, 3> y, Trail trail, Strided<Config::Target, 4>
       state.leave_in(trail, job, chunk.begin);
     }
     state.scale(stage.weights[CARRY][0]);
-    const Operand wanted = Operand::load_transposed(values);
+    const Operand wanted = Operand::load_transposed(own_values);
     finish_products<READS>(keyed);
 
     // Each token's miss: first against that state, and then with the chunk's earlier writes.
@@ -76,6 +78,7 @@ gated_delta_sweep(Strided<Element, 3> y, Trail trail, Strided<Config::Target, 4>
     }
     finish_products(state.tiles, writes);
   };
-  sweep<false, READS>({q, k, v, prepared, group}, source, target, lists, key_heads * group,
-                      advance);
+  const Inputs inputs = {{q, q_map}, {k, k_map}, {values, values_map},
+                         prepared,   group,      by_tma != 0};
+  sweep<false, READS>(inputs, source, target, lists, key_heads * group, advance);
 }

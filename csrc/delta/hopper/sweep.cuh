@@ -6,6 +6,7 @@
 //
 // It takes Element, Source, Target, K, V, CONSUMERS and SHARED_BUDGET from the kernel's Config.
 #pragma once
+#include "common/ptx_tma.cuh"
 #include "delta/hopper/chunk.cuh"
 
 constexpr int CONSUMERS = Config::CONSUMERS;
@@ -18,7 +19,7 @@ struct Stage {
   float weights[SWEEP_WEIGHTS][CHUNK];
   Rows<Element> results[CONSUMERS];  // where those go
 
-  // A thread stores the pieces that it will itself load next, so this needs no barrier after it.
+  // A thread stores the pieces that its own cp.async would load, so those need no barrier.
   void store_results() {
     UNROLL
     for (int i = 0; i < CONSUMERS; i++) {
@@ -57,32 +58,74 @@ void for_each_job(const Lists& lists, int heads, int column, Work work) {
   }
 }
 
-// The tensors that the producer reads.
+// A tensor of tokens, and the same as TMA sees it: with all of a token's heads in one row.
+struct Input {
+  const Strided<const Element, 3>& rows;
+  const TensorMap& map;
+};
+
+// What the producer reads. An SM has too few cp.async in flight to feed one long sequence, so whole
+// chunks come by TMA where `by_tma` allows. The others need cp.async, which can stop at any token.
 struct Inputs {
-  const Strided<const Element, 3>&q, &k, &values;
+  Input q, k, values;
   const Prepared& prepared;
   int group;
+  bool by_tma;
 
+  template <int COUNT>
+  static void load_whole(Tile (&tiles)[COUNT], const Input& x, const Chunk& chunk, int column,
+                         Mbarrier& full) {
+    UNROLL
+    for (int i = 0; i < COUNT; i++) {
+      tma_load(&tiles[i], x.map, {column + i * TILE, chunk.begin, chunk.batch}, full, false);
+    }
+  }
+
+  // It also stores the stage's last results, which lie where the values are to go.
   template <bool WITH_QUERIES>
-  void load(Stage& stage, const Job& job, const Chunk& chunk) const {
-    load_keys(stage.k, k, chunk, job.head / group);
+  void load_tokens(Stage& stage, const Job& job, const Chunk& chunk, Mbarrier& full) const {
+    const int key_head = job.head / group;
+    const bool is_whole = by_tma && chunk.live() == CHUNK;
+    const bool leads = thread_in_warpgroup() == 0;
+    if (leads) {
+      constexpr int BYTES = (1 + WITH_QUERIES) * sizeof(stage.k) + sizeof(stage.values);
+      arrive_expect_bytes(full, is_whole ? BYTES : 0);
+      if (is_whole) {
+        load_whole(stage.k, k, chunk, key_head * Config::K, full);
+      }
+      if (is_whole && WITH_QUERIES) {
+        load_whole(stage.q, q, chunk, key_head * Config::K, full);
+      }
+    }
+    stage.store_results();
+    if (is_whole) {
+      sync_warpgroups();
+      if (leads) {
+        load_whole(stage.values, values, chunk, job.head * Config::V + job.column, full);
+      }
+      return;
+    }
+    load_keys(stage.k, k.rows, chunk, key_head);
     if constexpr (WITH_QUERIES) {
-      load_keys(stage.q, q, chunk, job.head / group);
+      load_keys(stage.q, q.rows, chunk, key_head);
     }
     UNROLL
     for (int i = 0; i < CONSUMERS; i++) {
-      rows_of(values, chunk, job.head, chunk.live(), Config::V)
+      rows_of(values.rows, chunk, job.head, chunk.live(), Config::V)
           .from(job.column + i * TILE)
           .load(stage.values[i]);
     }
+  }
 
+  template <bool WITH_QUERIES>
+  void load_prepared(Stage& stage, const Job& job, const Chunk& chunk) const {
     const int t = thread_in_warpgroup() % CHUNK, first = thread_in_warpgroup() / CHUNK;
     const bool is_live = t < chunk.live();
-    const Element* piece = prepared.triangles.at(chunk.batch, job.head, 0, first, chunk.begin + t);
+    const Element* piece = prepared.triangles.at(chunk.batch, job.head, first, chunk.begin + t);
     UNROLL
     for (int i = 0; i < (WITH_QUERIES ? TRIANGLES : READINGS); i++) {
       UNROLL
-      for (int p = 0; p < TILE / PIECE; p += 2, piece += 2 * prepared.triangles.strides[3]) {
+      for (int p = 0; p < TILE / PIECE; p += 2, piece += 2 * prepared.triangles.strides[2]) {
         cp_async<16>(stage.triangles[i].at(t, 16 * (first + p)), piece,
                      is_live && first + p <= t / PIECE);
       }
@@ -213,10 +256,11 @@ void sweep(const Inputs& inputs, const Strided<const Config::Source, 4>& source,
            Advance advance) {
   Storage& shared = *(Storage*)aligned_shared;
   if (threadIdx.x == 0) {
-    shared.pipeline.init(WARPGROUP, CONSUMERS * BANDS);
+    shared.pipeline.init(WARPGROUP + 1, CONSUMERS * BANDS);
     for (int i = 0; i < STAGES * CONSUMERS; i++) {
       shared.stages[i / CONSUMERS].results[i % CONSUMERS] = {};
     }
+    fence_async_proxy();
   }
   __syncthreads();
   PipelineState<STAGES> pipe{shared.pipeline};
@@ -230,9 +274,10 @@ void sweep(const Inputs& inputs, const Strided<const Config::Source, 4>& source,
     }
     for_each_job(lists, heads, 0, [&](const Job& job) {
       for (int i = 0; i < job.chunks(); i++) {
+        Stage& stage = shared.stages[pipe.stage];
         pipe.producer_acquire();
-        shared.stages[pipe.stage].store_results();
-        inputs.load<WITH_QUERIES>(shared.stages[pipe.stage], job, chunk_at(job, i));
+        inputs.load_tokens<WITH_QUERIES>(stage, job, chunk_at(job, i), pipe.full());
+        inputs.load_prepared<WITH_QUERIES>(stage, job, chunk_at(job, i));
         pipe.producer_commit();
       }
     });

@@ -14,12 +14,14 @@ struct Config {
 
 #include "delta/hopper/sweep.cuh"
 
+// `values` is dy.
 KERNEL(THREADS, 1)
 gated_delta_sweep_back(Trail trail, Strided<Config::Target, 4> target,
                        Strided<const Config::Source, 4> source, Strided<const Element, 3> q,
-                       Strided<const Element, 3> k, Strided<const Element, 3> dy, Prepared prepared,
-                       Lists lists, int key_heads, int group) {
-  const auto advance = [&](Slab& d_state, Stage& stage, Tile& values, const Job& job,
+                       Strided<const Element, 3> k, Strided<const Element, 3> values,
+                       TENSOR_MAP q_map, TENSOR_MAP k_map, TENSOR_MAP values_map, int by_tma,
+                       Prepared prepared, Lists lists, int key_heads, int group) {
+  const auto advance = [&](Slab& d_state, Stage& stage, Tile& own_values, const Job& job,
                            const Chunk& chunk) {
     // A miss reaches the chunk's last state, and the readings of the chunk's later tokens.
     Sums d_misses;
@@ -32,7 +34,7 @@ gated_delta_sweep_back(Trail trail, Strided<Config::Target, 4> target,
       d_state.leave_in(trail, job, chunk.begin + CHUNK);
     }
     d_state.scale(stage.weights[CARRY][0]);
-    Operand d_readings = Operand::load_transposed(values);
+    Operand d_readings = Operand::load_transposed(own_values);
     finish_products(d_misses, rounded);
     UNROLL
     for (int i = 0; i < 32; i++) {
@@ -59,5 +61,7 @@ gated_delta_sweep_back(Trail trail, Strided<Config::Target, 4> target,
     hand_over(trail.values, Operand::rounded(dv), stage, job, chunk);
     finish_products(d_state.tiles, by_queries, by_keys);
   };
-  sweep<true, true>({q, k, dy, prepared, group}, source, target, lists, key_heads * group, advance);
+  const Inputs inputs = {{q, q_map}, {k, k_map}, {values, values_map},
+                         prepared,   group,      by_tma != 0};
+  sweep<true, true>(inputs, source, target, lists, key_heads * group, advance);
 }

@@ -1,13 +1,14 @@
 """Plans the chunked form on Hopper's tensor cores, for 16-bit tokens."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ...runtime.cuda_kernel import cuda_kernel
 from ...runtime.sizes import ceil_div
 from ...runtime.spec import TensorSpec, dtype_or
-from ..inputs import Ends, Tokens
+from ...runtime.tma import TensorMapSpec, tensor_map
+from ..inputs import Ends, Prepared, Tokens
 from .finish import new_shares, plan_finish
 from .spans import blocks_for
 from .stages import Shares, Stages, Trail
@@ -18,11 +19,12 @@ _WARPGROUP = 128
 _NO_TRAIL: Any = Trail._make([None] * 3)
 
 
-class Prepared(NamedTuple):
-    """`Prepared` of csrc/delta/hopper/chunk.cuh."""
-
-    triangles: TensorSpec
-    weights: TensorSpec
+def _tiles_of(x: TensorSpec) -> TensorMapSpec | None:
+    """TMA sees all the heads of a token as one row, so each must be a whole number of tiles."""
+    (B, T, H, size), strides = x.shape, x.strides
+    if size % _TILE or (H > 1 and strides[2] != size) or 0 in x.leading_strides():
+        return None
+    return tensor_map(x.as_strided((B, T, H * size), (*strides[:2], 1)), _TILE)
 
 
 class HopperStages(Stages):
@@ -31,12 +33,14 @@ class HopperStages(Stages):
     def _heads(self) -> dict[str, int]:
         return dict(key_heads=self.Hk, group=self.Hv // self.Hk)
 
-    def prepare(self) -> None:
-        plan, x, heads = self.plan, self.x, (self.B, self.Hv)
-        self.prepared = Prepared(
-            plan.empty((*heads, _TRIANGLES, _TILE // _PIECE, self.T, _PIECE), x.v.dtype),
-            plan.empty((*heads, _WEIGHTS, self.T), torch.float32),
+    def laid_out(self, prepared: Prepared[TensorSpec]) -> Prepared[TensorSpec]:
+        return Prepared(
+            prepared.triangles.view(self.B, self.Hv, _TRIANGLES * _TILE // _PIECE, self.T, _PIECE),
+            prepared.weights.view(self.B, self.Hv, _WEIGHTS, self.T),
         )
+
+    def prepare(self) -> None:
+        plan, x = self.plan, self.x
         types = dict(Element=x.v.dtype, Gate=x.g.dtype, Beta=x.beta.dtype)
         kernel = cuda_kernel("delta/hopper/prepare.cu", "gated_delta_prepare", K=self.K, **types)
         blocks = blocks_for(self.lists.chunks.shape[0] * self.Hk, plan.card, 64)
@@ -45,7 +49,7 @@ class HopperStages(Stages):
 
     def _sweep(
         self, name: str, source: TensorSpec | None, target: TensorSpec | None,
-        settings: dict[str, Any], **arguments: Any,
+        values: TensorSpec, settings: dict[str, Any], **arguments: Any,
     ) -> None:  # fmt: skip
         """A block takes two slabs of a state, unless that would leave SMs idle."""
         card, states = self.plan.card, self.lists.sequences.shape[0] * self.Hv
@@ -58,16 +62,18 @@ class HopperStages(Stages):
             SHARED_BUDGET=card.shared_bytes, **settings,
         )  # fmt: skip
         blocks = blocks_for(states * ceil_div(slabs, consumers), card, 8)
-        shared = dict(q=self.x.q, k=self.x.k, prepared=self.prepared, lists=self.lists)
-        ends = dict(source=source, target=target)
-        self.plan.launch(kernel(blocks, **shared, **ends, **self._heads(), **arguments))
+        tokens = dict(q=self.x.q, k=self.x.k, values=values)
+        maps = {f"{name}_map": _tiles_of(x) for name, x in tokens.items()}
+        arguments |= dict(tokens, **maps, by_tma=None not in maps.values(), **self._heads())
+        arguments |= dict(source=source, target=target, prepared=self.prepared, lists=self.lists)
+        self.plan.launch(kernel(blocks, **arguments))
 
     def sweep(self, ends: Ends[TensorSpec], y: TensorSpec | None, trail: Trail | None) -> None:
         settings, trail = dict(READS=y is not None), trail or _NO_TRAIL
-        self._sweep("sweep", ends.initial, ends.final, settings, v=self.x.v, y=y, trail=trail)
+        self._sweep("sweep", ends.initial, ends.final, self.x.v, settings, y=y, trail=trail)
 
     def sweep_back(self, d_ends: Ends[TensorSpec], dy: TensorSpec, trail: Trail) -> None:
-        self._sweep("sweep_back", d_ends.final, d_ends.initial, {}, dy=dy, trail=trail)
+        self._sweep("sweep_back", d_ends.final, d_ends.initial, dy, {}, trail=trail)
 
     def gradients(
         self, out: Tokens[TensorSpec], dy: TensorSpec, forward: Trail, backward: Trail

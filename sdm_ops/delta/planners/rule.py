@@ -8,7 +8,7 @@ from ...runtime.builder import PlanBuilder
 from ...runtime.cuda_kernel import cuda_kernel
 from ...runtime.dtypes import HALVES
 from ...runtime.spec import TensorSpec
-from ..inputs import Ends, Scaling, Tokens
+from ..inputs import Ends, Prepared, Scaling, Tokens
 from .hopper import HopperStages
 from .portable import PortableStages
 from .spans import list_spans
@@ -22,18 +22,22 @@ def _aligned(plan: PlanBuilder, x: Tokens[TensorSpec]) -> Tokens[TensorSpec]:
     return x._replace(q=q, k=k, v=v)
 
 
-def _prepare(
+def _kind(plan: PlanBuilder, x: Tokens[TensorSpec]) -> type[Stages]:
+    return HopperStages if plan.card.is_hopper and x.v.dtype in HALVES else PortableStages
+
+
+def _scan_stages(
     plan: PlanBuilder,
+    kept: Prepared[TensorSpec],
     x: Tokens[TensorSpec],
-    requests: Requests[TensorSpec],
+    cu_seqlens: TensorSpec | None,
     scaling: Scaling,
-    min_length: int,
-    pool_rows: int = 0,
-    only_committed: bool = False,
+    writes_states: bool,
 ) -> Stages:
-    kind = HopperStages if plan.card.is_hopper and x.v.dtype in HALVES else PortableStages
-    lists = list_spans(plan, x.v, requests, kind.CHUNK, min_length, pool_rows, only_committed)
-    return kind(plan, x, lists, scaling)
+    """An empty document matters only if it must pass a state on."""
+    kind, min_length = _kind(plan, x), 0 if writes_states else 1
+    lists = list_spans(plan, x.v, Requests(cu_seqlens), kind.CHUNK, min_length)
+    return kind(plan, _aligned(plan, x), kept, lists, scaling)
 
 
 def _pass_on(plan: PlanBuilder, out: TensorSpec | None, given: TensorSpec | None) -> None:
@@ -48,6 +52,7 @@ def plan_scan(
     plan: PlanBuilder,
     y: TensorSpec,
     ends: Ends[TensorSpec],
+    kept: Prepared[TensorSpec],
     x: Tokens[TensorSpec],
     cu_seqlens: TensorSpec | None,
     scaling: Scaling,
@@ -55,8 +60,8 @@ def plan_scan(
     if 0 in y.shape:
         _pass_on(plan, ends.final, ends.initial)
         return
-    min_length = 1 if ends.final is None else 0
-    stages = _prepare(plan, _aligned(plan, x), Requests(cu_seqlens), scaling, min_length)
+    stages = _scan_stages(plan, kept, x, cu_seqlens, scaling, ends.final is not None)
+    stages.prepare()
     stages.sweep(ends, y, None)
 
 
@@ -74,16 +79,17 @@ def plan_scan_backward(
     d_ends: Ends[TensorSpec],
     dy: TensorSpec,
     state: TensorSpec | None,
+    kept: Prepared[TensorSpec],
     x: Tokens[TensorSpec],
     cu_seqlens: TensorSpec | None,
     scaling: Scaling,
 ) -> None:
-    """The forward has kept nothing, so this runs its first two stages again."""
+    """The forward has kept no states, so this sweeps forward again first."""
     if 0 in dy.shape:
         _pass_on(plan, d_ends.initial, d_ends.final)
         return
-    min_length, dy = 1 if state is None else 0, plan.aligned_rows(dy)
-    stages = _prepare(plan, _aligned(plan, x), Requests(cu_seqlens), scaling, min_length)
+    kept, dy = Prepared._make(map(plan.contiguous, kept)), plan.aligned_rows(dy)
+    stages = _scan_stages(plan, kept, x, cu_seqlens, scaling, state is not None)
     forward = _new_trail(stages, plan.empty(dy.shape, dy.dtype), state)
     stages.sweep(Ends(state, None), None, forward)
     backward = _new_trail(stages, out.v, d_ends.final)
@@ -127,17 +133,22 @@ def plan_step(
     scaling: Scaling,
     batch_invariant: bool,
 ) -> None:
-    """In a ragged batch, each request's own length chooses its path."""
+    """In a ragged batch, each request's own length chooses its path.
+
+    A long request with drafts goes through twice: for its readings, and then for its state.
+    """
     x, T, P = _aligned(plan, x), y.shape[1], pool.shape[0]
     if batch_invariant or are_short(T, requests):
         _plan_recurrence(plan, y, pool, x, requests, scaling, T)
         return
     if requests.cu_seqlens is not None:
         _plan_recurrence(plan, y, pool, x, requests, scaling, MAX_DECODE_TOKENS)
-    long = plan, x, requests, scaling, MAX_DECODE_TOKENS + 1, P
-    _prepare(*long).sweep(Ends(pool, pool), y, None)
-    if requests.commit is not None:
-        _prepare(*long, only_committed=True).sweep(Ends(pool, pool), None, None)
+    kind, prepared = _kind(plan, x), Prepared.empty(plan.empty, x.v, T)
+    for only_committed in (False,) if requests.commit is None else (False, True):
+        lists = list_spans(plan, y, requests, kind.CHUNK, MAX_DECODE_TOKENS + 1, P, only_committed)
+        stages = kind(plan, x, prepared, lists, scaling)
+        stages.prepare()
+        stages.sweep(Ends(pool, pool), None if only_committed else y, None)
 
 
 def plan_drafts(

@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 
 from ...runtime.builder import PlanBuilder
 from ...runtime.spec import TensorSpec
-from ..inputs import Ends, Scaling, Tokens
+from ..inputs import Ends, Prepared, Scaling, Tokens
 from .spans import Lists
 
 
@@ -32,21 +32,31 @@ class Shares(NamedTuple):
 
 
 class Stages(abc.ABC):
-    """Making one plans the first stage, which prepares each chunk's matrices and weights."""
+    """Each method plans one stage of a call."""
 
     CHUNK: ClassVar[int]  # tokens
     PART: ClassVar[int]  # the columns of K that `gradients` takes at once
 
     def __init__(
-        self, plan: PlanBuilder, x: Tokens[TensorSpec], lists: Lists, scaling: Scaling
+        self,
+        plan: PlanBuilder,
+        x: Tokens[TensorSpec],
+        prepared: Prepared[TensorSpec],
+        lists: Lists,
+        scaling: Scaling,
     ) -> None:
         self.plan, self.x, self.lists, self.scaling = plan, x, lists, scaling
         self.B, self.T, self.Hv, self.V = x.v.shape
         self.Hk, self.K = x.k.shape[2:]
-        self.prepare()
+        self.prepared = self.laid_out(prepared)
 
     @abc.abstractmethod
-    def prepare(self) -> None: ...
+    def laid_out(self, prepared: Prepared[TensorSpec]) -> Prepared[TensorSpec]:
+        """The same memory, as these kernels index it."""
+
+    @abc.abstractmethod
+    def prepare(self) -> None:
+        """Makes each chunk's triangles and weights."""
 
     @abc.abstractmethod
     def sweep(self, ends: Ends[TensorSpec], y: TensorSpec | None, trail: Trail | None) -> None:

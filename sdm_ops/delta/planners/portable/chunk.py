@@ -16,8 +16,10 @@ CHUNK = tl.constexpr(CHUNK_TOKENS)
 _WORDS, _INVALID = tl.constexpr(RECORD_WORDS), tl.constexpr(-2)
 
 # A token's weights, with the meanings of csrc/delta/hopper/chunk.cuh.
-WEIGHT_COUNT = 6
-READ, QUERY, WRITE, CARRY, KEY_NORM, QUERY_NORM = map(tl.constexpr, range(WEIGHT_COUNT))
+READ, QUERY, WRITE, CARRY, KEY_NORM, QUERY_NORM = map(tl.constexpr, range(6))
+
+# Where a token's row of each triangle starts, as there too.
+INVERSE_HIGH, INVERSE_LOW, READINGS = (tl.constexpr(i * CHUNK_TOKENS) for i in range(3))
 
 
 @triton.jit
@@ -63,6 +65,16 @@ def load_rows(x, chunk, head, columns, size):  # type: ignore[no-untyped-def]
 def store_rows(x, chunk, head, columns, size, rows):  # type: ignore[no-untyped-def]
     inside = chunk[2][:, None] & (columns < size)[None, :]
     tl.store(of_tokens(x, chunk, head)[:, None] + columns[None, :], rows, inside)
+
+
+@triton.jit
+def load_triangle(triangles, chunk, head, first):  # type: ignore[no-untyped-def]
+    return load_rows(triangles, chunk, head, tl.arange(0, CHUNK) + first, first + CHUNK)
+
+
+@triton.jit
+def store_triangle(triangles, chunk, head, first, rows):  # type: ignore[no-untyped-def]
+    store_rows(triangles, chunk, head, tl.arange(0, CHUNK) + first, first + CHUNK, rows)
 
 
 @triton.jit

@@ -9,10 +9,13 @@ from .chunk import (
     CARRY,
     CHUNK,
     CHUNK_TOKENS,
+    INVERSE_HIGH,
+    INVERSE_LOW,
     KEY_NORM,
     QUERY,
     QUERY_NORM,
     READ,
+    READINGS,
     WRITE,
     chunk_at,
     dot,
@@ -22,7 +25,7 @@ from .chunk import (
     of_tokens,
     pair_decays,
     record,
-    store_rows,
+    store_triangle,
 )
 
 _EPS = tl.constexpr(NORM_EPS)
@@ -42,7 +45,7 @@ def _invert(lower):  # type: ignore[no-untyped-def]
 
 @triton_kernel(varying=["g", "beta", "weights", "heads", "group"], maxnreg=255)
 def portable_delta_prepare(  # type: ignore[no-untyped-def]
-    inverses, readings, weights, q, k, g, beta, chunks, counts, scale, heads, group,
+    triangles, weights, q, k, g, beta, chunks, counts, scale, heads, group,
     K: tl.constexpr, BLOCK_K: tl.constexpr, NORMALIZE: tl.constexpr,
 ):  # fmt: skip
     """A program takes one value head of a chunk. Bound by the inverse's products."""
@@ -71,10 +74,12 @@ def portable_delta_prepare(  # type: ignore[no-untyped-def]
         decays, from_start = pair_decays(gates), tl.exp(tl.cumsum(gates, 0))
         of_pairs = decays * rates[None, :]
         overlaps = tl.where(s[None, :] < t, keys * of_pairs * key_norms[:, None], 0.0)
-        store_rows(inverses, chunk, head, s, CHUNK, _invert(overlaps))
-        store_rows(
-            readings, chunk, head, s, CHUNK, queries * of_pairs * query_norms[:, None] * scale
-        )
+        inverse = _invert(overlaps)
+        high = inverse.to(triangles[0].dtype.element_ty)
+        store_triangle(triangles, chunk, head, INVERSE_HIGH, high)
+        store_triangle(triangles, chunk, head, INVERSE_LOW, inverse - high.to(tl.float32))
+        readings = queries * of_pairs * query_norms[:, None] * scale
+        store_triangle(triangles, chunk, head, READINGS, readings)
 
         own = of_tokens(weights, chunk, head)
         tl.store(own + READ, from_start * key_norms, chunk[2])

@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import torch
-
 from ....runtime.sizes import ceil_div, next_power_of_two
 from ....runtime.spec import TensorSpec
-from ...inputs import Ends, Tokens
+from ...inputs import Ends, Prepared, Tokens
 from ..finish import new_shares, plan_finish
 from ..spans import blocks_for
 from ..stages import Stages, Trail
-from .chunk import CHUNK_TOKENS, WEIGHT_COUNT
+from .chunk import CHUNK_TOKENS
 from .gradients import portable_delta_gradients
 from .prepare import portable_delta_prepare
 from .sweep import portable_delta_sweep
@@ -38,7 +36,7 @@ class PortableStages(Stages):
 
     def _launch(self, kernel: Any, jobs: int, warps: int = 4, **arguments: Any) -> None:
         x, programs = self.x, blocks_for(jobs, self.plan.card, _BLOCKS_PER_SM)
-        shared = dict(q=_strided(x.q), k=_strided(x.k), weights=_strided(self.weights))
+        shared = dict(q=_strided(x.q), k=_strided(x.k), weights=_strided(self.prepared.weights))
         sizes = dict(counts=self.lists.counts, group=self.Hv // self.Hk, K=self.K)
         self.plan.launch(kernel(programs, warps=warps, stages=1, **shared, **sizes, **arguments))
 
@@ -49,16 +47,15 @@ class PortableStages(Stages):
         gates = dict(g=_strided(self.x.g), beta=_strided(self.x.beta), scale=self.scaling.scale)
         return dict(gates, chunks=self.lists.chunks, BLOCK_K=self._block_k())
 
+    def laid_out(self, prepared: Prepared[TensorSpec]) -> Prepared[TensorSpec]:
+        """By token and then head, like the other tensors."""
+        return Prepared._make(x.permute(0, 2, 1, 3) for x in prepared)
+
     def prepare(self) -> None:
-        plan, tokens = self.plan, (self.B, self.T, self.Hv)
-        self.weights = plan.empty((*tokens, WEIGHT_COUNT), torch.float32, (0, 2, 1, 3))
-        self.triangles = dict(
-            inverses=_strided(plan.empty((*tokens, self.CHUNK), torch.float32)),
-            readings=_strided(plan.empty((*tokens, self.CHUNK), self.x.v.dtype)),
-        )
         self._launch(
             portable_delta_prepare, self.lists.chunks.shape[0] * self.Hv, heads=self.Hv,
-            NORMALIZE=self.scaling.normalize, **self.triangles, **self._of_chunks(),
+            NORMALIZE=self.scaling.normalize, **self._of_chunks(),
+            triangles=_strided(self.prepared.triangles),
         )  # fmt: skip
 
     def _sweep(
@@ -73,7 +70,7 @@ class PortableStages(Stages):
             warps=8 if block_k * values.itemsize > 256 else 4, out=out, between=between,
             source=_states(source), target=_states(target), values=_strided(values),
             sequences=self.lists.sequences, heads=self.Hv, V=self.V, BLOCK_K=block_k, BLOCK_V=slab,
-            BACKWARD=backward, READS=y is not None, **self.triangles,
+            BACKWARD=backward, READS=y is not None, triangles=_strided(self.prepared.triangles),
         )  # fmt: skip
 
     def sweep(self, ends: Ends[TensorSpec], y: TensorSpec | None, trail: Trail | None) -> None:

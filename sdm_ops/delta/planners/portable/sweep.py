@@ -7,14 +7,18 @@ from ....runtime.triton_kernel import triton_kernel
 from .chunk import (
     CARRY,
     CHUNK,
+    INVERSE_HIGH,
+    INVERSE_LOW,
     QUERY,
     READ,
+    READINGS,
     WRITE,
     between_chunks,
     chunk_at,
     dot,
     load_rows,
     load_scalars,
+    load_triangle,
     of_state,
     poison,
     record,
@@ -23,35 +27,49 @@ from .chunk import (
 
 
 @triton.jit
+def _inverse(triangles, chunk, head):  # type: ignore[no-untyped-def]
+    high = load_triangle(triangles, chunk, head, INVERSE_HIGH).to(tl.float32)
+    return high + load_triangle(triangles, chunk, head, INVERSE_LOW).to(tl.float32)
+
+
+@triton.jit
 def _forward(  # type: ignore[no-untyped-def]
-    state, values, q, k, prepared, chunk, head, key_head, K: tl.constexpr, READS: tl.constexpr
+    state,
+    values,
+    q,
+    k,
+    triangles,
+    weights,
+    chunk,
+    head,
+    key_head,
+    K: tl.constexpr,
+    READS: tl.constexpr,
 ):
     """The chunk's readings if it `READS`, or else its misses, and what it adds to the state."""
-    inverses, readings, weights = prepared
-    tokens, columns = tl.arange(0, CHUNK), tl.arange(0, state.shape[0])
+    columns = tl.arange(0, state.shape[0])
     keys, rounded = load_rows(k, chunk, key_head, columns, K), state.to(values.dtype)
     first_misses = values - load_scalars(weights, chunk, head, READ)[:, None] * dot(keys, rounded)
-    misses = dot(load_rows(inverses, chunk, head, tokens, CHUNK), first_misses)
+    misses = dot(_inverse(triangles, chunk, head), first_misses)
     result = misses
     if READS:
         result = dot(load_rows(q, chunk, key_head, columns, K), rounded)
         result *= load_scalars(weights, chunk, head, QUERY)[:, None]
-        result += dot(load_rows(readings, chunk, head, tokens, CHUNK), misses.to(values.dtype))
+        result += dot(load_triangle(triangles, chunk, head, READINGS), misses.to(values.dtype))
     writes = misses * load_scalars(weights, chunk, head, WRITE)[:, None]
     return result, dot(tl.trans(keys), writes.to(values.dtype))
 
 
 @triton.jit
 def _backward(  # type: ignore[no-untyped-def]
-    d_state, dy, q, k, prepared, chunk, head, key_head, K: tl.constexpr
+    d_state, dy, q, k, triangles, weights, chunk, head, key_head, K: tl.constexpr
 ):
     """The gradient of the chunk's values, and what it adds to that of the state."""
-    inverses, readings, weights = prepared
-    tokens, columns = tl.arange(0, CHUNK), tl.arange(0, d_state.shape[0])
+    columns = tl.arange(0, d_state.shape[0])
     keys = load_rows(k, chunk, key_head, columns, K)
     d_misses = load_scalars(weights, chunk, head, WRITE)[:, None] * dot(keys, d_state.to(dy.dtype))
-    d_misses += dot(tl.trans(load_rows(readings, chunk, head, tokens, CHUNK)), dy)
-    dv = dot(tl.trans(load_rows(inverses, chunk, head, tokens, CHUNK)), d_misses)
+    d_misses += dot(tl.trans(load_triangle(triangles, chunk, head, READINGS)), dy)
+    dv = dot(tl.trans(_inverse(triangles, chunk, head)), d_misses)
     by_keys = -dv * load_scalars(weights, chunk, head, READ)[:, None]
     added = dot(tl.trans(keys), by_keys.to(dy.dtype))
     by_queries = dy * load_scalars(weights, chunk, head, QUERY)[:, None]
@@ -61,7 +79,7 @@ def _backward(  # type: ignore[no-untyped-def]
 
 @triton_kernel(varying=["weights", "heads", "group"], maxnreg=255)
 def portable_delta_sweep(  # type: ignore[no-untyped-def]
-    out, between, target, source, values, q, k, inverses, readings, weights, sequences, counts,
+    out, between, target, source, values, q, k, triangles, weights, sequences, counts,
     heads, group, K: tl.constexpr, V: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
     BACKWARD: tl.constexpr, READS: tl.constexpr,
 ):  # fmt: skip
@@ -70,7 +88,7 @@ def portable_delta_sweep(  # type: ignore[no-untyped-def]
     `values` is v, or dy when it goes `BACKWARD`. Each of the first four tensors may be None.
     """
     slabs: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
-    jobs, prepared = tl.load(counts).to(tl.int64) * heads * slabs, (inverses, readings, weights)
+    jobs = tl.load(counts).to(tl.int64) * heads * slabs
     for job in range(tl.program_id(0).to(tl.int64), jobs, tl.num_programs(0)):
         batch, begin, end, _, source_row, target_row = record(sequences, job // slabs // heads)
         head, rows = job // slabs % heads, tl.arange(0, BLOCK_K)
@@ -92,10 +110,12 @@ def portable_delta_sweep(  # type: ignore[no-untyped-def]
                 )
             own = load_rows(values, chunk, head, columns, V)
             if BACKWARD:
-                result, added = _backward(state, own, q, k, prepared, chunk, head, head // group, K)
+                result, added = _backward(
+                    state, own, q, k, triangles, weights, chunk, head, head // group, K
+                )
             else:
                 result, added = _forward(
-                    state, own, q, k, prepared, chunk, head, head // group, K, READS
+                    state, own, q, k, triangles, weights, chunk, head, head // group, K, READS
                 )
             state = state * tl.sum(load_scalars(weights, chunk, head, CARRY), 0) + added
             if out is not None:
