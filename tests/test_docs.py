@@ -17,7 +17,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 @pytest.mark.parametrize(
     "page",
-    ["attention", "blocksparse", "experts", "gemm", "guarantees", "memory", "model", "new-layer"],
+    ["attention", "blocksparse", "delta", "experts", "gemm", "guarantees", "memory", "model", "new-layer"],
 )
 def test_example(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -121,10 +121,31 @@ def draw_recall(record: dict[str, Any]) -> str:
     )
 
 
+def draw_state(record: dict[str, Any]) -> str:
+    """One request's state against its length, on a logarithmic scale, with float32 banks."""
+    sizes = record["sizes"]
+    fixed, of_token = sizes["maps"] + sizes["windows"], sizes["a transformer's token"]
+    curves = {
+        name: {
+            math.log2(int(length)): (fixed + share * sizes["full banks"]) / 1e9
+            for length, share in record[name]["written"].items()
+        }
+        for name in ("trained", "random")
+    }
+    curves["transformer"] = {x: 2**x * of_token / 1e9 for x in curves["trained"]}
+    return _plot(
+        "Gigabytes of one request's state, by its tokens",
+        curves,
+        across={x: f"{2**x:,.0f}" for x in curves["trained"]},
+        up={gb: str(gb) for gb in range(math.ceil(max(curves["transformer"].values())) + 1)},
+    )
+
+
 # Each chart, and the record that it is drawn from.
 CHARTS = {
     "speed.svg": ("h100.json", draw_speed),
     "sweep.svg": ("h100.json", draw_sweep),
+    "state.svg": ("capacity.json", draw_state),
     "recall.svg": ("recall.json", draw_recall),
 }
 
