@@ -17,7 +17,17 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 @pytest.mark.parametrize(
     "page",
-    ["attention", "blocksparse", "delta", "experts", "gemm", "guarantees", "memory", "model", "new-layer"],
+    [
+        "attention",
+        "blocksparse",
+        "delta",
+        "experts",
+        "gemm",
+        "guarantees",
+        "memory",
+        "model",
+        "new-layer",
+    ],
 )
 def test_example(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -46,11 +56,11 @@ def test_the_chart_shows_every_recorded_case_that_has_a_peer():
 @pytest.mark.parametrize("name", sdm_ops.__all__)
 def test_a_public_name_has_a_docstring_with_an_example_that_runs(name):
     public, runner = getattr(sdm_ops, name), doctest.DocTestRunner()
-    assert "Args:" in public.__doc__ and "Example:" in public.__doc__
+    assert re.search("Args:|Attributes:", public.__doc__) and "Example:" in public.__doc__
     classes = [c for c in getattr(public, "__mro__", ()) if c.__module__.startswith("sdm_ops")]
-    members = [member for c in classes for member in vars(c).values()]
+    members = [x for c in classes for key, x in vars(c).items() if not key.startswith("_")]
     methods = [x for x in members if callable(x) or isinstance(x, classmethod)]
-    assert all(x.__doc__ for x in methods if not x.__name__.startswith("_"))
+    assert all(x.__doc__ for x in methods)
     for text in (x.__doc__ or "" for x in (public, *methods)):
         names = vars(sdm_ops) | {"torch": torch}
         runner.run(doctest.DocTestParser().get_doctest(text, names, name, None, 0))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..common.decays import initial_decays
 from ..common.requests import MAX_STEP_TOKENS, Requests, check_request_values
 from ..runtime.checks import Checker, error_message
+from ..runtime.value_checks import check_entries
 from .conv_ops import causal_conv1d, causal_conv1d_step
 from .gates import _delta_gates, gates
 from .inputs import HEAD_MULTIPLE, MAX_HEAD, MAX_WIDTH, MIN_WIDTH, Tokens, check_pool
@@ -17,6 +18,7 @@ from .ops import gated_delta_scan, gated_delta_step
 from .state import DeltaState
 
 _INITIAL_RATES = 0.01, 16.0
+Rows = Tensor | Sequence[int]
 
 
 class Sizes(NamedTuple):
@@ -198,21 +200,18 @@ class GatedDeltaNet(nn.Module):
         return DeltaState(like.new_zeros(n, heads, K, V, dtype=dtype), inputs)
 
     @staticmethod
-    def reset_rows(pool: DeltaState, rows: Tensor | Sequence[int]) -> None:
+    def reset_rows(pool: DeltaState, rows: Rows) -> None:
         """Readies these rows for new requests. A negative row is skipped."""
-        rows = torch.as_tensor(rows, dtype=torch.int64, device=pool.inputs.device)
+        (rows,), any_is_live = _live_rows(pool, rows=rows)
         for x in pool if len(rows) else ():
-            x[_or_some_live_row(rows)] = x[:1].where(rows.max() < 0, 0)
+            x[rows] = x[:1].where(~any_is_live, 0)
 
     @staticmethod
-    def copy_rows(pool: DeltaState, sources: Tensor, targets: Tensor) -> None:
+    def copy_rows(pool: DeltaState, sources: Rows, targets: Rows) -> None:
         """Forks requests. It reads every source before it writes. A negative pair is skipped."""
-        if len(sources):
-            is_live = (sources >= 0) & (targets >= 0)
-            pairs = torch.stack([sources, targets]).where(is_live, 0)
-            sources, targets = pairs.where(is_live, pairs[:, is_live.int().argmax()[None]])
-            for x in pool:
-                x[targets] = x[sources]
+        (sources, targets), _ = _live_rows(pool, sources=sources, targets=targets)
+        for x in pool:
+            x[targets] = x[sources]
 
     @torch.no_grad()
     def step(
@@ -295,6 +294,19 @@ class GatedDeltaNet(nn.Module):
             raise ValueError(error_message("GatedDeltaNet", "x", expected, list(x.shape)))
 
 
-def _or_some_live_row(rows: Tensor) -> Tensor:
-    """Each negative row becomes another that is named, or 0 if none is. It never synchronises."""
-    return rows.where(rows >= 0, rows.max().clamp(min=0))
+def _live_rows(pool: DeltaState, **lists: Rows) -> tuple[Tensor, Tensor]:
+    """The lists, with each padded place made a repeat of a live one, and whether any is live.
+
+    If none is, they are all row 0. On a GPU it never synchronises, and a row past the pool's end
+    counts as padding.
+    """
+    device, size = pool.inputs.device, len(pool.inputs)
+    rows = torch.stack([torch.as_tensor(x, device=device).long() for x in lists.values()])
+    if rows.is_cpu and not torch.compiler.is_compiling():
+        for name, given in zip(lists, rows, strict=True):
+            check_entries("GatedDeltaNet", name, given, given >= size, f"below {size}")
+    is_live = ((rows >= 0) & (rows < size)).all(0)
+    if not len(is_live):
+        return rows, is_live.any()
+    rows = rows.where(is_live, 0)
+    return rows.where(is_live, rows[:, is_live.int().argmax()[None]]), is_live.any()

@@ -8,7 +8,7 @@ from torch import Tensor
 class DeltaState(NamedTuple):
     """A `GatedDeltaNet`'s states for `N` sequences. For serving it is a pool of `N` rows.
 
-    Args:
+    Attributes:
         matrices: `[N, Hv, K, V]`: the rule's states.
         inputs: `[N, width - 1, C]`: the convolution's last inputs.
 

@@ -77,6 +77,7 @@ def test_a_list_of_padding_changes_no_row():
     pool, padding = new_layer().new_pool(2), torch.tensor([-1, -1])
     before = [x.normal_().clone() for x in pool]
     GatedDeltaNet.reset_rows(pool, padding)
+    GatedDeltaNet.reset_rows(pool, [])
     GatedDeltaNet.copy_rows(pool, torch.tensor([1, -1]), torch.tensor([-1, 0]))
     assert all(map(torch.equal, pool, before))
 
@@ -117,6 +118,8 @@ def test_bad_arguments_are_named_and_write_nothing():
         layer(x, torch.tensor([0, 4]), return_state=True)
     with pytest.raises(ValueError, match="expected pool of shape"):
         layer.step(x, pool._replace(matrices=pool.matrices.mT), torch.tensor([0]))
+    with pytest.raises(ValueError, match=r"expected targets\[0\] below 1, got 1"):
+        layer.copy_rows(pool, [0], [1])
     with pytest.raises(ValueError, match="max_seqlen"):
         layer.step(x, pool, torch.tensor([0]), torch.tensor([0, 4]), max_seqlen=2)
     assert_same_bits(pool.inputs, torch.zeros(1, 2, 128))

@@ -44,14 +44,14 @@ class RecurrentState(abc.ABC):
         if self.drafts is not None:
             self.drafts = mapped(lambda x: x[indices.to(x.device)], self.drafts)
 
-    @torch.no_grad()
     def store(self, layer: Any, tokens: Any, batch: Batch) -> None:
         """For the training path, which has its readings already."""
         requests = batch.requests
         assert requests is not None
-        self._ready(layer, requests)
-        tokens = mapped(lambda x: x.detach().flatten(0, 1)[None], tokens)
-        self._write(layer, tokens, requests.rows, requests.cu_seqlens, requests.max_seqlen)
+        with torch.no_grad():
+            self._ready(layer, requests)
+            tokens = mapped(lambda x: x.detach().flatten(0, 1)[None], tokens)
+            self._write(layer, tokens, requests.rows, requests.cu_seqlens, requests.max_seqlen)
 
     def _accept(self, layer: Any, rows: Tensor, accepted: Packing) -> None:
         columns, drafts, self.drafts = accepted.live.shape[1], self.drafts, None

@@ -21,16 +21,23 @@ class RowStatus(enum.IntEnum):
     From `NOT_COPIED` on, the row is not what it was asked to become. Its requests then get NaN,
     until it is reset, or a copy or a restore into it succeeds.
 
+    Attributes:
+        READY: The row is as it should be.
+        NO_ROOM: Its last step did not fit, and wrote nothing.
+        NOT_COPIED: `copy_rows` into it did not fit.
+        NOT_RESTORED: `restore_rows` into it did not fit.
+        BAD_PREFIX: `restore_rows` was given a bad page or length for it.
+
     Example:
         >>> RowStatus(1).name
         'NO_ROOM'
     """
 
     READY = 0
-    NO_ROOM = 1  # its last step did not fit, and wrote nothing
-    NOT_COPIED = 2  # `copy_rows` into it did not fit
-    NOT_RESTORED = 3  # `restore_rows` into it did not fit
-    BAD_PREFIX = 4  # `restore_rows` was given a bad page or length for it
+    NO_ROOM = 1
+    NOT_COPIED = 2
+    NOT_RESTORED = 3
+    BAD_PREFIX = 4
 
 
 class Layout(NamedTuple, Generic[TensorLike]):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...delta.conv_ops import causal_conv1d
 from ...delta.inputs import Tokens
+from ...delta.layer import GatedDeltaNet
 from ...delta.ops import gated_delta_scan, gated_delta_step
 from ...runtime.backend import reference_ops
 from .case import Case, Workload, normal, relative_error
@@ -117,6 +118,23 @@ def _step(B: int, T: int = 1, transposed: bool = False, batch_invariant: bool = 
     )
 
 
+def _layer_step(B: int) -> Workload:
+    """Qwen3-Next's layer. Each call has its own weights and pool."""
+    with torch.device("cuda"):
+        layers = [GatedDeltaNet(2048).bfloat16().requires_grad_(False) for _ in range(4)]
+        x, rows = normal(B, 1, 2048), torch.arange(B)
+    pools = [layer.new_pool(B) for layer in layers]
+    calls = [partial(layer.step, x, pool, rows) for layer, pool in zip(layers, pools, strict=True)]
+
+    def errors() -> dict[str, float]:
+        with reference_ops():
+            expected = layers[0](x)
+        return {"y": relative_error(calls[0](), expected)}
+
+    size = sum(t.nbytes for t in (*layers[0].parameters(), *pools[0], *pools[0]))
+    return Workload(calls, errors, _TOLERANCE, size)
+
+
 # With the peer's times for the forward and for training.
 _SCANS: dict[str, tuple[Sizes, float | None, float | None]] = {
     "B1 T8192": (Sizes(1, 8192), 295, 836),
@@ -140,6 +158,7 @@ CASES = {
     "step B64 transposed": Case(partial(_step, 64, transposed=True)),
     "step T8192": Case(partial(_step, 1, 8192)),
     "step T8192 invariant": Case(partial(_step, 1, 8192, batch_invariant=True)),
+    **{f"layer step B{B}": Case(partial(_layer_step, B)) for B in (1, 64)},
     "conv forward": Case(partial(_conv, False)),
     "conv train": Case(partial(_conv, True)),
 }
