@@ -94,9 +94,10 @@ inline unsigned wgmma_descriptor(const void* start) {
 
 // The descriptors' high half says: 128-byte swizzle, and 1,024 bytes between groups of 8 rows.
 #define DESCRIPTOR_HIGH "0x40000040"
-#define WGMMA_ASM(N, types, transposes)                                                     \
+#define WGMMA_ASM(N, types, transposes) WGMMA_ASM_WITH(N, types, transposes, DESCRIPTOR_HIGH)
+#define WGMMA_ASM_WITH(N, types, transposes, b_high)                                        \
   asm volatile("{.reg .pred p; .reg .b64 a, b; setp.ne.s32 p, %2, 0;"                       \
-               "mov.b64 a, {%0, " DESCRIPTOR_HIGH "}; mov.b64 b, {%1, " DESCRIPTOR_HIGH "};" \
+               "mov.b64 a, {%0, " DESCRIPTOR_HIGH "}; mov.b64 b, {%1, " b_high "};"         \
                "wgmma.mma_async.sync.aligned.m64n" #N types                                 \
                " {%3" OPERANDS_N##N(OPERAND_NAME) "}, a, b, p, 1, 1" transposes ";}"        \
                : "+r"(a), "+r"(b), "+r"(accumulate), "+f"(d[0])                             \
@@ -131,17 +132,17 @@ DEFINE_WGMMA(192)
 
 // The same for 16-bit types, with `a` in registers, as mma.sync has it for each warp. They must not
 // change until wgmma_wait. They are the operands after the accumulator, and operand 0 is unused.
-#define WGMMA_RS_ASM(N, a_operands, types, transpose)                                       \
+#define WGMMA_RS_ASM(N, a_operands, types, transpose, b_high)                               \
   asm volatile("{.reg .pred p; .reg .b64 b; setp.ne.s32 p, %2, 0;"                          \
-               "mov.b64 b, {%1, " DESCRIPTOR_HIGH "};"                                      \
+               "mov.b64 b, {%1, " b_high "};"                                               \
                "wgmma.mma_async.sync.aligned.m64n" #N types                                 \
                " {%3" OPERANDS_N##N(OPERAND_NAME) "}, " a_operands ", b, p, 1, 1" transpose ";}"\
                : "=r"(unused), "+r"(b), "+r"(accumulate), "+f"(d[0])                        \
                  OPERANDS_N##N(OPERAND_CONSTRAINT)                                          \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
 #define WGMMA_RS(N, a_operands, types)                                                      \
-  if constexpr (TRANSPOSE_B) WGMMA_RS_ASM(N, a_operands, types, ", 1");                     \
-  else WGMMA_RS_ASM(N, a_operands, types, ", 0")
+  if constexpr (TRANSPOSE_B) WGMMA_RS_ASM(N, a_operands, types, ", 1", DESCRIPTOR_HIGH);    \
+  else WGMMA_RS_ASM(N, a_operands, types, ", 0", DESCRIPTOR_HIGH)
 #define DEFINE_WGMMA_FROM_REGISTERS(N, a_operands)                                          \
   template <class T, bool TRANSPOSE_B>                                                      \
   void wgmma_from_registers(float (&d)[N / 2], const unsigned (&a)[4], unsigned b,          \
@@ -158,6 +159,34 @@ DEFINE_WGMMA_FROM_REGISTERS(80, "{%43,%44,%45,%46}")
 DEFINE_WGMMA_FROM_REGISTERS(128, "{%67,%68,%69,%70}")
 DEFINE_WGMMA_FROM_REGISTERS(192, "{%99,%100,%101,%102}")
 DEFINE_WGMMA_FROM_REGISTERS(256, "{%131,%132,%133,%134}")
+
+// The same two for 64 columns, where `b` is part of a PiecedTile, which has no swizzle. Its
+// descriptor gives the distances between cores of 8 x 8: along k in bits 16 on, and along n in the
+// high half. They are 1,024 bytes from piece to piece, and 128 down a piece.
+template <class T, bool TRANSPOSE_B>
+void wgmma_by_pieces(float (&d)[32], const unsigned (&a)[4], unsigned b, int accumulate) {
+  unsigned unused;
+  b += (TRANSPOSE_B ? 0x8 : 0x40) << 16;
+#define BY_PIECES(types)                                                                    \
+  if constexpr (TRANSPOSE_B) WGMMA_RS_ASM(64, "{%35,%36,%37,%38}", types, ", 1", "0x40");   \
+  else WGMMA_RS_ASM(64, "{%35,%36,%37,%38}", types, ", 0", "0x8")
+  if constexpr (is_same<T, f16>) {
+    BY_PIECES("k16.f32.f16.f16");
+  } else {
+    BY_PIECES("k16.f32.bf16.bf16");
+  }
+}
+
+template <class T, bool TRANSPOSE_B>
+void wgmma_by_pieces(float (&d)[32], unsigned a, unsigned b, int accumulate) {
+  static_assert(TRANSPOSE_B);
+  b += 0x8 << 16;
+  if constexpr (is_same<T, f16>) {
+    WGMMA_ASM_WITH(64, "k16.f32.f16.f16", ", 0, 1", "0x40");
+  } else {
+    WGMMA_ASM_WITH(64, "k16.f32.bf16.bf16", ", 0, 1", "0x40");
+  }
+}
 // clang-format on
 
 // A batch of wgmma stands between wgmma_fence and wgmma_commit. Its accumulators need

@@ -25,18 +25,18 @@ enum Weight {
 };
 constexpr int SWEEP_WEIGHTS = CARRY + 1;
 
-// As `Prepared` in delta/inputs.py. A triangle's row is cut into pieces, and neighbouring
-// tokens' pieces lie together. So nothing above the diagonal is moved, and no access has gaps.
+// As `Prepared` in delta/inputs.py. The triangles lie in pieces, and only up to the diagonal.
 struct Prepared {
   Strided<Element, 4> triangles;  // by batch, value head, Triangle and piece together, and token
   Strided<float, 3> weights;      // by batch, value head and Weight, with tokens last
 };
 
-// As `Trail` in delta/planners/stages.py. Its states have V rows of K. `outer` may be absent.
+// As `Trail` in delta/planners/stages.py. A state is V rows of K, which lie in pieces.
+// `outer` may be absent.
 struct Trail {
   Strided<Element, 3> values;
-  Strided<Element, 4> between;
-  Strided<const Element, 3> outer;
+  Strided<Element, 3> between;
+  Strided<const Element, 2> outer;
 };
 
 // One head of a chunk's first `rows` tokens.

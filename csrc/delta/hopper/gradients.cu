@@ -36,7 +36,7 @@ struct Shares {
 // One slab of V.
 struct Stage {
   Tile dy, dv, misses;
-  Tile first_state[CONSUMERS], d_last_state[CONSUMERS];
+  PiecedTile first_state[CONSUMERS], d_last_state[CONSUMERS];
 };
 
 // The terms of the gradients of g and beta, by consumer or warp, and by token.
@@ -70,24 +70,27 @@ struct Job {
 
 template <class Work>
 void for_each_job(const Lists& lists, int key_heads, Work work) {
-  const i64 jobs = i64(lists.chunk_count()) * key_heads * PARTS;
-  for (i64 job = blockIdx.x; job < jobs; job += gridDim.x) {
-    const i64 head = job / PARTS;
+  const unsigned jobs = unsigned(lists.chunk_count()) * key_heads * PARTS;
+  for (unsigned job = blockIdx.x; job < jobs; job += gridDim.x) {
+    const unsigned head = job / PARTS;
     work(Job{lists.chunks[head / key_heads], int(head % key_heads), int(job % PARTS)});
   }
 }
 
 // Starts to copy a slab of the state just before token t. At a sequence's end, that `is_outer`.
-inline void load_state(Tile (&tiles)[CONSUMERS], const Trail& trail, const Job& job, int head,
+inline void load_state(PiecedTile (&tiles)[CONSUMERS], const Trail& trail, const Job& job, int head,
                        int v, int t, bool is_outer) {
   const Chunk& chunk = job.chunk;
   const bool is_given = is_outer && trail.outer.data;
-  const Element* first = is_given ? trail.outer.at(chunk.source, head, v)
-                                  : trail.between.at(chunk.batch, t / CHUNK, head, v);
+  const Element* first = is_given ? trail.outer.at(chunk.source, head)
+                                  : trail.between.at(chunk.batch, t / CHUNK, head);
   const int rows = chunk.live() && (is_given || !is_outer) ? Config::V - v : 0;
   UNROLL
   for (int i = 0; i < CONSUMERS; i++) {
-    Rows<const Element>{first, Config::K, rows, Config::K}.from(job.column(i)).load(tiles[i]);
+    const int column = job.column(i);
+    tiles[i].load(
+        first + column * Config::V + v * PIECE, Config::V * PIECE,
+        [&](int row, int piece) { return row < rows && column + piece * PIECE < Config::K; });
   }
 }
 
@@ -113,10 +116,10 @@ void for_each_element(Tile& q, Tile& k, Visit visit) {
 }
 
 // A thread's part of the sum of two tiles' elementwise product.
-inline float inner_product(const Tile& a, const Tile& b) {
+inline float inner_product(const PiecedTile& a, const PiecedTile& b) {
   float sum = 0.f;
   NO_UNROLL
-  for (int i = thread_in_warpgroup(); i < sizeof(Tile) / sizeof(float2); i += WARPGROUP) {
+  for (int i = thread_in_warpgroup(); i < sizeof(a) / sizeof(float2); i += WARPGROUP) {
     const float2 left = ((const float2*)&a)[i], right = ((const float2*)&b)[i];
     UNROLL
     for (int j = 0; j < 4; j++) {
@@ -152,9 +155,9 @@ struct Consumer {
       slabs.consumer_wait();
       fence_async_proxy();
       wgmma_fence();
-      multiply<AS_IS, AS_IS>(sums.queried, stage.dy, stage.first_state[role], slab);
-      multiply<AS_IS, AS_IS>(sums.keyed, stage.dv, stage.first_state[role], slab);
-      multiply<AS_IS, AS_IS>(sums.written, stage.misses, stage.d_last_state[role], slab);
+      multiply(sums.queried, stage.dy, stage.first_state[role], slab);
+      multiply(sums.keyed, stage.dv, stage.first_state[role], slab);
+      multiply(sums.written, stage.misses, stage.d_last_state[role], slab);
       multiply<AS_IS, TRANSPOSED>(sums.pairs, role ? stage.dv : stage.dy, stage.misses, slab);
       wgmma_commit();
       sums.carried += inner_product(stage.first_state[role], stage.d_last_state[role]);

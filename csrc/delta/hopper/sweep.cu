@@ -40,7 +40,6 @@ gated_delta_sweep(Strided<Element, 3> y, Trail trail, Strided<Config::Target, 4>
     if (leaves_trail && !chunk.is_first) {
       state.leave_in(trail, job, chunk.begin);
     }
-    state.scale(stage.weights[CARRY][0]);
     const Operand wanted = Operand::load_transposed(own_values);
     finish_products<READS>(keyed);
 
@@ -50,6 +49,8 @@ gated_delta_sweep(Strided<Element, 3> y, Trail trail, Strided<Config::Target, 4>
     Sums& misses = keyed;
     begin_products(first_misses, misses);
     multiply_by_inverse<TRANSPOSED>(misses, first_misses, stage);
+    // Any sooner, and ptxas would wait for the queries' products as well as the keys'.
+    state.scale(stage.weights[CARRY][0]);
     if constexpr (READS) {
       finish_products<1>(readings, rounded);
       UNROLL

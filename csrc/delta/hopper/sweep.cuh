@@ -14,7 +14,8 @@ constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP;
 constexpr int BLOCKS_PER_STATE = ceil_div(Config::V, CONSUMERS* TILE);
 
 struct Stage {
-  Tile k[KEY_TILES], q[KEY_TILES], triangles[TRIANGLES];
+  Tile k[KEY_TILES], q[KEY_TILES];
+  PiecedTile triangles[TRIANGLES];
   Tile values[CONSUMERS];  // v or dy. A consumer's result leaves through the same tile.
   float weights[SWEEP_WEIGHTS][CHUNK];
   Rows<Element> results[CONSUMERS];  // where those go
@@ -50,9 +51,9 @@ struct Job {
 
 template <class Work>
 void for_each_job(const Lists& lists, int heads, int column, Work work) {
-  const i64 jobs = i64(lists.sequence_count()) * heads * BLOCKS_PER_STATE;
-  for (i64 job = blockIdx.x; job < jobs; job += gridDim.x) {
-    const i64 state = job / BLOCKS_PER_STATE;
+  const unsigned jobs = unsigned(lists.sequence_count()) * heads * BLOCKS_PER_STATE;
+  for (unsigned job = blockIdx.x; job < jobs; job += gridDim.x) {
+    const unsigned state = job / BLOCKS_PER_STATE;
     const int first = job % BLOCKS_PER_STATE * CONSUMERS * TILE;
     work(Job{lists.sequences[state / heads], int(state % heads), first + column});
   }
@@ -64,8 +65,8 @@ struct Input {
   const TensorMap& map;
 };
 
-// What the producer reads. An SM has too few cp.async in flight to feed one long sequence, so whole
-// chunks come by TMA where `by_tma` allows. The others need cp.async, which can stop at any token.
+// What the producer reads. Whole chunks come by TMA where `by_tma` allows, which leaves the SM's
+// load unit to the consumers. The others need cp.async, which can stop at any token.
 struct Inputs {
   Input q, k, values;
   const Prepared& prepared;
@@ -119,21 +120,18 @@ struct Inputs {
 
   template <bool WITH_QUERIES>
   void load_prepared(Stage& stage, const Job& job, const Chunk& chunk) const {
-    const int t = thread_in_warpgroup() % CHUNK, first = thread_in_warpgroup() / CHUNK;
-    const bool is_live = t < chunk.live();
-    const Element* piece = prepared.triangles.at(chunk.batch, job.head, first, chunk.begin + t);
     UNROLL
     for (int i = 0; i < (WITH_QUERIES ? TRIANGLES : READINGS); i++) {
-      UNROLL
-      for (int p = 0; p < TILE / PIECE; p += 2, piece += 2 * prepared.triangles.strides[2]) {
-        cp_async<16>(stage.triangles[i].at(t, 16 * (first + p)), piece,
-                     is_live && first + p <= t / PIECE);
-      }
+      const auto& all = prepared.triangles;
+      stage.triangles[i].load(
+          all.at(chunk.batch, job.head, i * TILE / PIECE, chunk.begin), all.strides[2],
+          [&](int t, int piece) { return t < chunk.live() && piece <= t / PIECE; });
     }
+    const int t = thread_in_warpgroup() % CHUNK, first = thread_in_warpgroup() / CHUNK;
     UNROLL
     for (int w = 0; w < SWEEP_WEIGHTS; w += 2) {
       const float* weights = prepared.weights.at(chunk.batch, job.head, first + w);
-      cp_async<4>(&stage.weights[first + w][t], weights + chunk.begin + t, is_live);
+      cp_async<4>(&stage.weights[first + w][t], weights + chunk.begin + t, t < chunk.live());
     }
   }
 };
@@ -175,13 +173,14 @@ struct Slab {
 
   // As the state just before token t.
   void leave_in(const Trail& trail, const Job& job, int t) const {
-    UNROLL
-    for (int half = 0; half < 2; half++) {
-      const int v = job.column + own_row(half);
-      Element* row = trail.between.at(job.span.batch, t / CHUNK, job.head, v);
+    if (job.column + 16 * own_band() < Config::V) {
+      Element* first = trail.between.at(job.span.batch, t / CHUNK, job.head) +
+                       (job.column + own_row(0)) * PIECE + own_column(0);
       UNROLL
-      for (int i = 0; i < KEY_TILES; i++) {
-        store_row(row + i * TILE, tiles[i], half, 1.f, v < Config::V ? Config::K - i * TILE : 0);
+      for (int i = 0; i < Config::K / 2; i += 2) {
+        const float* pair = &tiles[i / 32][i % 32];
+        *(unsigned*)(first + (i / 4 * Config::V + 8 * half_of(i)) * PIECE) =
+            pack<Element>(pair[0], pair[1]);
       }
     }
   }

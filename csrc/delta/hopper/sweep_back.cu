@@ -33,7 +33,6 @@ gated_delta_sweep_back(Trail trail, Strided<Config::Target, 4> target,
     if (!chunk.is_last) {
       d_state.leave_in(trail, job, chunk.begin + CHUNK);
     }
-    d_state.scale(stage.weights[CARRY][0]);
     Operand d_readings = Operand::load_transposed(own_values);
     finish_products(d_misses, rounded);
     UNROLL
@@ -43,19 +42,21 @@ gated_delta_sweep_back(Trail trail, Strided<Config::Target, 4> target,
     begin_products(d_misses, d_readings);
     multiply<AS_IS>(d_misses, d_readings, stage.triangles[READINGS]);
     wgmma_commit();
-    Operand by_queries =
-        Operand::of([&](int i) { return d_readings[i] * at_column(stage.weights[QUERY], i); });
+    d_state.scale(stage.weights[CARRY][0]);
     finish_products(d_misses, d_readings);
 
     // The queries and the keys both read the chunk's first state.
     Operand rounded_misses = Operand::rounded(d_misses);
     Sums& dv = d_misses;
-    begin_products(rounded_misses, dv, by_queries, d_state.tiles);
+    begin_products(rounded_misses, dv);
     multiply_by_inverse<AS_IS>(dv, rounded_misses, stage);
+    Operand by_queries =
+        Operand::of([&](int i) { return d_readings[i] * at_column(stage.weights[QUERY], i); });
+    begin_products(by_queries, d_state.tiles);
     d_state.add(by_queries, stage.q);
     finish_products<1>(dv, rounded_misses);
     Operand by_keys =
-        Operand::of([&](int i) { return -dv[i] * at_column(stage.weights[READ], i); });
+        Operand::of([&](int i) { return dv[i] * -at_column(stage.weights[READ], i); });
     begin_products(by_keys);
     d_state.add(by_keys, stage.k);
     hand_over(trail.values, Operand::rounded(dv), stage, job, chunk);

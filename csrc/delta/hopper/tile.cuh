@@ -14,6 +14,25 @@ using Tile = SwizzledTile<TILE>;
 inline int thread_in_warpgroup() { return threadIdx.x % WARPGROUP; }
 inline int own_band() { return thread_in_warpgroup() / 32; }
 
+// A tile whose rows are cut into pieces, with the same piece of all the rows together. Scratch that
+// is made in accumulators has this layout in global memory too. A warp then stores a register as
+// one whole line, and a triangle's zeros can be left out with no gap.
+struct alignas(1024) PiecedTile {
+  Element pieces[TILE / PIECE][TILE][PIECE];
+
+  // A warpgroup starts to copy it from pieces that are `stride` apart. It leaves zeros wherever
+  // `is_wanted(row, piece)` does not hold.
+  template <class IsWanted>
+  void load(const Element* first, i64 stride, IsWanted is_wanted) {
+    const int row = thread_in_warpgroup() % TILE, own = thread_in_warpgroup() / TILE;
+    const Element* from = first + own * stride + row * PIECE;
+    UNROLL
+    for (int i = 0; i < TILE / PIECE; i += 2, from += 2 * stride) {
+      cp_async<16>(pieces[own + i][row], from, is_wanted(row, own + i));
+    }
+  }
+};
+
 // An accumulator, and where a thread's sum number i lies in it.
 using Sums = float[32];
 inline int half_of(int i) { return i / 2 % 2; }
@@ -120,6 +139,25 @@ void multiply(Sums& sums, Tile& a, Tile& b, bool add = true) {
   for (int k = 0; k < BANDS; k++) {
     wgmma<Element, A == TRANSPOSED, B == AS_IS>(sums, left + k * (A == AS_IS ? ALONG : DOWN),
                                                 right + k * (B == AS_IS ? DOWN : ALONG), add || k);
+  }
+}
+
+// The same two with pieces, in which 16 terms span two whole pieces, or 16 rows of one.
+template <Form B>
+void multiply(Sums& sums, const Operand& a, PiecedTile& b, bool add = true) {
+  const unsigned right = wgmma_descriptor(&b);
+  UNROLL
+  for (int k = 0; k < BANDS; k++) {
+    wgmma_by_pieces<Element, B == AS_IS>(sums, a.words[k], right + k * (B == AS_IS ? 16 : 2 * TILE),
+                                         add || k);
+  }
+}
+
+inline void multiply(Sums& sums, Tile& a, PiecedTile& b, bool add) {
+  const unsigned left = wgmma_descriptor(&a), right = wgmma_descriptor(&b);
+  UNROLL
+  for (int k = 0; k < BANDS; k++) {
+    wgmma_by_pieces<Element, true>(sums, left + k * ALONG, right + k * 16, add || k);
   }
 }
 

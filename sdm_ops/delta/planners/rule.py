@@ -66,11 +66,11 @@ def plan_scan(
 
 
 def _new_trail(stages: Stages, values: TensorSpec, outer: TensorSpec | None) -> Trail:
-    plan, state = stages.plan, (stages.Hv, stages.V, stages.K)
-    between = plan.empty((stages.B, stages.T // stages.CHUNK + 1, *state), values.dtype)
+    plan, slots = stages.plan, stages.T // stages.CHUNK + 1
+    shape = stages.stored(values.as_strided((1, stages.Hv, stages.K, stages.V), (0,) * 4)).shape[1:]
     if outer is not None:
-        outer = plan.copy(plan.empty(outer.mT.shape, values.dtype), outer.mT)
-    return Trail(values, between, outer)
+        outer = plan.copy(plan.empty((outer.shape[0], *shape), values.dtype), stages.stored(outer))
+    return Trail(values, plan.empty((stages.B, slots, *shape), values.dtype), outer)
 
 
 def plan_scan_backward(

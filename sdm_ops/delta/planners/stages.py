@@ -18,8 +18,8 @@ class Trail(NamedTuple):
     """
 
     values: TensorSpec  # [B, T, Hv, V]
-    between: TensorSpec  # [B, T // chunk + 1, Hv, V, K]
-    outer: TensorSpec | None  # [N, Hv, V, K]: what the sweep started each sequence from
+    between: TensorSpec  # [B, T // chunk + 1, Hv, ...]
+    outer: TensorSpec | None  # [N, Hv, ...]: what the sweep started each sequence from
 
 
 class Shares(NamedTuple):
@@ -53,6 +53,10 @@ class Stages(abc.ABC):
     @abc.abstractmethod
     def laid_out(self, prepared: Prepared[TensorSpec]) -> Prepared[TensorSpec]:
         """The same memory, as these kernels index it."""
+
+    @abc.abstractmethod
+    def stored(self, states: TensorSpec) -> TensorSpec:
+        """`states [N, Hv, K, V]`, with the dimensions that a trail stores them in."""
 
     @abc.abstractmethod
     def prepare(self) -> None:

@@ -46,21 +46,26 @@ template <class T> float element(unsigned operand, int row, int column) {
   return to_float(*(const T*)(aligned_shared + (at ^ at / 128 % 8 * 16)));
 }
 
+template <class T> float element_of_pieces(unsigned operand, int row, int column) {
+  return to_float(*(const T*)(aligned_shared + operand * 16 + column / 8 * 1024 + row * 16 + column % 8 * 2));
+}
+
 // `left` holds this lane's two rows of A.
-template <class T, bool TRANSPOSE_B, int HALF, int K>
+template <class T, bool TRANSPOSE_B, bool PIECES, int HALF, int K>
 void multiply_rows(float (&d)[HALF], const float (&left)[2][K], unsigned b, int add) {
   for (int i = 0; i < HALF; i++) if (i % 4 < 2) {
     const int n = i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
     float top = add ? d[i] : 0.f, bottom = add ? d[i + 2] : 0.f;
     for (int k = 0; k < K; k++) {
-      const float right = TRANSPOSE_B ? element<T>(b, k, n) : element<T>(b, n, k);
+      const int row = TRANSPOSE_B ? k : n, column = TRANSPOSE_B ? n : k;
+      const float right = PIECES ? element_of_pieces<T>(b, row, column) : element<T>(b, row, column);
       top += left[0][k] * right, bottom += left[1][k] * right;
     }
     d[i] = top, d[i + 2] = bottom;
   }
 }
 
-template <class T, bool TRANSPOSE_A = false, bool TRANSPOSE_B = false, int HALF>
+template <class T, bool TRANSPOSE_A = false, bool TRANSPOSE_B = false, bool PIECES = false, int HALF>
 void wgmma(float (&d)[HALF], unsigned a, unsigned b, int add = 1) {
   constexpr int K = 32 / sizeof(T);
   float left[2][K];
@@ -68,16 +73,23 @@ void wgmma(float (&d)[HALF], unsigned a, unsigned b, int add = 1) {
     const int m = threadIdx.x % 128 / 32 * 16 + lane_id() / 4 + i / K * 8;
     left[i / K][i % K] = TRANSPOSE_A ? element<T>(a, i % K, m) : element<T>(a, m, i % K);
   }
-  multiply_rows<T, TRANSPOSE_B>(d, left, b, add);
+  multiply_rows<T, TRANSPOSE_B, PIECES>(d, left, b, add);
 }
 
-template <class T, bool TRANSPOSE_B, int HALF>
+template <class T, bool TRANSPOSE_B, bool PIECES = false, int HALF>
 void wgmma_from_registers(float (&d)[HALF], const unsigned (&a)[4], unsigned b, int add = 1) {
   const auto* quad = (const unsigned* const*)emulator::across_warp(&a[0]) + lane_id() / 4 * 4;
   float left[2][16];
   for (int i = 0; i < 32; i++) left[i / 16][i % 16] = unpack<T>(quad[i % 8 / 2][i % 16 / 8 * 2 + i / 16], i % 2);
   __syncwarp();
-  multiply_rows<T, TRANSPOSE_B>(d, left, b, add);
+  multiply_rows<T, TRANSPOSE_B, PIECES>(d, left, b, add);
+}
+
+template <class T, bool TRANSPOSE_B> void wgmma_by_pieces(float (&d)[32], const unsigned (&a)[4], unsigned b, int add) {
+  wgmma_from_registers<T, TRANSPOSE_B, true>(d, a, b, add);
+}
+template <class T, bool TRANSPOSE_B> void wgmma_by_pieces(float (&d)[32], unsigned a, unsigned b, int add) {
+  wgmma<T, false, TRANSPOSE_B, true>(d, a, b, add);
 }
 
 inline void wgmma_fence() {}

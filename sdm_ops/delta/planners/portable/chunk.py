@@ -86,7 +86,7 @@ def of_state(x, row, head, k, v):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def between_chunks(x, batch, t, head, k, v):  # type: ignore[no-untyped-def]
-    """The same for the state just before token t, in a trail's `between` with V last."""
+    """The same for the state just before token t, in a trail's `between`."""
     start = x[0] + batch * x[1][0] + tl.cast(t // CHUNK, tl.int64) * x[1][1] + head * x[1][2]
     return start + k[:, None] * x[1][3] + v[None, :] * x[1][4]
 

@@ -26,9 +26,8 @@ def _states(x: TensorSpec | None) -> Any:
 
 
 def _trail(trail: Trail) -> tuple[Any, Any, Any]:
-    """With its states as `[..., K, V]`, like all the others."""
     values, between, outer = trail
-    return _strided(values), _strided(between.mT, 5), _states(outer and outer.mT)
+    return _strided(values), _strided(between, 5), _states(outer)
 
 
 class PortableStages(Stages):
@@ -50,6 +49,9 @@ class PortableStages(Stages):
     def laid_out(self, prepared: Prepared[TensorSpec]) -> Prepared[TensorSpec]:
         """By token and then head, like the other tensors."""
         return Prepared._make(x.permute(0, 2, 1, 3) for x in prepared)
+
+    def stored(self, states: TensorSpec) -> TensorSpec:
+        return states
 
     def prepare(self) -> None:
         self._launch(
