@@ -23,6 +23,7 @@ def manual(device):
 
 
 def frozen(device, dtype, **fields):
+    torch.compiler.reset()  # or the servers together would pass its limit on recompiling
     torch.manual_seed(0)
     architecture = dataclasses.replace(CPU_RECIPE.architecture, **fields)
     return LanguageModel(architecture).to(device).freeze(dtype)

@@ -1,8 +1,7 @@
 // Makes each chunk's weights and triangles, which do not depend on the state.
 //
 // A warpgroup takes one key head of one chunk. It multiplies the queries and keys once, and then
-// goes through the value heads that share them, while its next job's tokens load. Bound by memory
-// bandwidth and by latency.
+// goes through the value heads that share them. Bound by memory bandwidth and by latency.
 #include "common/numeric.cuh"
 
 struct Config {
@@ -21,8 +20,12 @@ struct Config {
 constexpr float MIN_GATE = -128.f;
 
 struct Storage {
-  Tile k[KEY_TILES], q[KEY_TILES];
-  Inversion inversion;
+  union {
+    struct {
+      Tile k[KEY_TILES], q[KEY_TILES];
+    } tokens;
+    Inversion inversion;
+  };
   alignas(16) float key_norms[CHUNK], query_norms[CHUNK];
   alignas(16) float log_decays[CHUNK], write_rates[CHUNK];
 };
@@ -37,7 +40,7 @@ struct Gates {
     Gates gates;
     UNROLL
     for (int i = 0; i < 2; i++) {
-      if (const int t = 32 * i + lane_id(); own_band() == 0 && t < chunk.live()) {
+      if (const int t = 32 * i + lane_id(); own_band() == 0 && t < chunk.length) {
         gates.g[i] = x.g(chunk.batch, chunk.begin + t, head);
         gates.beta[i] = x.beta(chunk.batch, chunk.begin + t, head);
       }
@@ -79,7 +82,7 @@ struct Gates {
 inline void find_norms(Storage& shared, const Scaling& scaling) {
   const bool is_query = threadIdx.x >= CHUNK;
   const int t = threadIdx.x % CHUNK;
-  Tile* tiles = is_query ? shared.q : shared.k;
+  Tile* tiles = is_query ? shared.tokens.q : shared.tokens.k;
   float sum = 0.f;
   if (scaling.normalize) {
     UNROLL_BY(4)
@@ -152,31 +155,20 @@ inline void weigh_pairs(Storage& shared, const Triangles& out, const Sums& keys,
   }
 }
 
-struct Job {
-  Chunk chunk;  // which has no tokens past the last job
-  int key_head;
-
-  static Job at(const Lists& lists, unsigned job, unsigned jobs, int key_heads) {
-    return job < jobs ? Job{lists.chunks[job / key_heads], int(job % key_heads)} : Job{};
-  }
-
-  void load_tokens(Storage& shared, const Tokens& x) const {
-    load_keys(shared.k, x.k, chunk, key_head);
-    load_keys(shared.q, x.q, chunk, key_head);
-  }
-};
-
 KERNEL(WARPGROUP, 3)
 gated_delta_prepare(Prepared prepared, Tokens x, Lists lists, Scaling scaling, int key_heads,
                     int group) {
   Storage& shared = *(Storage*)aligned_shared;
-  const unsigned jobs = unsigned(lists.chunk_count()) * key_heads;
-  Job job = Job::at(lists, blockIdx.x, jobs, key_heads);
-  job.load_tokens(shared, x);
-  Gates gates = Gates::load(x, job.chunk, job.key_head * group);
-
-  for (unsigned number = blockIdx.x; number < jobs; number += gridDim.x) {
-    const Job next = Job::at(lists, number + gridDim.x, jobs, key_heads);
+  const i64 jobs = i64(lists.chunk_count()) * key_heads;
+  for (i64 job = blockIdx.x; job < jobs; job += gridDim.x) {
+    const Chunk chunk = lists.chunks[job / key_heads];
+    const int key_head = job % key_heads, end_head = (key_head + 1) * group;
+    if (!chunk.live()) {
+      continue;
+    }
+    load_keys(shared.tokens.k, x.k, chunk, key_head);
+    load_keys(shared.tokens.q, x.q, chunk, key_head);
+    Gates gates = Gates::load(x, chunk, key_head * group);
     cp_async_wait_all();
     fence_async_proxy();
     __syncthreads();
@@ -185,26 +177,24 @@ gated_delta_prepare(Prepared prepared, Tokens x, Lists lists, Scaling scaling, i
     begin_products(keys, queries);
     UNROLL
     for (int i = 0; i < KEY_TILES; i++) {
-      multiply<AS_IS, TRANSPOSED>(keys, shared.k[i], shared.k[i], i);
-      multiply<AS_IS, TRANSPOSED>(queries, shared.q[i], shared.k[i], i);
+      multiply<AS_IS, TRANSPOSED>(keys, shared.tokens.k[i], shared.tokens.k[i], i);
+      multiply<AS_IS, TRANSPOSED>(queries, shared.tokens.q[i], shared.tokens.k[i], i);
     }
     wgmma_commit();
     find_norms(shared, scaling);
     finish_products(keys, queries);
     __syncthreads();
-    next.load_tokens(shared, x);
     scale_pairs(shared, keys, queries, scaling.scale);
 
-    for (int i = 0; i < group; i++) {
-      const int head = job.key_head * group + i;
+    for (int head = key_head * group; head < end_head; head++) {
       if (own_band() == 0) {
-        gates.make_weights(shared, prepared, job.chunk, head, scaling.scale);
-        const bool is_last = i + 1 == group;
-        gates = Gates::load(x, is_last ? next.chunk : job.chunk,
-                            is_last ? next.key_head * group : head + 1);
+        gates.make_weights(shared, prepared, chunk, head, scaling.scale);
+      }
+      if (head + 1 < end_head) {
+        gates = Gates::load(x, chunk, head + 1);
       }
       __syncthreads();
-      const Triangles out(prepared, job.chunk, head);
+      const Triangles out(prepared, chunk, head);
       weigh_pairs(shared, out, keys, queries);
       shared.inversion.invert_diagonal();
       __syncthreads();
@@ -213,7 +203,6 @@ gated_delta_prepare(Prepared prepared, Tokens x, Lists lists, Scaling scaling, i
         out.store(INVERSE_LOW, band, square.low);
       });
     }
-    job = next;
+    __syncthreads();
   }
-  cp_async_wait_all();
 }

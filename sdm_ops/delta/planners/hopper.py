@@ -47,8 +47,7 @@ class HopperStages(Stages):
         plan, x = self.plan, self.x
         types = dict(Element=x.v.dtype, Gate=x.g.dtype, Beta=x.beta.dtype)
         kernel = cuda_kernel("delta/hopper/prepare.cu", "gated_delta_prepare", K=self.K, **types)
-        resident = 3 if self.K <= 3 * _TILE else 2  # blocks of it that one SM holds
-        blocks = blocks_for(self.lists.chunks.shape[0] * self.Hk, plan.card, resident)
+        blocks = blocks_for(self.lists.chunks.shape[0] * self.Hk, plan.card, 64)
         arguments = dict(prepared=self.prepared, x=x, lists=self.lists, scaling=self.scaling)
         plan.launch(kernel(blocks, **arguments, **self._heads()))
 
