@@ -207,7 +207,8 @@ def test_assisted_generation_gives_the_greedy_tokens(plain, helper):
     got = model.generate(prompt, max_new_tokens=25, return_dict_in_generate=True, **options)
     expected = model.generate(prompt, max_new_tokens=30)
     assert torch.equal(got.sequences, expected[:, :-5])
-    resumed = model.generate(got.sequences, past_key_values=cache_of(got), max_new_tokens=5)
+    cached = dict(past_key_values=cache_of(got), attention_mask=torch.ones_like(got.sequences))
+    resumed = model.generate(got.sequences, max_new_tokens=5, **cached)
     assert torch.equal(resumed, expected) and cache_of(got).states[1].drafts is None
 
 
