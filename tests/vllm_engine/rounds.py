@@ -21,10 +21,12 @@ def count_preemptions():
     return preempted
 
 
-def run_round(llm, preempted, prompts, new_tokens):
+def run_round(llm, preempted, prompts, new_tokens, temperature=0):
     preempted.clear()
-    greedy = SamplingParams(temperature=0, max_tokens=new_tokens, logprobs=0, ignore_eos=True)
-    outputs = llm.generate([{"prompt_token_ids": x} for x in prompts], greedy, use_tqdm=False)
+    sampling = SamplingParams(
+        temperature=temperature, seed=0, max_tokens=new_tokens, logprobs=0, ignore_eos=True
+    )
+    outputs = llm.generate([{"prompt_token_ids": x} for x in prompts], sampling, use_tqdm=False)
     texts = [output.outputs[0] for output in outputs]
     return dict(
         tokens=[list(text.token_ids) for text in texts],

@@ -80,7 +80,7 @@ def run_engine(tmp_path, variables, rounds, reloads=None, **options):
 
 @torch.no_grad()
 def assert_follows(model, rounds, results, tolerance=2e-3):
-    """Each token must be the model's own first choice after those before, to within `tolerance`."""
+    """Each token has the model's log-probability, and is its first choice unless it is sampled."""
     for name, given in rounds.items():
         found = zip(
             given["prompts"], results[name]["tokens"], results[name]["logprobs"], strict=True
@@ -89,7 +89,8 @@ def assert_follows(model, rounds, results, tolerance=2e-3):
             logits = model(torch.tensor([prompt + tokens[:-1]])).logits[0, -given["new_tokens"] :]
             expected = logits.float().log_softmax(-1)
             chosen = expected[range(len(tokens)), tokens]
-            assert (chosen >= expected.amax(-1) - tolerance).all(), name
+            if "temperature" not in given:
+                assert (chosen >= expected.amax(-1) - tolerance).all(), name
             assert (chosen - torch.tensor(logprobs)).abs().max() <= tolerance, name
 
 

@@ -40,7 +40,7 @@ def trained(tmp_path_factory):
 def test_tokens_and_log_probabilities_are_those_of_transformers(tmp_path, trained, drafts):
     """The banks hold two requests that write every slot. Without drafts, it sleeps and reloads."""
     options = dict(model=trained, dtype="bfloat16", enforce_eager=False)
-    options |= dict(additional_config=dict(sdm_bank_bytes=5 * 2**20), max_num_seqs=48)
+    options |= dict(additional_config=dict(sdm_bank_bytes=5 * 2**20), max_num_seqs=16)
     if drafts is None:
         options |= dict(enable_sleep_mode=True, load_format="dummy", reloads=trained)
     elif drafts == "n-grams":
@@ -51,8 +51,9 @@ def test_tokens_and_log_probabilities_are_those_of_transformers(tmp_path, traine
         given = dict(method="draft_model", model=tmp_path, num_speculative_tokens=2)
         options |= dict(speculative_config=given | dict(attention_backend="CUSTOM"))
     rounds = standard_rounds(TEXT, crowded_tokens=80)
-    # These fill the banks as they are admitted, so they outgrow them even if their text repeats.
-    rounds["crowd"] = dict(prompts=[TEXT[i : i + 3] for i in range(0, 2400, 50)], new_tokens=60)
+    # Greedy text soon repeats itself, and then writes no new slots.
+    short = [TEXT[i : i + 3] for i in range(0, 2400, 50)]
+    rounds["crowd"] = dict(prompts=short, new_tokens=120, temperature=1.0)
     results, _ = run_engine(tmp_path, on_cpu.LOCAL, rounds, **options)
     model = transformers.AutoModelForCausalLM.from_pretrained(trained, dtype=torch.float32)
     assert_follows(model, rounds, results, TOLERANCE)
