@@ -259,6 +259,9 @@ class SDMHybridForCausalLM(SDMHybridPreTrainedModel, GenerationMixin):
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: dict[str, Any], *others: Any, **named: Any
     ) -> None:
+        mask = model_kwargs.get("attention_mask")
+        if mask is not None and not mask[..., -1].all():  # `generate` would go on from the padding
+            raise bad_input("attention_mask", "padded on the left in generate", "right padding")
         is_default = generation_config.cache_implementation in (None, "dynamic")
         if generation_config.use_cache and is_default and model_kwargs.get(_CACHE) is None:
             model_kwargs[_CACHE] = SDMHybridCache()

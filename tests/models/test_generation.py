@@ -225,6 +225,13 @@ def test_a_cache_holds_about_what_its_rows_have_written(device):
     assert got.isfinite().all()
 
 
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_generate_refuses_right_padding(use_cache):
+    mask = torch.tensor([[1, 1, 1], [1, 1, 0]])
+    with pytest.raises(ValueError, match="padded on the left"):
+        tiny().generate(tokens(2, 3), attention_mask=mask, max_new_tokens=1, use_cache=use_cache)
+
+
 def test_what_a_cache_cannot_do_is_refused_and_loses_nothing():
     model, ids, cache = tiny(), tokens(1, 9), SDMHybridCache()
     model(ids[:, :4], past_key_values=cache)
