@@ -146,14 +146,19 @@ def _with_our_functions(function: Any) -> Any:
     return copy
 
 
+def _our_forward(kind: Any) -> Callable[..., Tensor]:
+    """One copy for each class of layer."""
+    if kind not in _FORWARDS:
+        _FORWARDS[kind] = _with_our_functions(kind.forward)
+    return _FORWARDS[kind]
+
+
 def _forward(
     layer: Any, hidden_states: Tensor, *arguments: Any, sdm_positions: Tensor | None = None,
     **options: Any,
 ) -> Tensor:  # fmt: skip
-    if type(layer) not in _FORWARDS:  # after unpickling
-        _FORWARDS[type(layer)] = _with_our_functions(type(layer).forward)
     starts = _starts(hidden_states, sdm_positions, options)
-    return _FORWARDS[type(layer)](layer, hidden_states, *arguments, sdm_starts=starts, **options)
+    return _our_forward(type(layer))(layer, hidden_states, *arguments, sdm_starts=starts, **options)
 
 
 def _norm_forward(norm: Any, y: Tensor, gate: Tensor) -> Tensor:
@@ -215,7 +220,7 @@ def use_gated_delta(model: nn.Module) -> list[str]:
         attribute, norm = _forward_attribute(layer), layer.norm
         if isinstance(getattr(layer, attribute), partial):
             continue  # it is ours already
-        _FORWARDS.setdefault(type(layer), _with_our_functions(type(layer).forward))
+        _our_forward(type(layer))  # made now, so that torch.compile need not trace the copying
         setattr(layer, attribute, partial(_forward, layer))
         is_stock = type(norm).__module__ == type(layer).__module__ and _has_own_forward(norm)
         if is_stock and getattr(norm, "activation", "silu") in _SILU:
