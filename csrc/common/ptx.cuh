@@ -161,6 +161,19 @@ inline void add_four_floats(float* to, const float* x) {
 #endif
 }
 
+// A count in global memory, by which one block tells others of what it has written. Whoever sees a
+// thread's step also sees all that the thread wrote before it, or had waited for at a barrier.
+inline void count_up(int* count) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(count) : "memory");
+}
+
+inline void wait_for_count(const int* count, int wanted) {
+  int seen;
+  do {
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
+  } while (seen < wanted);
+}
+
 // Programmatic dependent launch (PDL): a kernel that is launched with it starts before the previous
 // one ends. Until it has called pdl_wait(), it may write no global memory, and what it reads there
 // may be stale, so is good only for a prefetch.

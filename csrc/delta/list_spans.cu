@@ -13,12 +13,12 @@ struct Config {
 constexpr int THREADS = 1024;
 
 // The lanes write each other's chunks together, since one sequence may have thousands.
-inline void list_chunks(Chunk* chunks, const Span& own, int first, int count, int size) {
+inline void list_chunks(Chunk* chunks, const Span& own, int count, int size) {
   for (unsigned left = ballot(count > 0); left; left &= left - 1) {
     const int lane = __ffs(left) - 1;
     Span span = {shfl(own.batch, lane), shfl(own.begin, lane), shfl(own.end, lane)};
     span.source = shfl(own.source, lane);
-    const int its_first = shfl(first, lane), its_count = shfl(count, lane);
+    const int its_first = shfl(own.first_chunk, lane), its_count = shfl(count, lane);
     for (int i = lane_id(); i < its_count; i += 32) {
       chunks[its_first + i] = chunk_of(span, i * size, size);
     }
@@ -48,10 +48,11 @@ list_spans(Lists lists, Requests requests, int chunk, int min_length, int only_c
     __syncthreads();
     const int chunks_end = block_inclusive_scan<THREADS>(own_chunks, chunks);
     __syncthreads();
+    span.first_chunk = chunks_end - own_chunks;
     if (is_listed) {
       lists.sequences[place] = span;
     }
-    list_chunks(lists.chunks, span, chunks_end - own_chunks, own_chunks, chunk);
+    list_chunks(lists.chunks, span, own_chunks, chunk);
   }
   if (threadIdx.x == 0) {
     lists.sequence_count() = sequences;

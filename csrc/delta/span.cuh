@@ -12,7 +12,8 @@ struct Span {
   int end;
   int committed_end;  // tokens from here on are drafts
   int source;
-  int target;  // where its last state goes, or NO_TARGET
+  int target;       // where its last state goes, or NO_TARGET
+  int first_chunk;  // its place among the chunks, once it is listed
 };
 
 struct Chunk {
@@ -22,6 +23,7 @@ struct Chunk {
   int source;  // its sequence's
   int is_first;
   int is_last;
+  int prepared_heads;  // counted only while a sweep runs beside the kernel that prepares them
 
   // How many of its tokens may be read.
   int live() const { return source >= 0 ? length : 0; }

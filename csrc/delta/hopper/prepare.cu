@@ -5,10 +5,11 @@
 #include "common/numeric.cuh"
 
 struct Config {
-  using Element = PLANNED;           // of q and k
-  using Gate = PLANNED;              // of g
-  using Beta = PLANNED;              // of beta
-  static constexpr int K = PLANNED;  // the size of a key
+  using Element = PLANNED;                       // of q and k
+  using Gate = PLANNED;                          // of g
+  using Beta = PLANNED;                          // of beta
+  static constexpr int K = PLANNED;              // the size of a key
+  static constexpr bool SIDE_BY_SIDE = PLANNED;  // whether the sweep runs meanwhile, on other SMs
 };
 
 #include "delta/hopper/chunk.cuh"
@@ -19,6 +20,11 @@ struct Config {
 // Any lower g also leaves nothing of the state, and would only cost the sums their precision.
 constexpr float MIN_GATE = -128.f;
 
+// Beside a sweep, one block has all of an SM's warpgroups, so that the other SMs stay empty.
+constexpr int TEAMS_PER_SM = 3;
+constexpr int TEAMS = Config::SIDE_BY_SIDE ? TEAMS_PER_SM : 1;
+
+// A warpgroup's.
 struct Storage {
   union {
     struct {
@@ -29,7 +35,7 @@ struct Storage {
   alignas(16) float key_norms[CHUNK], query_norms[CHUNK];
   alignas(16) float log_decays[CHUNK], write_rates[CHUNK];
 };
-EXPORT_SHARED_SIZE(Storage);
+EXPORT_SHARED_SIZE(Storage[TEAMS]);
 
 // The first warp has the least of the inverse to find, so it also makes the weights.
 struct Gates {
@@ -80,7 +86,7 @@ struct Gates {
 
 // A thread takes one query or key.
 inline void find_norms(Storage& shared, const Scaling& scaling) {
-  const bool is_query = threadIdx.x >= CHUNK;
+  const bool is_query = thread_in_warpgroup() >= CHUNK;
   const int t = threadIdx.x % CHUNK;
   Tile* tiles = is_query ? shared.tokens.q : shared.tokens.k;
   float sum = 0.f;
@@ -155,12 +161,16 @@ inline void weigh_pairs(Storage& shared, const Triangles& out, const Sums& keys,
   }
 }
 
-KERNEL(WARPGROUP, 3)
+KERNEL(TEAMS* WARPGROUP, TEAMS_PER_SM / TEAMS)
 gated_delta_prepare(Prepared prepared, Tokens x, Lists lists, Scaling scaling, int key_heads,
                     int group) {
-  Storage& shared = *(Storage*)aligned_shared;
+  const int team = TEAMS > 1 ? warpgroup_id() : 0;
+  Storage& shared = ((Storage*)aligned_shared)[team];
+  if constexpr (Config::SIDE_BY_SIDE) {
+    pdl_launch_dependents();
+  }
   const i64 jobs = i64(lists.chunk_count()) * key_heads;
-  for (i64 job = blockIdx.x; job < jobs; job += gridDim.x) {
+  for (i64 job = blockIdx.x * TEAMS + team; job < jobs; job += gridDim.x * TEAMS) {
     const Chunk chunk = lists.chunks[job / key_heads];
     const int key_head = job % key_heads, end_head = (key_head + 1) * group;
     if (!chunk.live()) {
@@ -171,7 +181,7 @@ gated_delta_prepare(Prepared prepared, Tokens x, Lists lists, Scaling scaling, i
     Gates gates = Gates::load(x, chunk, key_head * group);
     cp_async_wait_all();
     fence_async_proxy();
-    __syncthreads();
+    sync_warpgroups();
 
     Sums keys, queries;
     begin_products(keys, queries);
@@ -183,7 +193,7 @@ gated_delta_prepare(Prepared prepared, Tokens x, Lists lists, Scaling scaling, i
     wgmma_commit();
     find_norms(shared, scaling);
     finish_products(keys, queries);
-    __syncthreads();
+    sync_warpgroups();
     scale_pairs(shared, keys, queries, scaling.scale);
 
     for (int head = key_head * group; head < end_head; head++) {
@@ -193,16 +203,19 @@ gated_delta_prepare(Prepared prepared, Tokens x, Lists lists, Scaling scaling, i
       if (head + 1 < end_head) {
         gates = Gates::load(x, chunk, head + 1);
       }
-      __syncthreads();
+      sync_warpgroups();
       const Triangles out(prepared, chunk, head);
       weigh_pairs(shared, out, keys, queries);
       shared.inversion.invert_diagonal();
-      __syncthreads();
+      sync_warpgroups();
       shared.inversion.substitute([&](int band, const Split& square) {
         out.store(INVERSE_HIGH, band, square.high);
         out.store(INVERSE_LOW, band, square.low);
       });
     }
-    __syncthreads();
+    sync_warpgroups();
+    if (Config::SIDE_BY_SIDE && thread_in_warpgroup() == WARPGROUP - 1) {
+      count_up(&lists.chunks[job / key_heads].prepared_heads);
+    }
   }
 }

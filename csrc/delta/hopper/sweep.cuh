@@ -1,10 +1,10 @@
-// What the two sweeps share: the pipeline of chunks, and a state in a warpgroup's registers.
+// What the sweeps share: the pipeline of chunks, and a state in a warpgroup's registers.
 //
 // A consumer warpgroup keeps a slab of one state, 64 columns of V, transposed in its accumulators.
 // Every product then has the result of the last as its left operand, straight from registers.
 // The last warpgroup is the producer. It loads the chunks ahead, and stores their results.
 //
-// It takes Element, Source, Target, K, V, CONSUMERS and SHARED_BUDGET from the kernel's Config.
+// It takes Element, K, V, CONSUMERS and SHARED_BUDGET from the kernel's Config.
 #pragma once
 #include "common/ptx_tma.cuh"
 #include "delta/hopper/chunk.cuh"
@@ -19,6 +19,8 @@ struct Stage {
   Tile values[CONSUMERS];  // v or dy. A consumer's result leaves through the same tile.
   float weights[SWEEP_WEIGHTS][CHUNK];
   Rows<Element> results[CONSUMERS];  // where those go
+
+  Tile& own_values() { return values[CONSUMERS > 1 ? threadIdx.x / WARPGROUP : 0]; }
 
   // A thread stores the pieces that its own cp.async would load, so those need no barrier.
   void store_results() {
@@ -49,10 +51,15 @@ struct Job {
   Chunk chunk(int i) const { return chunk_of(span, i * CHUNK, CHUNK); }
 };
 
+// A block's place among those that share out a sweep.
+struct Place {
+  unsigned block, blocks;
+};
+
 template <class Work>
-void for_each_job(const Lists& lists, int heads, int column, Work work) {
+void for_each_job(const Lists& lists, int heads, Place place, int column, Work work) {
   const unsigned jobs = unsigned(lists.sequence_count()) * heads * BLOCKS_PER_STATE;
-  for (unsigned job = blockIdx.x; job < jobs; job += gridDim.x) {
+  for (unsigned job = place.block; job < jobs; job += place.blocks) {
     const unsigned state = job / BLOCKS_PER_STATE;
     const int first = job % BLOCKS_PER_STATE * CONSUMERS * TILE;
     work(Job{lists.sequences[state / heads], int(state % heads), first + column});
@@ -70,7 +77,8 @@ struct Input {
 struct Inputs {
   Input q, k, values;
   const Prepared& prepared;
-  int group;
+  const Lists& lists;
+  int key_heads, group;
   bool by_tma;
 
   template <int COUNT>
@@ -151,7 +159,8 @@ struct Slab {
     }
   }
 
-  void load(const Strided<const Config::Source, 4>& source, const Job& job) {
+  template <class Source>
+  void load(const Strided<const Source, 4>& source, const Job& job) {
     UNROLL
     for (int i = 0; i < 32 * KEY_TILES; i++) {
       tiles[i / 32][i % 32] = output_without_bank(job.span.source);
@@ -163,10 +172,11 @@ struct Slab {
     }
   }
 
-  void store(const Strided<Config::Target, 4>& target, const Job& job) {
+  template <class Target>
+  void store(const Strided<Target, 4>& target, const Job& job) {
     if (target.data && job.span.target != NO_TARGET) {
       for_each(job.column, [&](float& sum, int k, int v) {
-        target(job.span.target, job.head, k, v) = from_float<Config::Target>(sum);
+        target(job.span.target, job.head, k, v) = from_float<Target>(sum);
       });
     }
   }
@@ -248,11 +258,16 @@ inline void hand_over(const Strided<Element, 3>& out, const Operand& result, Sta
   }
 }
 
-// Runs a whole sweep. A consumer calls `advance(slab, stage, its tile of values, job, chunk)`.
-template <bool BACKWARD, bool WITH_QUERIES, class Advance>
-void sweep(const Inputs& inputs, const Strided<const Config::Source, 4>& source,
-           const Strided<Config::Target, 4>& target, const Lists& lists, int heads,
-           Advance advance) {
+enum Direction { FORWARD, BACKWARD };
+
+// Runs a block's part of a sweep. A consumer calls `advance(slab, stage, job, chunk)`.
+// With AWAITS_CHUNKS, the producer waits for each chunk to be prepared.
+template <Direction DIRECTION, bool WITH_QUERIES, bool AWAITS_CHUNKS, class Source, class Target,
+          class Advance>
+void sweep(const Inputs& inputs, const Strided<const Source, 4>& source,
+           const Strided<Target, 4>& target, Place place, Advance advance) {
+  const Lists& lists = inputs.lists;
+  const int heads = inputs.key_heads * inputs.group;
   Storage& shared = *(Storage*)aligned_shared;
   if (threadIdx.x == 0) {
     shared.pipeline.init(WARPGROUP + 1, CONSUMERS * BANDS);
@@ -264,16 +279,19 @@ void sweep(const Inputs& inputs, const Strided<const Config::Source, 4>& source,
   __syncthreads();
   PipelineState<STAGES> pipe{shared.pipeline};
   const auto chunk_at = [](const Job& job, int i) {
-    return job.chunk(BACKWARD ? job.chunks() - 1 - i : i);
+    return job.chunk(DIRECTION == BACKWARD ? job.chunks() - 1 - i : i);
   };
 
   if (const int role = warpgroup_id(); role == CONSUMERS) {
     if constexpr (CONSUMERS > 1) {
       setmaxnreg_dec<72>();
     }
-    for_each_job(lists, heads, 0, [&](const Job& job) {
+    for_each_job(lists, heads, place, 0, [&](const Job& job) {
       for (int i = 0; i < job.chunks(); i++) {
         Stage& stage = shared.stages[pipe.stage];
+        if (AWAITS_CHUNKS && job.span.source >= 0) {
+          wait_for_count(&lists.chunks[job.span.first_chunk + i].prepared_heads, inputs.key_heads);
+        }
         pipe.producer_acquire();
         inputs.load_tokens<WITH_QUERIES>(stage, job, chunk_at(job, i), pipe.full());
         inputs.load_prepared<WITH_QUERIES>(stage, job, chunk_at(job, i));
@@ -288,14 +306,14 @@ void sweep(const Inputs& inputs, const Strided<const Config::Source, 4>& source,
     if constexpr (CONSUMERS > 1) {
       setmaxnreg_inc<216>();
     }
-    for_each_job(lists, heads, role * TILE, [&](const Job& job) {
+    for_each_job(lists, heads, place, role * TILE, [&](const Job& job) {
       Slab slab;
       slab.load(source, job);
       for (int i = 0; i < job.chunks(); i++) {
         Stage& stage = shared.stages[pipe.stage];
         pipe.consumer_wait();
         fence_async_proxy();
-        advance(slab, stage, stage.values[role], job, chunk_at(job, i));
+        advance(slab, stage, job, chunk_at(job, i));
         pipe.consumer_release();
       }
       slab.store(target, job);

@@ -16,7 +16,7 @@ from .stages import Shares, Stages, Trail
 # As in csrc/delta/hopper/chunk.cuh.
 _TILE, _PIECE, _TRIANGLES, _WEIGHTS = 64, 8, 3, 8
 _WARPGROUP = 128
-_NO_TRAIL: Any = Trail._make([None] * 3)
+_TEAMS_PER_SM = 3  # as in csrc/delta/hopper/prepare.cu
 
 
 def _tiles_of(x: TensorSpec) -> TensorMapSpec | None:
@@ -43,41 +43,64 @@ class HopperStages(Stages):
         """Transposed, and in pieces."""
         return states.unflatten(2, (self.K // _PIECE, _PIECE)).mT
 
-    def prepare(self) -> None:
-        plan, x = self.plan, self.x
-        types = dict(Element=x.v.dtype, Gate=x.g.dtype, Beta=x.beta.dtype)
-        kernel = cuda_kernel("delta/hopper/prepare.cu", "gated_delta_prepare", K=self.K, **types)
-        blocks = blocks_for(self.lists.chunks.shape[0] * self.Hk, plan.card, 64)
+    def _prepare(self, free_sms: int | None) -> None:
+        """With `free_sms`, it keeps to that many, and the sweep runs beside it."""
+        plan, x, jobs = self.plan, self.x, self.lists.chunks.shape[0] * self.Hk
+        teams, blocks = 1, blocks_for(jobs, plan.card, 64)
+        if free_sms is not None:
+            teams, blocks = _TEAMS_PER_SM, min(ceil_div(jobs, _TEAMS_PER_SM), free_sms)
+        kernel = cuda_kernel(
+            "delta/hopper/prepare.cu", "gated_delta_prepare", threads=teams * _WARPGROUP,
+            Element=x.v.dtype, Gate=x.g.dtype, Beta=x.beta.dtype, K=self.K,
+            SIDE_BY_SIDE=free_sms is not None,
+        )  # fmt: skip
         arguments = dict(prepared=self.prepared, x=x, lists=self.lists, scaling=self.scaling)
         plan.launch(kernel(blocks, **arguments, **self._heads()))
 
-    def _sweep(
-        self, name: str, source: TensorSpec | None, target: TensorSpec | None,
-        values: TensorSpec, settings: dict[str, Any], **arguments: Any,
-    ) -> None:  # fmt: skip
-        """A block takes two slabs of a state, unless that would leave SMs idle."""
-        card, states = self.plan.card, self.lists.sequences.shape[0] * self.Hv
-        slabs = ceil_div(self.V, _TILE)
-        consumers = 2 if slabs > 1 and self.K <= 2 * _TILE and states * slabs > card.sms else 1
-        kernel = cuda_kernel(
-            f"delta/hopper/{name}.cu", f"gated_delta_{name}", threads=(consumers + 1) * _WARPGROUP,
-            Element=self.x.v.dtype, Source=dtype_or(source, torch.float32),
-            Target=dtype_or(target, torch.float32), K=self.K, V=self.V, CONSUMERS=consumers,
-            SHARED_BUDGET=card.shared_bytes, **settings,
+    def _share_out(self, sms: int) -> tuple[int, dict[str, Any]]:
+        """A sweep's blocks and settings. A block takes two slabs, unless that leaves SMs idle."""
+        card, states, slabs = self.plan.card, self.sequences * self.Hv, ceil_div(self.V, _TILE)
+        consumers = 2 if slabs > 1 and self.K <= 2 * _TILE and states * slabs > sms else 1
+        settings = dict(
+            threads=(consumers + 1) * _WARPGROUP, Element=self.x.v.dtype, K=self.K, V=self.V,
+            CONSUMERS=consumers, SHARED_BUDGET=card.shared_bytes,
         )  # fmt: skip
-        blocks = blocks_for(states * ceil_div(slabs, consumers), card, 8)
-        tokens = dict(q=self.x.q, k=self.x.k, values=values)
+        return blocks_for(states * ceil_div(slabs, consumers), card, 8), settings
+
+    def _sweep_inputs(self, **others: TensorSpec) -> dict[str, Any]:
+        tokens = dict(q=self.x.q, k=self.x.k, v=self.x.v, **others)
         maps = {f"{name}_map": _tiles_of(x) for name, x in tokens.items()}
-        arguments |= dict(tokens, **maps, by_tma=None not in maps.values(), **self._heads())
-        arguments |= dict(source=source, target=target, prepared=self.prepared, lists=self.lists)
-        self.plan.launch(kernel(blocks, **arguments))
+        shared = dict(prepared=self.prepared, lists=self.lists, **self._heads())
+        return dict(tokens, **maps, by_tma=None not in maps.values(), **shared)
 
-    def sweep(self, ends: Ends[TensorSpec], y: TensorSpec | None, trail: Trail | None) -> None:
-        settings, trail = dict(READS=y is not None), trail or _NO_TRAIL
-        self._sweep("sweep", ends.initial, ends.final, self.x.v, settings, y=y, trail=trail)
+    def prepare_and_sweep(self, ends: Ends[TensorSpec], y: TensorSpec | None) -> None:
+        """If the sweep leaves half of the SMs idle, those prepare the chunks just ahead of it."""
+        sms = self.plan.card.sms
+        blocks, settings = self._share_out(sms)
+        side_by_side = blocks <= sms // 2
+        self._prepare(sms - blocks if side_by_side else None)
+        kernel = cuda_kernel(
+            "delta/hopper/sweep.cu", "gated_delta_sweep", pdl=side_by_side, **settings,
+            Source=dtype_or(ends.initial, torch.float32),
+            Target=dtype_or(ends.final, torch.float32), READS=y is not None,
+            SIDE_BY_SIDE=side_by_side,
+        )  # fmt: skip
+        inputs = self._sweep_inputs()
+        self.plan.launch(kernel(blocks, y=y, source=ends.initial, target=ends.final, **inputs))
 
-    def sweep_back(self, d_ends: Ends[TensorSpec], dy: TensorSpec, trail: Trail) -> None:
-        self._sweep("sweep_back", d_ends.final, d_ends.initial, dy, {}, trail=trail)
+    def leave_trails(
+        self, forward: Trail, backward: Trail, initial: TensorSpec | None,
+        d_ends: Ends[TensorSpec], dy: TensorSpec,
+    ) -> None:  # fmt: skip
+        blocks, settings = self._share_out(self.plan.card.sms // 2)
+        kernel = cuda_kernel(
+            "delta/hopper/trails.cu", "gated_delta_trails", **settings,
+            State=dtype_or(initial, torch.float32),
+            FinalGradient=dtype_or(d_ends.final, torch.float32),
+        )  # fmt: skip
+        states = dict(initial=initial, d_initial=d_ends.initial, d_final=d_ends.final)
+        inputs = self._sweep_inputs(dy=dy)
+        self.plan.launch(kernel(2 * blocks, forward=forward, backward=backward, **states, **inputs))
 
     def gradients(
         self, out: Tokens[TensorSpec], dy: TensorSpec, forward: Trail, backward: Trail

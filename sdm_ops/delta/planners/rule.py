@@ -37,7 +37,7 @@ def _scan_stages(
     """An empty document matters only if it must pass a state on."""
     kind, min_length = _kind(plan, x), 0 if writes_states else 1
     lists = list_spans(plan, x.v, Requests(cu_seqlens), kind.CHUNK, min_length)
-    return kind(plan, _aligned(plan, x), kept, lists, scaling)
+    return kind(plan, _aligned(plan, x), kept, lists, scaling, cu_seqlens is not None)
 
 
 def _pass_on(plan: PlanBuilder, out: TensorSpec | None, given: TensorSpec | None) -> None:
@@ -61,8 +61,7 @@ def plan_scan(
         _pass_on(plan, ends.final, ends.initial)
         return
     stages = _scan_stages(plan, kept, x, cu_seqlens, scaling, ends.final is not None)
-    stages.prepare()
-    stages.sweep(ends, y, None)
+    stages.prepare_and_sweep(ends, y)
 
 
 def _new_trail(stages: Stages, values: TensorSpec, outer: TensorSpec | None) -> Trail:
@@ -91,9 +90,8 @@ def plan_scan_backward(
     kept, dy = Prepared._make(map(plan.contiguous, kept)), plan.aligned_rows(dy)
     stages = _scan_stages(plan, kept, x, cu_seqlens, scaling, state is not None)
     forward = _new_trail(stages, plan.empty(dy.shape, dy.dtype), state)
-    stages.sweep(Ends(state, None), None, forward)
     backward = _new_trail(stages, out.v, d_ends.final)
-    stages.sweep_back(d_ends, dy, backward)
+    stages.leave_trails(forward, backward, state, d_ends, dy)
     stages.gradients(out, dy, forward, backward)
 
 
@@ -146,9 +144,8 @@ def plan_step(
     kind, prepared = _kind(plan, x), Prepared.empty(plan.empty, x.v, T)
     for only_committed in (False,) if requests.commit is None else (False, True):
         lists = list_spans(plan, y, requests, kind.CHUNK, MAX_DECODE_TOKENS + 1, P, only_committed)
-        stages = kind(plan, x, prepared, lists, scaling)
-        stages.prepare()
-        stages.sweep(Ends(pool, pool), None if only_committed else y, None)
+        stages = kind(plan, x, prepared, lists, scaling, requests.cu_seqlens is not None)
+        stages.prepare_and_sweep(Ends(pool, pool), None if only_committed else y)
 
 
 def plan_drafts(

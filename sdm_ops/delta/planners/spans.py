@@ -12,7 +12,7 @@ from ...runtime.device import Card
 from ...runtime.sizes import ceil_div
 from ...runtime.spec import TensorSpec
 
-RECORD_WORDS = 6  # of a Span and of a Chunk, in csrc/delta/span.cuh
+RECORD_WORDS = 7  # of a Span and of a Chunk, in csrc/delta/span.cuh
 _THREADS = 1024
 
 

@@ -44,8 +44,11 @@ class Stages(abc.ABC):
         prepared: Prepared[TensorSpec],
         lists: Lists,
         scaling: Scaling,
+        is_ragged: bool,
     ) -> None:
         self.plan, self.x, self.lists, self.scaling = plan, x, lists, scaling
+        # A ragged batch's list ends with its padding, which is seldom much work.
+        self.sequences = max(lists.sequences.shape[0] - is_ragged, 1)
         self.B, self.T, self.Hv, self.V = x.v.shape
         self.Hk, self.K = x.k.shape[2:]
         self.prepared = self.laid_out(prepared)
@@ -59,16 +62,15 @@ class Stages(abc.ABC):
         """`states [N, Hv, K, V]`, with the dimensions that a trail stores them in."""
 
     @abc.abstractmethod
-    def prepare(self) -> None:
-        """Makes each chunk's triangles and weights."""
+    def prepare_and_sweep(self, ends: Ends[TensorSpec], y: TensorSpec | None) -> None:
+        """Makes each chunk's triangles and weights, and carries the states through the chunks."""
 
     @abc.abstractmethod
-    def sweep(self, ends: Ends[TensorSpec], y: TensorSpec | None, trail: Trail | None) -> None:
-        """Carries the states through the chunks. It writes at most one of `y` and `trail`."""
-
-    @abc.abstractmethod
-    def sweep_back(self, d_ends: Ends[TensorSpec], dy: TensorSpec, trail: Trail) -> None:
-        """Carries the states' gradients through the chunks, from the last."""
+    def leave_trails(
+        self, forward: Trail, backward: Trail, initial: TensorSpec | None,
+        d_ends: Ends[TensorSpec], dy: TensorSpec,
+    ) -> None:  # fmt: skip
+        """Carries the states through the chunks again, and their gradients back from the last."""
 
     @abc.abstractmethod
     def gradients(

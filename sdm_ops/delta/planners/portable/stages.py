@@ -53,7 +53,7 @@ class PortableStages(Stages):
     def stored(self, states: TensorSpec) -> TensorSpec:
         return states
 
-    def prepare(self) -> None:
+    def _prepare(self) -> None:
         self._launch(
             portable_delta_prepare, self.lists.chunks.shape[0] * self.Hv, heads=self.Hv,
             NORMALIZE=self.scaling.normalize, **self._of_chunks(),
@@ -75,11 +75,16 @@ class PortableStages(Stages):
             BACKWARD=backward, READS=y is not None, triangles=_strided(self.prepared.triangles),
         )  # fmt: skip
 
-    def sweep(self, ends: Ends[TensorSpec], y: TensorSpec | None, trail: Trail | None) -> None:
-        self._sweep(ends.initial, ends.final, self.x.v, y, trail, backward=False)
+    def prepare_and_sweep(self, ends: Ends[TensorSpec], y: TensorSpec | None) -> None:
+        self._prepare()
+        self._sweep(ends.initial, ends.final, self.x.v, y, None, backward=False)
 
-    def sweep_back(self, d_ends: Ends[TensorSpec], dy: TensorSpec, trail: Trail) -> None:
-        self._sweep(d_ends.final, d_ends.initial, dy, None, trail, backward=True)
+    def leave_trails(
+        self, forward: Trail, backward: Trail, initial: TensorSpec | None,
+        d_ends: Ends[TensorSpec], dy: TensorSpec,
+    ) -> None:  # fmt: skip
+        self._sweep(initial, None, self.x.v, None, forward, backward=False)
+        self._sweep(d_ends.final, d_ends.initial, dy, None, backward, backward=True)
 
     def gradients(
         self, out: Tokens[TensorSpec], dy: TensorSpec, forward: Trail, backward: Trail
