@@ -92,6 +92,25 @@ def sinks_and_scales(causal):
     return float((got - (weights[..., :5] @ v[:, 0]).transpose(0, 1)).abs().max() / 4096)
 
 
+def lone_prompt(*snapshots):
+    """How far its fixed pieces are from the usual ones, in the readings and in the banks."""
+    from sdm_ops.vllm.ledger import PoolSize
+
+    model, cpu = hybrid(), torch.device("cpu")
+    model.load_weights(load_file(FOLDER / "small" / "model.safetensors").items())
+    prompt = part("pieces").Prompt(0, 0, 21, [part("messages").Snapshot(x, 1) for x in snapshots])
+    layer, results = model.shared.layers[0], []
+    tokens, _ = layer.mixer.project_in(torch.randn(1, 32, 64))
+    fixed = part("lone_prompt").LonePrompt(16, cpu).pieces(prompt, 32)
+    for pieces in (fixed, part("pieces").cut_prompts([prompt], 32, cpu)):
+        model.shared.allocate(PoolSize(2, 4096, 0, 0), cpu)
+        y = torch.full_like(tokens.v, torch.nan)
+        for piece in pieces:
+            layer._prefill(y, tokens, piece)
+        results.append(torch.cat([y.flatten(), layer.pool.to_dense(layer.mixer._bank()).flatten()]))
+    return float((results[0] - results[1]).abs().max() / y.abs().max())
+
+
 def on_another_release():
     with mock.patch("importlib.metadata.version", return_value="0.99.0"):
         with mock.patch.object(vllm_plugin, "_register_hybrid", side_effect=ImportError):
@@ -124,6 +143,7 @@ PROBES = {
     "sinks and scales": lambda: max(
         map(sinks_and_scales, (True, *torch.tensor([[True], [False]])))
     ),
+    "lone prompt": lambda: [lone_prompt(), *map(lone_prompt, (5, 16, 21))],
     "wide experts": lambda: experts_method(modules_to_not_convert=["model.layers.1.mlp.experts"]),
     "4-bit experts": lambda: experts_method(store_dtype="mxfp4"),
     "metadata": metadata_takes_a_field,

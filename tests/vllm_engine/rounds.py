@@ -57,9 +57,24 @@ def count_drafts():
     return counts
 
 
+def count_lone_prompts():
+    """The snapshots of each real prompt that ran as one graph."""
+    from sdm_ops.vllm.parts.lone_prompt import LonePrompt
+
+    counts, original = [], LonePrompt.pieces
+
+    def pieces(self, prompt, padded_tokens):
+        counts.extend([len(prompt.snapshots)] * (prompt.row >= 0))
+        return original(self, prompt, padded_tokens)
+
+    LonePrompt.pieces = pieces
+    return counts
+
+
 def main(job, result):
     job, preempted, drafts = json.loads(Path(job).read_text()), count_preemptions(), count_drafts()
     llm = LLM(**job["options"])
+    lone_prompts = count_lone_prompts()
     if job["reloads"]:  # as RL does, after a request on the old weights
         run_round(llm, preempted, **next(iter(job["rounds"].values())))
         llm.sleep(level=2)
@@ -72,7 +87,7 @@ def main(job, result):
         llm.wake_up(tags=["kv_cache"])
     results = {name: run_round(llm, preempted, **given) for name, given in job["rounds"].items()}
     results["FP8 weights"], *_ = llm.apply_model(fp8_weights_of)
-    Path(result).write_text(json.dumps(results | {"drafts": drafts}))
+    Path(result).write_text(json.dumps(results | {"drafts": drafts, "lone": lone_prompts}))
 
 
 if __name__ == "__main__":

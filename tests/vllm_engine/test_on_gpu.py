@@ -51,6 +51,8 @@ def test_tokens_and_log_probabilities_are_those_of_transformers(tmp_path, traine
         given = dict(method="draft_model", model=tmp_path, num_speculative_tokens=2)
         options |= dict(speculative_config=given | dict(attention_backend="CUSTOM"))
     rounds = standard_rounds(TEXT, crowded_tokens=80)
+    rounds["alone"] = dict(prompts=[TEXT[700:775]], new_tokens=4)
+    rounds["hit on it"] = dict(prompts=[TEXT[700:770] + TEXT[900:930]], new_tokens=4)
     # Greedy text soon repeats itself, and then writes no new slots.
     short = [TEXT[i : i + 3] for i in range(0, 2400, 50)]
     rounds["crowd"] = dict(prompts=short, new_tokens=120, temperature=1.0)
@@ -59,6 +61,7 @@ def test_tokens_and_log_probabilities_are_those_of_transformers(tmp_path, traine
     assert_follows(model, rounds, results, TOLERANCE)
     assert results["hit"]["cached"] == results["hit that leaves one token"]["cached"] == [96]
     assert sum(results[name]["preemptions"] for name in rounds) > 0
+    assert set(results["lone"]) == {0, 1}  # whole graphs, both with a snapshot and without
     assert drafts is None or results["drafts"][1] > 0
     assert drafts != "n-grams" or results["drafts"][0] > 0
 

@@ -80,3 +80,7 @@ def test_the_logits_have_the_dtype_that_is_asked_for(outcomes):
 
 def test_sinks_scales_and_each_requests_causality_reach_the_op(outcomes):
     assert outcomes["sinks and scales"] < 1e-5
+
+
+def test_a_lone_prompts_fixed_pieces_give_the_result_of_the_usual_ones(outcomes):
+    assert outcomes["lone prompt"] == pytest.approx([0] * 4, abs=1e-6)

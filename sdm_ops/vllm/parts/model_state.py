@@ -11,6 +11,7 @@ from vllm.distributed import get_tp_group
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
+from .lone_prompt import LonePrompt
 from .messages import Orders
 from .pieces import Piece, Prompt, cut_prompts, to_device
 
@@ -41,6 +42,7 @@ class HybridState(DefaultModelState):
         self.row_of = np.full(self.max_num_reqs, -1)  # by a request's place in vLLM's own table
         self.real_batch: Any = None  # vLLM also runs batches of no request, and a draft model's
         self.used: Callable[[], list[int]] = list  # gives each row's slots after the last step
+        self.lone_prompt: LonePrompt | None = None  # once it has graphs
 
     def get_additional_cg_support(self) -> tuple[AttentionCGSupport, str]:
         return AttentionCGSupport.UNIFORM_BATCH, "sdm_ops's recurrent layers"
@@ -56,7 +58,13 @@ class HybridState(DefaultModelState):
     def preprocess_state(self, input_batch: Any, *_: Any) -> None:
         self.real_batch = input_batch
 
-    def _describe(self, batch: Any, is_full_graph: bool) -> None:
+    def is_lone_prompt(self, tokens: int) -> bool:
+        """Whether the coming step, if it is of one request, can run in that kind of graph."""
+        snapshots = [x for of_request in self.orders.snapshots.values() for x in of_request]
+        fits = self.lone_prompt is not None and self.lone_prompt.fits(tokens, snapshots)
+        return fits and tokens > self.decode_tokens
+
+    def _describe(self, batch: Any, is_full_graph: bool, is_lone_prompt: bool) -> None:
         """vLLM puts the requests with few tokens first."""
         count, lengths, offsets = (
             batch.num_reqs,
@@ -88,12 +96,19 @@ class HybridState(DefaultModelState):
             )
             for i in range(decodes, count)
         ]
-        self.shared.prompts = cut_prompts(prompts, batch.num_tokens_after_padding, self.device)
+        padded_tokens = batch.num_tokens_after_padding
+        if is_lone_prompt and self.lone_prompt is not None:
+            self.shared.prompts = self.lone_prompt.pieces(prompts[0], padded_tokens)
+        else:
+            self.shared.prompts = cut_prompts(prompts, padded_tokens, self.device)
 
     def prepare_attn(
         self, input_batch: Any, cudagraph_mode: CUDAGraphMode, *others: Any, **options: Any
     ) -> dict[str, Any]:
-        self._describe(input_batch, cudagraph_mode == CUDAGraphMode.FULL)
+        is_full_graph = cudagraph_mode == CUDAGraphMode.FULL
+        is_captured = options.get("for_capture", False)  # a full graph too, but with no mode
+        is_lone = input_batch.num_reqs == 1 and self.is_lone_prompt(input_batch.num_tokens)
+        self._describe(input_batch, is_full_graph, is_lone and (is_full_graph or is_captured))
         return super().prepare_attn(input_batch, cudagraph_mode, *others, **options)
 
     def _accept(self, piece: Piece, num_sampled: Tensor) -> None:

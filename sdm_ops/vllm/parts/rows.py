@@ -131,7 +131,10 @@ class RecurrentLayer(nn.Module, abc.ABC):
         found = self.mixer.step_rows(
             self.pool, piece.rows, tokens, piece.cu_seqlens, None, piece.max_seqlen
         )
-        y[:, piece.tokens] = found.to(y.dtype)
+        if isinstance(piece.tokens, slice):
+            y[:, piece.tokens] = found
+        else:  # The first piece left zeros there. Padding adds zeros, so it may repeat a token.
+            y.index_add_(1, piece.tokens, found.to(y.dtype))
         if piece.copies is not None:
             self.mixer.copy_rows(self.pool, *piece.copies)
 

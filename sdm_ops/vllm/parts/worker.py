@@ -1,5 +1,6 @@
 """vLLM's worker, which also allocates the pools, and passes messages to and from the scheduler."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ from vllm.platforms import current_platform
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from .budget import pool_size
+from .lone_prompt import LonePrompt, add_full_graphs
 from .messages import ORDERS, ReportingOutput
 
 if current_platform.is_cpu():
@@ -38,6 +40,25 @@ class HybridWorker(Worker):
         with self._maybe_get_memory_pool_context(tag=_TAG):
             self._shared.allocate(pool_size(self.vllm_config), self.device)
         self.model_runner.model_memory_usage += sum(pool.nbytes for pool in self._shared.pools)
+        # Another attention back end may not allow a prompt in a graph.
+        config = self.vllm_config
+        if not config.attention_config.backend and config.parallel_config.data_parallel_size == 1:
+            self._run_lone_prompts_in_graphs()
+
+    def _run_lone_prompts_in_graphs(self) -> None:
+        """vLLM plans its graphs anew with each cache: once to measure memory, and once to serve."""
+        runner, initialize = self.model_runner, self.model_runner.initialize_kv_cache
+
+        def initialize_kv_cache(*arguments: Any, **options: Any) -> Any:
+            result = initialize(*arguments, **options)
+            groups, state = runner.kv_cache_config.kv_cache_groups, runner.model_state
+            block = math.lcm(*(group.kv_cache_spec.block_size for group in groups))
+            tail_tokens = block if self.vllm_config.cache_config.enable_prefix_caching else 0
+            state.lone_prompt = LonePrompt(tail_tokens, self.device)
+            add_full_graphs(runner.cudagraph_manager, state.is_lone_prompt)
+            return result
+
+        runner.initialize_kv_cache = initialize_kv_cache
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         """Before it slept, the scheduler gave up every row."""
