@@ -12,7 +12,9 @@ from .attention.ops import (
     merge_attention,
     paged_attention,
     paged_attention_out,
+    topk_attention,
 )
+from .attention.varlen.ops import varlen_attention
 from .blocksparse.functions import (
     blocksparse_attention,
     blocksparse_dds,
@@ -92,4 +94,6 @@ __all__ = [
     "paged_attention",
     "paged_attention_out",
     "product_key_topk",
+    "topk_attention",
+    "varlen_attention",
 ]

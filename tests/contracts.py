@@ -189,6 +189,21 @@ def _ragged_attention(n, seed):
     return arguments | dict(sinks=_normal(seed, 4), k_scale=_normal(seed, 2), window_left=70)
 
 
+def _chosen(n, seed):
+    sizes = dict(n=40, Hq=4, Hkv=2, D=64, Dv=64, latent=False)
+    arguments = _example("topk_attention", seed, tokens=n, **sizes)
+    arguments["slots"][:, seed % 2 :: 5] = -1
+    return arguments | dict(sinks=_normal(seed, 4), k_scale=_normal(seed, 2))
+
+
+def _self_attention(n, seed, B=2, **options):
+    return _example("varlen_attention", seed, B=B, T=5 * n, Hq=4, Hkv=2, D=16, dtype=F16, **options)
+
+
+def _packed_attention(n, seed):
+    return _self_attention(n, seed, 1, window_left=9) | dict(cu_seqlens=_offsets(n, seed))
+
+
 def _append(n, seed, op="append_kv"):
     arguments = _example(op, seed, tokens=n, Hkv=2, D=64)
     arguments["slots"][seed % 2 :: 5] = -1
@@ -466,6 +481,26 @@ CONTRACTS = {
         overwrites=True,
         bad_arguments=(("out", lambda a: dict(out=a["out"][:1].expand_as(a["out"]))),),
         bad_values=_BAD_REQUESTS[:1],
+    ),
+    "chosen keys": Contract(
+        "topk_attention",
+        _chosen,
+        bad_arguments=(*_BAD_CACHES, ("slots", lambda a: dict(slots=a["slots"][1:]))),
+        bad_values=(("slots", (2, 1), 80, 2),),
+    ),
+    "self-attention": Contract(
+        "varlen_attention",
+        _self_attention,
+        bad_arguments=(
+            ("q", lambda a: dict(q=a["q"][:, :, :3], sinks=None)),
+            ("v", lambda a: dict(v=a["v"][..., :12])),
+            ("k", lambda a: dict(k=a["k"][:, 1:])),
+            *_BAD_ATTENTION[-3:],
+        ),
+        accuracy=F16,
+    ),
+    "packed self-attention": Contract(
+        "varlen_attention", _packed_attention, bad_values=_BAD_OFFSETS, accuracy=F16
     ),
     "append": Contract(
         "append_kv",

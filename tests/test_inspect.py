@@ -17,7 +17,8 @@ INSTRUCTIONS = {"sm_90": "wgmma", "sm_100": "tcgen05", "sm_103": "tcgen05"}
 
 ONLY_ON_HOPPER = {
     "fp8_gemm", "paged_prefill", "blocksparse_attention", "blocksparse_attention_backward",
-    "gated_delta_prepare", "gated_delta_sweep", "gated_delta_trails", "gated_delta_gradients",
+    "varlen_attention_backward", "gated_delta_prepare", "gated_delta_sweep", "gated_delta_trails",
+    "gated_delta_gradients",
 }  # fmt: skip
 
 # Hopper has paths of its own, and no card has less shared memory than sm_89. Those that build few
@@ -51,8 +52,13 @@ def test_every_kernel_builds_and_fits(arch):
 
     instruction = [INSTRUCTIONS.get(arch, "mma.sync")]
     assert instruction in [k["matrix"] for k in kernels if k["name"] == "triangular_matmul"]
-    prefills = [k["matrix"] for k in kernels if k["name"] == "paged_prefill_portable"]
-    assert arch == "sm_90" or (prefills and all(used == instruction for used in prefills))
+    for name in ("paged_prefill_portable", "varlen_backward_portable"):
+        usual = [
+            k["matrix"]
+            for k in kernels
+            if k["name"] == name and max(k["config"]["D"], k["config"]["DV"]) <= 256
+        ]
+        assert arch == "sm_90" or (usual and all(used == instruction for used in usual))
     if KNOWN_CARDS[arch].has_fp8:
         _, many_rows = (k for k in kernels if k["op"] == "fp8_gemm")
         assert many_rows["matrix"] == instruction

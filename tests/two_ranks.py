@@ -182,6 +182,9 @@ BY_HEAD = {
     "attention out": dict(HEADS, out=1, lse=1),
     "append": dict(k_cache=2, v_cache=2, k=1, v=1),
     "append joined": dict(kv_cache=3, k=1, v=1),
+    "chosen keys": dict(q=1, k_cache=2, v_cache=2),
+    "self-attention": dict(q=2, k=2, v=2, sinks=0),
+    "packed self-attention": dict(q=2, k=2, v=2),
     "merge": dict(outs=2, lses=2),
     "quantize": dict(x=0),
 }
@@ -223,6 +226,7 @@ def split_gated_delta_rule(directory):
 
 @check
 def split_by_batch(directory):
+    assert_row_splits("self-attention", dict(q=0, k=0, v=0))
     assert_row_splits("topk", dict(scores=0))
     assert_row_splits("scan", by_batch := dict.fromkeys(TOKENS, 0))  # three rows: uneven pieces
     arguments, contract = CONTRACTS["scan"].arguments(4, 1), CONTRACTS["scan"]

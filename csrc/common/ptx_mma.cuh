@@ -154,6 +154,7 @@ DEFINE_WGMMA(192)
       WGMMA_RS(N, a_operands, "k16.f32.bf16.bf16");                                         \
     }                                                                                       \
   }
+DEFINE_WGMMA_FROM_REGISTERS(32, "{%19,%20,%21,%22}")
 DEFINE_WGMMA_FROM_REGISTERS(64, "{%35,%36,%37,%38}")
 DEFINE_WGMMA_FROM_REGISTERS(80, "{%43,%44,%45,%46}")
 DEFINE_WGMMA_FROM_REGISTERS(128, "{%67,%68,%69,%70}")

@@ -4,7 +4,7 @@
 #include "common/warp.cuh"
 
 // Row `half` of a lane's two, times `scale`, up to column `size`, which is a multiple of 8. All
-// lanes call it. A 16-bit row goes 16 bytes a lane, and may be null.
+// lanes call it, and the row may be null. A 16-bit one goes 16 bytes a lane.
 template <class T, int SUMS>
 void store_row(T* row, const float (&sums)[SUMS], int half, float scale, int size) {
   if constexpr (sizeof(T) == 2) {
@@ -27,7 +27,7 @@ void store_row(T* row, const float (&sums)[SUMS], int half, float scale, int siz
     for (int first = 0; first < 2 * SUMS; first += 8) {
       const float* pair = sums + first / 2 + half * 2;
       const float scaled[2] = {pair[0] * scale, pair[1] * scale};
-      if (first < size) {
+      if (row && first < size) {
         Vec<float, 2>::store(row + first + lane_id() % 4 * 2, scaled);
       }
     }

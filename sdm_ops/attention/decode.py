@@ -16,7 +16,7 @@ from .records import Batch, Heads
 
 _FEW_REQUESTS = 32  # times KV heads
 _MAX_STRETCH_BYTES = 128 * 2**20  # of partial results, with `batch_invariant`
-_STRETCH_SOFTMAX_FLOATS = 4  # as in csrc/attention/decode/stretches.cuh
+_STRETCH_SOFTMAX_FLOATS = 4  # as in csrc/attention/stretches.cuh
 _MERGED_COLUMNS = 4  # by a thread of merge_stretches.cu
 
 

@@ -27,20 +27,33 @@ class Attention(NamedTuple, Generic[TensorLike]):
     v_cache: TensorLike
     page_table: TensorLike
     seq_lens: TensorLike
-    page_indptr: TensorLike | None
-    cu_seqlens_q: TensorLike | None
-    max_seqlen_q: int
-    scale: float | None
-    causal: bool
-    window_left: int
-    softcap: float
-    sinks: TensorLike | None
-    k_scale: TensorLike | None
-    v_scale: TensorLike | None
-    batch_invariant: bool
+    page_indptr: TensorLike | None = None
+    cu_seqlens_q: TensorLike | None = None
+    max_seqlen_q: int = 1
+    scale: float | None = None
+    causal: bool = True
+    window_left: int = -1
+    softcap: float = 0.0
+    sinks: TensorLike | None = None
+    k_scale: TensorLike | None = None
+    v_scale: TensorLike | None = None
+    batch_invariant: bool = False
 
     def score_scale(self) -> float:
         return self.q.shape[-1] ** -0.5 if self.scale is None else self.scale
+
+
+class Chosen(NamedTuple, Generic[TensorLike]):
+    """The arguments of `topk_attention`."""
+
+    q: TensorLike
+    k_cache: TensorLike
+    v_cache: TensorLike
+    slots: TensorLike
+    scale: float | None
+    sinks: TensorLike | None
+    k_scale: TensorLike | None
+    v_scale: TensorLike | None
 
 
 class Append(NamedTuple, Generic[TensorLike]):
@@ -93,10 +106,13 @@ def _value_types(check: Checker) -> tuple[torch.dtype, ...]:
     return HALVES if check.uses_kernels else FLOATS
 
 
-def _check_head_size(check: Checker, name: str, cache: Tensor, most: int) -> None:
-    size = cache.shape[-1]
+def check_head_size(check: Checker, name: str, size: int, most: int) -> None:
     if is_known((size % 8 != 0) | (size < 8) | (size > most)):
         raise check.error(name, f"with a head size that is a multiple of 8, up to {most}", size)
+
+
+def _check_rows(check: Checker, name: str, cache: Tensor, most: int) -> None:
+    check_head_size(check, name, cache.shape[-1], most)
     check.aligned(name, cache, 8)
 
 
@@ -110,8 +126,8 @@ def _check_caches(check: Checker, k_cache: Tensor, v_cache: Tensor, dtype: torch
     check.tensor("k_cache", k_cache, ("pages", "page_size", "Hkv", "D"), (dtype, E4M3))
     check.tensor("v_cache", v_cache, ("pages", "page_size", "Hkv", "Dv"), (k_cache.dtype,))
     _check_cache_sizes(check)
-    _check_head_size(check, "k_cache", k_cache, MAX_KEY_SIZE)
-    _check_head_size(check, "v_cache", v_cache, MAX_VALUE_SIZE)
+    _check_rows(check, "k_cache", k_cache, MAX_KEY_SIZE)
+    _check_rows(check, "v_cache", v_cache, MAX_VALUE_SIZE)
 
 
 def _check_scale(check: Checker, name: str, scale: Tensor | None, dim: str) -> None:
@@ -141,29 +157,46 @@ def _check_requests(check: Checker, x: Attention[Tensor]) -> None:
         check.tensor("cu_seqlens_q", x.cu_seqlens_q, ("B + 1",), INDICES)
 
 
-def _check_options(check: Checker, x: Attention[Tensor]) -> None:
-    if x.sinks is not None:
-        check.tensor("sinks", x.sinks, ("Hq",), FLOATS)
-    _check_scale(check, "k_scale", x.k_scale, "B")
-    _check_scale(check, "v_scale", x.v_scale, "B")
-    check.within("max_seqlen_q", x.max_seqlen_q, 0, MAX_COUNT)
-    if is_known(x.window_left < -1) or (not x.causal and is_known(x.window_left >= 0)):
-        raise check.error("window_left", "to be -1, or at least 0 with causal=True", x.window_left)
-    if not 0 <= x.softcap < math.inf:
-        raise check.error("softcap", "to be finite and at least 0", x.softcap)
-    if x.scale is not None and not -math.inf < x.scale < math.inf:
-        raise check.error("scale", "to be finite", x.scale)
-
-
-def check_attention(check: Checker, x: Attention[Tensor]) -> None:
-    check.tensor("q", x.q, ("tokens", "Hq", "D"), _value_types(check))
-    _check_caches(check, x.k_cache, x.v_cache, x.q.dtype)
+def check_softmax(
+    check: Checker, scale: float | None, causal: bool, window_left: int, softcap: float,
+    sinks: Tensor | None,
+) -> None:  # fmt: skip
+    """After the tensors that give Hq and Hkv."""
     Hq, Hkv = check.sizes["Hq"], check.sizes["Hkv"]
     if is_known((Hq % Hkv != 0) | (Hq == 0)):
         raise check.error("q", f"with a positive multiple of Hkv={Hkv} heads", Hq)
-    check.within("tokens times Hq", check.sizes["tokens"] * Hq, 0, MAX_ROWS)
+    if sinks is not None:
+        check.tensor("sinks", sinks, ("Hq",), FLOATS)
+    if is_known(window_left < -1) or (not causal and is_known(window_left >= 0)):
+        raise check.error("window_left", "to be -1, or at least 0 with causal=True", window_left)
+    if not 0 <= softcap < math.inf:
+        raise check.error("softcap", "to be finite and at least 0", softcap)
+    if scale is not None and not -math.inf < scale < math.inf:
+        raise check.error("scale", "to be finite", scale)
+
+
+def _check_operands(check: Checker, q: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
+    check.tensor("q", q, ("tokens", "Hq", "D"), _value_types(check))
+    _check_caches(check, k_cache, v_cache, q.dtype)
+    check.within("tokens times Hq", check.sizes["tokens"] * check.sizes["Hq"], 0, MAX_ROWS)
+
+
+def check_attention(check: Checker, x: Attention[Tensor]) -> None:
+    _check_operands(check, x.q, x.k_cache, x.v_cache)
+    check_softmax(check, x.scale, x.causal, x.window_left, x.softcap, x.sinks)
     _check_requests(check, x)
-    _check_options(check, x)
+    _check_scale(check, "k_scale", x.k_scale, "B")
+    _check_scale(check, "v_scale", x.v_scale, "B")
+    check.within("max_seqlen_q", x.max_seqlen_q, 0, MAX_COUNT)
+
+
+def check_chosen(check: Checker, x: Chosen[Tensor]) -> None:
+    _check_operands(check, x.q, x.k_cache, x.v_cache)
+    check_softmax(check, x.scale, False, -1, 0.0, x.sinks)
+    check.tensor("slots", x.slots, ("tokens", "n"), INDICES)
+    check.within("n", check.sizes["n"], 0, MAX_COUNT)
+    _check_scale(check, "k_scale", x.k_scale, "tokens")
+    _check_scale(check, "v_scale", x.v_scale, "tokens")
 
 
 def check_results(check: Checker, out: Tensor, lse: Tensor, dtype: torch.dtype) -> None:
@@ -223,7 +256,7 @@ def check_append_joined(check: Checker, kv_cache: Tensor, x: Append[Tensor]) -> 
     dims = ("pages", "page_size", "K and V", "Hkv", "D")
     check.tensor("kv_cache", kv_cache, dims, (x.k.dtype, E4M3))
     _check_cache_sizes(check)
-    _check_head_size(check, "kv_cache", kv_cache, MAX_VALUE_SIZE)
+    _check_rows(check, "kv_cache", kv_cache, MAX_VALUE_SIZE)
     _check_new_tokens(check, x, "D")
     check.writable("kv_cache", kv_cache)
 

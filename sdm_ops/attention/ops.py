@@ -3,27 +3,16 @@
 import torch
 from torch import Tensor
 
-from ..runtime.builder import PlanBuilder
 from ..runtime.call import Call
 from ..runtime.op import op
-from ..runtime.spec import TensorSpec
 from . import inputs, reference
 from .cache import plan_append, plan_append_joined
-from .decode import plan_decode
 from .inputs import Append, Attention
 from .merge import plan_merge
-from .prefill import plan_prefill, prefill_config
+from .prefill import plan_attention
+from .topk import plan_topk
 
 _CACHES = ("k_cache", "v_cache")
-
-
-def _plan_attention(
-    plan: PlanBuilder, out: TensorSpec, lse: TensorSpec, x: Attention[TensorSpec]
-) -> None:
-    if config := prefill_config(plan, x):
-        plan_prefill(plan, out, lse, x, config)
-    else:
-        plan_decode(plan, out, lse, x)
 
 
 @op(may_alias=_CACHES)
@@ -67,8 +56,8 @@ def paged_attention(
         sinks: `[Hq]`: one more logit, with no value, in each denominator.
         k_scale: float32 that broadcasts to `[B, Hkv]`, and multiplies `k_cache`.
         v_scale: The same for `v_cache`.
-        batch_invariant: Makes a token's bits depend on its own request alone. It slows a long
-            prompt several times over.
+        batch_invariant: Makes a token's bits depend on its own request alone. It costs
+            little in decoding, and more on a long prompt.
 
     Returns:
         `out [tokens, Hq, Dv]`, and the float32 log-sum-exp `lse [tokens, Hq]`. A row that sees no
@@ -95,7 +84,7 @@ def paged_attention(
     tokens, heads, _ = q.shape
     out = call.empty((tokens, heads, v_cache.shape[-1]), q.dtype)
     lse = call.empty((tokens, heads), torch.float32)
-    call.fill(reference.attention, _plan_attention, out, lse, x)
+    call.fill(reference.attention, plan_attention, out, lse, x)
     return out, lse
 
 
@@ -142,7 +131,45 @@ def paged_attention_out(
     inputs.check_attention(call.check, x)
     inputs.check_results(call.check, out, lse, q.dtype)
     call.check_values(inputs.check_attention_values, x)
-    call.fill(reference.attention, _plan_attention, out, lse, x)
+    call.fill(reference.attention, plan_attention, out, lse, x)
+
+
+@op(may_alias=_CACHES)
+def topk_attention(
+    call: Call,
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Attention of each query over the keys that it lists. It has no gradient.
+
+    It serves models that choose their keys, as DeepSeek-V3.2 does. The arguments that are not
+    described here, the results and the errors are those of `paged_attention`.
+
+    Args:
+        slots: `[tokens, n]`: `page * page_size + offset` for each key, in any order. A negative
+            entry may stand anywhere, and names no key. A key that is listed twice counts twice.
+        k_scale: float32 that broadcasts to `[tokens, Hkv]`, and multiplies `k_cache`.
+        v_scale: The same for `v_cache`.
+
+    Example:
+        >>> cache = torch.arange(8.0).view(2, 4, 1, 1).repeat(1, 1, 1, 8)
+        >>> out, _ = topk_attention(torch.zeros(1, 2, 8), cache, cache, torch.tensor([[7, -1, 2]]))
+        >>> out[0, 0, 0].item()
+        4.5
+    """
+    x = inputs.Chosen(q, k_cache, v_cache, slots, scale, sinks, k_scale, v_scale)
+    inputs.check_chosen(call.check, x)
+    call.check_values(inputs.check_slots, k_cache, slots)
+    out = call.empty((*q.shape[:2], v_cache.shape[-1]), q.dtype)
+    lse = call.empty(q.shape[:2], torch.float32)
+    call.fill(reference.topk, plan_topk, out, lse, x)
+    return out, lse
 
 
 @op(mutates=_CACHES, may_alias=_CACHES)

@@ -1,7 +1,5 @@
 """The prefill kernel in Triton, for the cards that are not Hopper."""
 
-import math
-
 import torch
 import triton
 import triton.language as tl
@@ -12,37 +10,31 @@ from ..runtime.spec import TensorSpec
 from ..runtime.triton_kernel import triton_kernel
 from . import records
 from .inputs import Attention
+from .portable_parts import (
+    BAD,
+    FIRST_PART,
+    KEY_BEGIN,
+    KEY_END,
+    LOG2_E,
+    POSITION,
+    REQUEST,
+    SPLIT,
+    SPLITS,
+    TABLE_START,
+    TOKEN,
+    TOKENS,
+    dot,
+    load_rows,
+    place_of,
+    store_rows,
+    tanh,
+)
 from .records import Batch, Heads
-from .schedule import WORK_WORDS, Schedule
+from .schedule import Schedule
 from .tiles import PortableConfig
 
-# As in csrc/attention/prefill/work.cuh: the words of a TileWork, and how items are numbered.
-_WORK_WORDS = tl.constexpr(WORK_WORDS)
-_REQUEST, _TABLE_START, _TOKEN, _TOKENS = map(tl.constexpr, range(4))
-_POSITION, _BAD, _KEY_BEGIN, _KEY_END = map(tl.constexpr, range(4, 8))
-_SPLITS, _SPLIT, _FIRST_PART = map(tl.constexpr, range(8, 11))
-_BAND_TILES = tl.constexpr(8)
-
 _PAGES_AT_ONCE = tl.constexpr(1024)
-_LOG2_E = tl.constexpr(math.log2(math.e))
 _LOWEST_SCORE = tl.constexpr(-3.4e38)  # as in csrc/common/online_softmax.cuh
-
-
-@triton.jit
-def _load_rows(  # type: ignore[no-untyped-def]
-    rows, wanted, SIZE: tl.constexpr, BLOCK: tl.constexpr
-):
-    """Zeros for the rows that are not wanted, and past the head's size."""
-    columns = tl.arange(0, BLOCK)[None, :]
-    return tl.load(rows[:, None] + columns, wanted[:, None] & (columns < SIZE), 0.0)
-
-
-@triton.jit
-def _tanh(x):  # type: ignore[no-untyped-def]
-    """Near 0 by its series, where the quotient would cancel."""
-    square = x * x
-    series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
-    return tl.where(square < 0.04, series, 1 - 2 / (tl.exp2(x * (2 * _LOG2_E)) + 1))
 
 
 @triton.jit
@@ -88,15 +80,15 @@ def _sum_over_keys(  # type: ignore[no-untyped-def]
         in_phase = tl.where(TILE_KEYS % page_size == 0, key_begin, first_key)
         offsets = ((in_phase + tl.arange(0, TILE_KEYS)).to(tl.uint32) % page_size).to(tl.int64)
         key_rows = k_cache + offsets * k_strides[1] + pages.to(tl.int64) * k_strides[0]
-        k = _load_rows(key_rows, exists, D, queries.shape[1]).to(queries.dtype)
+        k = load_rows(key_rows, exists, D, queries.shape[1]).to(queries.dtype)
         value_rows = v_cache + offsets * v_strides[1] + pages.to(tl.int64) * v_strides[0]
-        v = _load_rows(value_rows, exists, DV, BLOCK_DV).to(value_dtype)
+        v = load_rows(value_rows, exists, DV, BLOCK_DV).to(value_dtype)
 
-        scores = tl.dot(queries, tl.trans(k))
+        scores = dot(queries, tl.trans(k))
         if softcap is None:
-            scores *= scale * _LOG2_E
+            scores *= scale * LOG2_E
         else:
-            scores = _tanh(scores * (scale / softcap)) * (softcap * _LOG2_E)
+            scores = tanh(scores * (scale / softcap)) * (softcap * LOG2_E)
         seen = _sees(first_key, positions, key_end, window, TILE_KEYS)
         scores = tl.where(seen, scores, -float("inf"))
 
@@ -105,7 +97,7 @@ def _sum_over_keys(  # type: ignore[no-untyped-def]
         weights = tl.exp2(scores - highest[:, None])
         maximum = highest
         total = total * factor + tl.sum(weights, 1)
-        acc = tl.dot(weights.to(value_dtype), v, acc * factor[:, None])
+        acc = dot(weights, v, acc * factor[:, None])
     return acc, maximum, total
 
 
@@ -127,21 +119,15 @@ def _sees_bad_page(table, positions, key_begin, key_end, window):  # type: ignor
 
 
 @triton.jit
-def _store_rows(rows, x, live, SIZE: tl.constexpr):  # type: ignore[no-untyped-def]
-    columns = tl.arange(0, x.shape[1])[None, :]
-    tl.store(rows[:, None] + columns, x.to(rows.dtype.element_ty), live[:, None] & (columns < SIZE))
-
-
-@triton.jit
 def _finish_rows(  # type: ignore[no-untyped-def]
     acc, maximum, total, scale, work, in_tile, tokens, heads, live, out, lse, parts, part_lses,
     sinks, out_strides, lse_strides, sink_stride, Hq, DV: tl.constexpr,
 ):  # fmt: skip
     """The epilogue. The first of a tile's splits takes the sink."""
-    splits = tl.load(work + _SPLITS)
-    split = tl.load(work + _SPLIT)
+    splits = tl.load(work + SPLITS)
+    split = tl.load(work + SPLIT)
     if sinks is not None:
-        sink = tl.load(sinks + heads * sink_stride, live).to(tl.float32) * _LOG2_E
+        sink = tl.load(sinks + heads * sink_stride, live).to(tl.float32) * LOG2_E
         sink = tl.where(split == 0, sink, -float("inf"))
         highest = tl.maximum(maximum, sink)
         factor = tl.exp2(maximum - highest)
@@ -149,13 +135,13 @@ def _finish_rows(  # type: ignore[no-untyped-def]
         maximum = highest
         scale = scale * factor
     acc *= tl.where(total == 0, 0.0, scale / total)[:, None]
-    log_sum = (maximum + tl.log2(total)) / _LOG2_E
+    log_sum = (maximum + tl.log2(total)) / LOG2_E
     if splits == 1:
-        _store_rows(out + tokens * out_strides[0] + heads * out_strides[1], acc, live, DV)
+        store_rows(out + tokens * out_strides[0] + heads * out_strides[1], acc, live, DV)
         tl.store(lse + tokens * lse_strides[0] + heads * lse_strides[1], log_sum, live)
     elif parts is not None:
-        rows = (tl.load(work + _FIRST_PART) + in_tile * splits + split) * Hq + heads
-        _store_rows(parts + rows * DV, acc, live, DV)
+        rows = (tl.load(work + FIRST_PART) + in_tile * splits + split) * Hq + heads
+        store_rows(parts + rows * DV, acc, live, DV)
         tl.store(part_lses + rows, log_sum, live)
 
 
@@ -188,31 +174,27 @@ def paged_prefill_portable(  # type: ignore[no-untyped-def]
 ):  # fmt: skip
     """Programs are persistent, and take the items of schedule.cu. Bound by the softmax."""
     BLOCKS: tl.constexpr = (GROUP + PER_BLOCK - 1) // PER_BLOCK  # of heads, for each KV head
-    items_per_band = _BAND_TILES * Hkv * BLOCKS
     tiles = tl.load(queue)
     item = tl.program_id(0)
     while item < tiles * Hkv * BLOCKS:
         # The item's query tile, and its rows.
-        first_tile = item // items_per_band * _BAND_TILES
-        band_tiles = tl.minimum(_BAND_TILES, tiles - first_tile)
-        head_block = item % items_per_band // band_tiles
-        work = works + (first_tile + item % items_per_band % band_tiles).to(tl.int64) * _WORK_WORDS
+        work, head_block = place_of(item, works, tiles, Hkv * BLOCKS)
         kv_head = (head_block // BLOCKS).to(tl.int64)
         in_tile = tl.arange(0, ROWS) // PER_BLOCK
         in_group = head_block % BLOCKS * PER_BLOCK + tl.arange(0, ROWS) % PER_BLOCK
-        token_count = tl.load(work + _TOKENS)
+        token_count = tl.load(work + TOKENS)
         live = (in_tile < token_count) & (in_group < GROUP)
-        tokens = (tl.load(work + _TOKEN) + in_tile).to(tl.int64)
+        tokens = (tl.load(work + TOKEN) + in_tile).to(tl.int64)
         heads = kv_head * GROUP + in_group
-        queries = _load_rows(q + tokens * q_strides[0] + heads * q_strides[1], live, D, BLOCK_D)
+        queries = load_rows(q + tokens * q_strides[0] + heads * q_strides[1], live, D, BLOCK_D)
 
         # Its keys.
-        request = tl.load(work + _REQUEST).to(tl.int64)
-        position = tl.load(work + _POSITION)
-        key_begin = tl.load(work + _KEY_BEGIN)
-        key_end = tl.load(work + _KEY_END)
+        request = tl.load(work + REQUEST).to(tl.int64)
+        position = tl.load(work + POSITION)
+        key_begin = tl.load(work + KEY_BEGIN)
+        key_end = tl.load(work + KEY_END)
         has_keys = key_begin < key_end
-        table_start = tl.load(work + _TABLE_START).to(tl.int64) * table_stride
+        table_start = tl.load(work + TABLE_START).to(tl.int64) * table_stride
         pages = page_table + request * table_row_stride + table_start
         table = (pages, table_stride, page_count, tl.cast(PAGE_SIZE or page_size, tl.uint32))
         score_scale = scale * _scale_of(k_scale, k_scale_strides, request, kv_head, has_keys)
@@ -220,7 +202,7 @@ def paged_prefill_portable(  # type: ignore[no-untyped-def]
 
         # A stretch at a time, for the reason in csrc/common/attention/accumulation.cuh.
         maximum = tl.full((ROWS,), _LOWEST_SCORE, tl.float32)
-        total = tl.where(bad | (tl.load(work + _BAD) != 0), float("nan"), 0.0)
+        total = tl.where(bad | (tl.load(work + BAD) != 0), float("nan"), 0.0)
         for begin in range(key_begin, tl.maximum(key_end, key_begin + 1), STRETCH):
             earlier_maximum = maximum
             end = tl.minimum(begin + STRETCH, key_end)
@@ -231,10 +213,10 @@ def paged_prefill_portable(  # type: ignore[no-untyped-def]
             )  # fmt: skip
             own_sums = stretch_sums + (tl.program_id(0) * ROWS + tl.arange(0, ROWS)) * BLOCK_DV
             if begin > key_begin:
-                earlier = _load_rows(own_sums, live, DV, BLOCK_DV)
+                earlier = load_rows(own_sums, live, DV, BLOCK_DV)
                 acc += tl.exp2(earlier_maximum - maximum)[:, None] * earlier
             if end < key_end:
-                _store_rows(own_sums, acc, live, DV)
+                store_rows(own_sums, acc, live, DV)
                 tl.debug_barrier()
             else:
                 value_scale = _scale_of(v_scale, v_scale_strides, request, kv_head, has_keys)

@@ -1,14 +1,17 @@
 """Plans attention for many query rows: a schedule, a prefill kernel, and a merge of any splits."""
 
+from collections.abc import Iterator
+
 import torch
 
 from ..common import accumulation
 from ..runtime.builder import PlanBuilder
 from ..runtime.cuda_kernel import cuda_kernel
-from ..runtime.dtypes import E4M3
+from ..runtime.dtypes import E4M3, HALVES
 from ..runtime.plan import Launch
 from ..runtime.spec import MAX_ALIGNMENT, TensorSpec
 from . import records, tiles
+from .decode import plan_decode
 from .inputs import MAX_COUNT, Attention, is_latent
 from .merge import plan_merge
 from .portable import portable_launch
@@ -18,19 +21,53 @@ from .schedule import PartialResults, Schedule, plan_schedule
 _NO_WINDOW = MAX_COUNT + 1024  # longer than the position of any row
 
 
-def prefill_config(
-    plan: PlanBuilder, x: Attention[TensorSpec]
-) -> tiles.PrefillConfig | tiles.PortableConfig | None:
-    """None where the decode kernel is the better, or the only one that can do it."""
-    rows = records.max_queries(x) * records.group_size(x)
-    if x.batch_invariant or rows <= tiles.MAX_DECODE_ROWS:
-        return None
+Config = tiles.PrefillConfig | tiles.PortableConfig
+_MIN_INVARIANT_ROWS = 512  # of a request and KV head
+_INVARIANT_SPEED_UP = 4  # of one block, over the decode kernel's
+
+
+def tile_config(plan: PlanBuilder, x: Attention[TensorSpec]) -> Config | None:
     D, Dv = x.q.shape[2], x.v_cache.shape[3]
-    if plan.card.is_hopper:
-        return tiles.prefill_config(D, Dv, is_latent(x.k_cache, x.v_cache))
-    if x.k_cache.dtype == E4M3 and not plan.card.has_fp8:
-        return None  # Triton has no such type there, and widens bytes slowly
-    return tiles.portable_config(plan.card, D, Dv)
+    if plan.card.is_hopper and x.q.dtype in HALVES:
+        return tiles.prefill_config(D, Dv, is_latent(x.k_cache, x.v_cache), x.batch_invariant)
+    return tiles.portable_config(plan.card, D, Dv, x.q.itemsize)
+
+
+def suits_prefill(plan: PlanBuilder, x: Attention[TensorSpec]) -> bool:
+    """False where the decode kernel is the better, or the only one that can do it."""
+    rows = records.max_queries(x) * records.group_size(x)
+    if rows <= tiles.MAX_DECODE_ROWS or (config := tile_config(plan, x)) is None:
+        return False
+    is_usual = max(x.q.shape[2], x.v_cache.shape[3]) <= tiles.MAX_USUAL_HEAD
+    is_fp8 = x.k_cache.dtype == E4M3
+    if x.batch_invariant:
+        # Both kernels give the same bits. This one splits no keys, so it needs many tiles.
+        items = x.q.shape[0] * x.q.shape[1] // config.rows()
+        is_quicker = rows >= _MIN_INVARIANT_ROWS and items * _INVARIANT_SPEED_UP >= plan.card.sms
+        return plan.card.is_hopper and is_usual and not is_fp8 and is_quicker
+    # Before sm_89, Triton has no e4m3, and widens bytes slowly.
+    return plan.card.is_hopper or (is_usual and (plan.card.has_fp8 or not is_fp8))
+
+
+def by_columns(
+    plan: PlanBuilder, out: TensorSpec, x: Attention[TensorSpec]
+) -> Iterator[tuple[TensorSpec, Attention[TensorSpec], Config]]:
+    """Wide values take several launches, each of which finds the scores again."""
+    config = tile_config(plan, x)
+    assert config is not None
+    if out.shape[2] <= config.columns():
+        yield out, x, config
+        return
+    for first in range(0, out.shape[2], config.columns()):
+        columns = slice(first, first + config.columns())
+        yield from by_columns(plan, out[..., columns], x._replace(v_cache=x.v_cache[..., columns]))
+
+
+def _e4m3_span(x: Attention[TensorSpec], config: tiles.PrefillConfig) -> int:
+    """As E4M3_SPAN in the kernel, which takes two blocks at once to copy 16 elements."""
+    is_even = config.K_BLOCKS % 2 == config.V_BLOCKS % 2 == 0
+    is_aligned = x.k_cache.alignment() == x.v_cache.alignment() == MAX_ALIGNMENT
+    return 16 if x.k_cache.dtype == E4M3 and is_even and is_aligned else 8
 
 
 def _hopper_launch(
@@ -52,6 +89,8 @@ def _hopper_launch(
         **config._asdict(),
         **records.operand_types(x),
         SOFTCAP=x.softcap > 0,
+        INVARIANT=x.batch_invariant,
+        E4M3_SPAN=_e4m3_span(x, config),
         MAX_STRETCH_BITS=accumulation.MAX_STRETCH_BITS,
         SHARED_BUDGET=plan.card.shared_bytes,
     )
@@ -92,28 +131,44 @@ def _merge_splits(
     plan_merge(plan, out, lse, parts, lses, partial.splits, partial.tokens, lanes)
 
 
-def plan_prefill(
-    plan: PlanBuilder,
-    out: TensorSpec,
-    lse: TensorSpec,
-    x: Attention[TensorSpec],
-    config: tiles.PrefillConfig | tiles.PortableConfig,
-) -> None:
-    x = x._replace(q=plan.aligned_rows(x.q))
-    aligned = out if out.alignment() == MAX_ALIGNMENT else plan.empty(out.shape, out.dtype)
+def share_out(plan: PlanBuilder, x: Attention[TensorSpec], config: Config) -> tuple[Batch, Heads]:
     heads = records.heads_of(x, tiles.heads_per_block(records.group_size(x), config.rows()))
     workers = plan.card.sms * config.blocks_per_sm()
-    batch = records.batch_of(x, config.rows() // heads.per_block, workers)
-    schedule = plan_schedule(plan, x, batch, heads, config.TILE_KEYS)
+    return records.batch_of(x, config.rows() // heads.per_block, workers), heads
+
+
+def plan_items(
+    plan: PlanBuilder, out: TensorSpec, lse: TensorSpec, x: Attention[TensorSpec], config: Config,
+    batch: Batch, heads: Heads, schedule: Schedule, most_keys: int,
+) -> None:  # fmt: skip
+    """Launches the kernel that works through the schedule."""
     stretch_sums = None
-    if batch.most_keys() > 2**accumulation.MAX_STRETCH_BITS // 2:
+    if x.batch_invariant or most_keys > 2**accumulation.MAX_STRETCH_BITS // 2:
         stretch_sums = plan.empty((batch.workers, config.stretch_floats()), torch.float32)
     work = batch, heads, schedule, stretch_sums
     if isinstance(config, tiles.PrefillConfig):
-        plan.launch(_hopper_launch(plan, aligned, lse, x, config, *work))
+        plan.launch(_hopper_launch(plan, out, lse, x, config, *work))
     else:
-        plan.launch(portable_launch(aligned, lse, x, config, *work))
-    if schedule.partial:
-        _merge_splits(plan, aligned, lse, schedule.partial, batch.tokens)
+        plan.launch(portable_launch(out, lse, x, config, *work))
+
+
+def plan_prefill(
+    plan: PlanBuilder, out: TensorSpec, lse: TensorSpec, x: Attention[TensorSpec]
+) -> None:
+    x = x._replace(q=plan.aligned_rows(x.q))
+    aligned = out if out.alignment() == MAX_ALIGNMENT else plan.empty(out.shape, out.dtype)
+    for columns, part, config in by_columns(plan, aligned, x):
+        batch, heads = share_out(plan, part, config)
+        schedule = plan_schedule(plan, part, batch, heads, config.TILE_KEYS)
+        plan_items(plan, columns, lse, part, config, batch, heads, schedule, batch.most_keys())
+        if schedule.partial:
+            _merge_splits(plan, columns, lse, schedule.partial, batch.tokens)
     if aligned is not out:
         plan.copy(out, aligned)
+
+
+def plan_attention(
+    plan: PlanBuilder, out: TensorSpec, lse: TensorSpec, x: Attention[TensorSpec]
+) -> None:
+    """By whichever kernel suits the call."""
+    (plan_prefill if suits_prefill(plan, x) else plan_decode)(plan, out, lse, x)

@@ -4,7 +4,16 @@ import torch
 from torch import Tensor
 
 from ..runtime.dtypes import E4M3
-from .inputs import Append, Attention, Rotary, first_keys, flat_table, is_latent, query_offsets
+from .inputs import (
+    Append,
+    Attention,
+    Chosen,
+    Rotary,
+    first_keys,
+    flat_table,
+    is_latent,
+    query_offsets,
+)
 
 _SCORES_AT_ONCE = 2**24
 
@@ -58,6 +67,30 @@ def attention(out: Tensor, lse: Tensor, x: Attention[Tensor]) -> None:
             results = _attend(x, x.q[tokens].to(wide), k, v, distances, sinks)
             out[tokens] = results[0].to(out.dtype)
             lse[tokens] = results[1].to(lse.dtype)
+
+
+def topk(out: Tensor, lse: Tensor, x: Chosen[Tensor]) -> None:
+    (tokens, Hq, D), (pages, page_size, Hkv, Dv) = x.q.shape, x.v_cache.shape
+    wide = torch.promote_types(x.q.dtype, torch.float32)
+    sinks = lse.new_full((Hq,), -torch.inf) if x.sinks is None else x.sinks
+    all_slots = x.slots if pages else x.slots[:, :0]
+    tokens_at_once = _SCORES_AT_ONCE // max(all_slots.shape[1] * Hkv * (D + Dv), 1) + 1
+    for part in torch.arange(tokens, device=out.device).split(tokens_at_once):
+        slots = all_slots[part].long()
+        places, is_live = (slots.clamp(min=0) // page_size, slots % page_size), slots >= 0
+        k, v = (
+            cache[places].to(wide)
+            * (1 if scale is None else scale.expand(tokens, Hkv)[part, None, :, None])
+            for cache, scale in ((x.k_cache, x.k_scale), (x.v_cache, x.v_scale))
+        )
+        scores = torch.einsum("thgd,tkhd->thgk", x.q[part].to(wide).unflatten(1, (Hkv, -1)), k)
+        scores *= D**-0.5 if x.scale is None else x.scale
+        scores = scores.where(is_live[:, None, None], -torch.inf)
+        sink_scores = sinks.to(wide).view(Hkv, -1, 1).expand(len(part), -1, -1, -1)
+        scores, v = torch.cat([scores, sink_scores], -1), v.where(is_live[..., None, None], 0)
+        found = torch.einsum("thgk,tkhd->thgd", _softmax(scores, -1)[..., :-1], v)
+        out[part] = found.flatten(1, 2).to(out.dtype)
+        lse[part] = scores.logsumexp(-1).flatten(1).to(lse.dtype)
 
 
 def _store(cache: Tensor, rows: Tensor, scale: Tensor | None, slots: Tensor) -> None:

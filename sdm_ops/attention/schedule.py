@@ -68,7 +68,7 @@ def plan_schedule(
     plan: PlanBuilder, x: Attention[TensorSpec], batch: Batch, heads: Heads, tile_keys: int
 ) -> Schedule:
     capacity, partial = SplitCapacity(0, 0), None
-    if _may_split(batch, heads):
+    if not x.batch_invariant and _may_split(batch, heads):
         parts = _PARTS_PER_WORKER * batch.workers * batch.tile_tokens // heads.blocks()
         extra_tiles = _EXTRA_ITEMS_PER_WORKER * batch.workers // heads.blocks()
         capacity = SplitCapacity(round_up(parts + 1, 2), extra_tiles)

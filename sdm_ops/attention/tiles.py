@@ -91,7 +91,7 @@ def choose_workers(most: int, requests: int) -> int:
 
 
 def invariant_stretches(keys: int) -> int:
-    """How many this many keys have with `batch_invariant`, as in decode/stretches.cuh."""
+    """How many this many keys have with `batch_invariant`, as in attention/stretches.cuh."""
     last = max(keys - 1, 0)
     bits = max(last.bit_length() - 1 - _DOUBLING_BITS, _MIN_STRETCH_BITS)
     bits = min(bits, accumulation.MAX_STRETCH_BITS)
@@ -101,12 +101,18 @@ def invariant_stretches(keys: int) -> int:
 # Prefill.
 
 MAX_DECODE_ROWS = 64  # of a request and KV head. Up to here the decode kernel is as quick.
-_MAX_PREFILL_HEAD = 256  # but for MLA on Hopper
+MAX_USUAL_HEAD = 256  # a prefill kernel sums no more columns of V at once, but for MLA on Hopper
+_MAX_PREFILL_KEY_SIZE = 512  # but for MLA
 _MIN_ROW_USE = 0.9
+_INVARIANT_TILE_KEYS = 64  # as in decoding
 
 # The portable kernel's rows, keys and buffers of K and V, from the best to the smallest.
-_PORTABLE_TILES = (128, 64, 3), (128, 64, 2), (128, 32, 2), (64, 32, 2)
+_PORTABLE_TILES = (128, 64, 3), (128, 64, 2), (128, 32, 2), (64, 32, 2), (32, 16, 2)
+# Three products stand for each of float32, and on over 32 rows their operands all pass through
+# shared memory.
+_PORTABLE_FLOAT_TILES = (32, 32, 2), (32, 16, 2), (16, 16, 2), (16, 16, 1)
 _PORTABLE_OTHER_BYTES = 1024
+_MAX_PORTABLE_QUERY_BYTES = 2**16
 
 
 class PrefillConfig(NamedTuple):
@@ -123,12 +129,16 @@ class PrefillConfig(NamedTuple):
         return 64 if self.MLA else 64 * self.CONSUMERS
 
     def stretch_floats(self) -> int:
-        """Of a block, as in prefill/stretches.cuh."""
+        """Of a block, as in common/attention/stretches.cuh."""
         own_blocks = ceil_div(self.V_BLOCKS, self.CONSUMERS) if self.MLA else self.V_BLOCKS
         return (32 * own_blocks + 2) * 128 * self.CONSUMERS
 
     def blocks_per_sm(self) -> int:
         return 1
+
+    def columns(self) -> int:
+        """Of V, for one launch."""
+        return 64 * self.V_BLOCKS
 
 
 class PortableConfig(NamedTuple):
@@ -151,36 +161,49 @@ class PortableConfig(NamedTuple):
     def blocks_per_sm(self) -> int:
         return self.resident
 
+    def columns(self) -> int:
+        return self.BLOCK_DV
 
-def prefill_config(D: int, Dv: int, mla: bool) -> PrefillConfig | None:
-    """The largest tiles that registers and two stages of shared memory have room for."""
+
+def prefill_config(D: int, Dv: int, mla: bool, invariant: bool = False) -> PrefillConfig | None:
+    """The largest tiles that registers and two stages of shared memory have room for.
+
+    Without MLA, they are for MAX_USUAL_HEAD columns of V at most.
+    """
+    is_wide_latent = mla and Dv > MAX_USUAL_HEAD
+    Dv = Dv if is_wide_latent else min(Dv, MAX_USUAL_HEAD)
     k_blocks, v_blocks, whole_blocks = ceil_div(D, 64), ceil_div(Dv, 64), D % 64 == Dv % 64 == 0
-    if mla and Dv > _MAX_PREFILL_HEAD:
+    if is_wide_latent:
         return PrefillConfig(2, 64, k_blocks, v_blocks, whole_blocks, True)
-    if max(D, Dv) > _MAX_PREFILL_HEAD:
+    if D > _MAX_PREFILL_KEY_SIZE:
         return None
-    consumers = 3 if k_blocks == v_blocks == 1 else 2
-    tile_keys = 128 if k_blocks <= 3 and v_blocks <= 2 else 80
+    consumers = 3 if k_blocks == v_blocks == 1 and not invariant else 2
+    if invariant:
+        tile_keys = _INVARIANT_TILE_KEYS
+    elif D > MAX_USUAL_HEAD:
+        tile_keys = 32
+    else:
+        tile_keys = 128 if k_blocks <= 3 and v_blocks <= 2 else 80
     return PrefillConfig(consumers, tile_keys, k_blocks, v_blocks, whole_blocks, False)
 
 
 @functools.cache
-def portable_config(card: Card, D: int, Dv: int) -> PortableConfig | None:
-    """The best tile that the card's shared memory has room for."""
-    if max(D, Dv) > _MAX_PREFILL_HEAD:
-        return None
-    block_d, block_dv = (max(16, next_power_of_two(size)) for size in (D, Dv))
-    for rows, keys, buffers in _PORTABLE_TILES:
-        needed = 2 * (rows * block_d + buffers * keys * (block_d + block_dv))
+def portable_config(card: Card, D: int, Dv: int, itemsize: int) -> PortableConfig:
+    """The best tile that the card's shared memory has room for, or else the smallest."""
+    is_half = itemsize == 2
+    columns = min(Dv, MAX_USUAL_HEAD if is_half else MAX_USUAL_HEAD // 2)
+    block_d, block_dv = (max(16, next_power_of_two(size)) for size in (D, columns))
+    for rows, keys, buffers in _PORTABLE_TILES if is_half else _PORTABLE_FLOAT_TILES:
+        query_bytes = rows * block_d * (2 if is_half else 8)  # float32 is kept as two terms
+        needed = query_bytes + itemsize * buffers * keys * (block_d + block_dv)
         needed += _PORTABLE_OTHER_BYTES
-        if needed <= card.shared_bytes:
-            # With small heads, four warps have registers enough, and two blocks overlap.
-            is_small = max(block_d, block_dv) <= 64 and needed <= card.shared_bytes_each(2)
-            warps, resident = (4, 2) if is_small else (rows // 16, 1)
-            # Triton divides its stages between the look-up of the pages and the load of their rows.
-            stages = 2 * buffers - 1
-            return PortableConfig(rows, keys, block_d, block_dv, warps, stages, resident)
-    return None
+        if needed <= card.shared_bytes and query_bytes <= _MAX_PORTABLE_QUERY_BYTES:
+            break
+    # With small heads, four warps have registers enough, and two blocks overlap.
+    is_small = max(block_d, block_dv) <= 64 and needed <= card.shared_bytes_each(2)
+    warps, resident = (4, 2) if is_small else (max(rows // 16, 4), 1)
+    # Triton divides its stages between the look-up of the pages and the load of their rows.
+    return PortableConfig(rows, keys, block_d, block_dv, warps, 2 * buffers - 1, resident)
 
 
 def heads_per_block(group: int, rows: int) -> int:

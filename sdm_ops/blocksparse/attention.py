@@ -1,54 +1,30 @@
 """Plans block-sparse attention and its gradients."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..common import accumulation
+from ..common.attention import HALF, Reach, Saved, for_tma, plan_row_statistics
 from ..runtime.builder import PlanBuilder
 from ..runtime.cuda_kernel import cuda_kernel
 from ..runtime.dtypes import HALVES
 from ..runtime.plan import Launch
 from ..runtime.sizes import ceil_div
 from ..runtime.spec import TensorSpec
-from ..runtime.tma import tensor_map
 from . import portable
-from .index import STRIP
-from .inputs import MAX_SIZE, Attention, Saved
+from .inputs import Attention
 from .items import Schedule, plan_merge, plan_schedule
 
 _THREADS = 384  # a producer warpgroup, and two consumers
-_HALF = STRIP // 2
 _MAX_HOPPER_HEAD = 128
-_STATISTICS_ROWS = 32  # of a block
-
-
-class BatchSteps(NamedTuple):
-    """As in csrc/blocksparse/attention/producer.cuh."""
-
-    z: int
-    head: int
 
 
 def _uses_hopper_kernels(plan: PlanBuilder, x: Attention[TensorSpec]) -> bool:
     suits = x.q.dtype in HALVES and x.q.shape[3] <= _MAX_HOPPER_HEAD
-    return plan.card.is_hopper and suits and x.layout.sizes.block >= _HALF
-
-
-def _for_tma(plan: PlanBuilder, name: str, x: TensorSpec) -> dict[str, Any]:
-    """Its one batch dimension steps by what divides both leading strides."""
-    Z, H, rows, size = x.shape
-    leading = x.strides[0] * (Z > 1), x.strides[1] * (H > 1)
-    unit = math.gcd(*leading) or max(rows, 1) * size
-    steps = BatchSteps(*(stride // unit for stride in leading))
-    batches = (Z - 1) * steps.z + (H - 1) * steps.head + 1
-    if batches > MAX_SIZE or (rows > 1 and not x.strides[2]):
-        return _for_tma(plan, name, plan.clone(x))
-    matrices = x.as_strided((batches, rows, size), (unit, *x.strides[2:]))
-    return {name: tensor_map(matrices, _HALF), f"{name}_steps": steps}
+    return plan.card.is_hopper and suits and x.layout.sizes.block >= HALF
 
 
 def _hopper_arguments(
@@ -56,9 +32,9 @@ def _hopper_arguments(
 ) -> dict[str, Any]:
     """Those that both kernels take."""
     return {
-        **_for_tma(plan, "q", x.q),
-        **_for_tma(plan, "k", x.k),
-        **_for_tma(plan, "v", x.v),
+        **for_tma(plan, "q", x.q),
+        **for_tma(plan, "k", x.k),
+        **for_tma(plan, "v", x.v),
         "queue": schedule.queue,
         "items": schedule.items,
         "ranges": schedule.ranges,
@@ -83,7 +59,7 @@ def _hopper_forward(
         Query=x.q.dtype,
         Cache=x.q.dtype,
         CONSUMERS=2,
-        TILE_KEYS=2 * _HALF,
+        TILE_KEYS=2 * HALF,
         K_BLOCKS=blocks,
         V_BLOCKS=blocks,
         MLA=False,
@@ -115,26 +91,6 @@ def plan_attention(
     plan_merge(plan, schedule, out, shares, lse, share_lses)
 
 
-def _plan_row_statistics(plan: PlanBuilder, dq: TensorSpec, saved: Saved[TensorSpec]) -> None:
-    Z, heads, rows, size = dq.shape
-    kernel = cuda_kernel(
-        "blocksparse/attention/row_statistics.cu",
-        "row_statistics",
-        threads=256,
-        pdl=True,
-        Value=saved.out.dtype,
-    )
-    launch = kernel(
-        Z * heads * ceil_div(rows, _STATISTICS_ROWS),
-        **saved._asdict(),
-        statistics=dq,
-        heads=heads,
-        rows=rows,
-        size=size,
-    )
-    plan.launch(launch)
-
-
 def _hopper_backward(
     plan: PlanBuilder,
     x: Attention[TensorSpec],
@@ -149,12 +105,14 @@ def _hopper_backward(
         pdl=True,
         BLOCK=x.layout.sizes.block,
         K_BLOCKS=ceil_div(x.q.shape[3], 64),
+        V_BLOCKS=ceil_div(x.q.shape[3], 64),
+        SOFTCAP=False,
         Value=x.q.dtype,
         OWNS_KEYS=tensors["second_gradient"] is not None,
         SHARED_BUDGET=plan.card.shared_bytes,
     )
-    arguments = _hopper_arguments(plan, x, schedule) | _for_tma(plan, "d_out", d_out)
-    return kernel(schedule.workers(plan), **arguments, **tensors)
+    arguments = _hopper_arguments(plan, x, schedule) | for_tma(plan, "d_out", d_out)
+    return kernel(schedule.workers(plan), **arguments, **tensors, reach=Reach.of(x.causal))
 
 
 def plan_attention_backward(
@@ -163,7 +121,6 @@ def plan_attention_backward(
     x: Attention[TensorSpec],
     saved: Saved[TensorSpec],
 ) -> None:
-    """The keys' pass comes first, since the rows' statistics lie in dQ."""
     dq, dk, dv = gradients
     if 0 in dq.shape:
         plan.call(Tensor.zero_, dk)
@@ -171,7 +128,7 @@ def plan_attention_backward(
         return
     x = _aligned(plan, x)
     saved = saved._replace(out=plan.aligned_rows(saved.out), d_out=plan.aligned_rows(saved.d_out))
-    _plan_row_statistics(plan, dq, saved)
+    statistics = plan_row_statistics(plan, saved)
     backward = _hopper_backward if _uses_hopper_kernels(plan, x) else portable.backward_launch
     for first, second in ((dk, dv), (dq, None)):
         if 0 in first.shape:
@@ -185,7 +142,7 @@ def plan_attention_backward(
             x,
             schedule,
             saved.d_out,
-            statistics=dq,
+            statistics=statistics,
             first_gradient=first,
             second_gradient=second,
             first_shares=first_shares,

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..common.attention import Saved
 from ..runtime.autograd import Formula
 from ..runtime.call import Call
 from ..runtime.op import op
 from . import attention_reference as reference
 from .attention import plan_attention, plan_attention_backward
-from .inputs import Saved, check_attention, check_index
+from .inputs import check_attention, check_index
 
 
 def _save(ctx: Any, arguments: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..common.attention import Saved
 from .index import tables
-from .inputs import Attention, Saved
+from .inputs import Attention
 
 
 class _Row(NamedTuple):

@@ -46,15 +46,6 @@ class Attention(NamedTuple, Generic[TensorLike]):
         return self.q.shape[3] ** -0.5 if self.scale is None else self.scale
 
 
-class Saved(NamedTuple, Generic[TensorLike]):
-    """Attention's results, and their gradients."""
-
-    out: TensorLike
-    d_out: TensorLike
-    lse: TensorLike
-    d_lse: TensorLike | None
-
-
 def dense(*sides: str) -> tuple[str, ...]:
     """A dense operand's dimensions. The layout's sides are "rows" and "columns"."""
     return ("Z", "H", *sides)

@@ -194,9 +194,7 @@ def blocksparse_attention_backward_portable(  # type: ignore[no-untyped-def]
                     keys, queries, has_query = lines[None, :], own[:, None], is_live[:, None]
                 seen = is_live[:, None] & exists[None, :] & (keys <= queries if CAUSAL else True)
                 scores = _dot(own_first, tl.trans(streamed_first)) * (scale * _LOG2_E)
-                lses = (of_queries + queries.to(tl.int64) * row_stride).to(
-                    tl.pointer_type(tl.float32)
-                )
+                lses = of_queries + queries.to(tl.int64) * row_stride
                 p = tl.where(seen, tl.exp2(scores - tl.load(lses, has_query, 0.0)), 0.0)
                 delta = tl.load(lses + 1, has_query, 0.0)
                 ds = tl.where(seen, p * (_dot(own_second, tl.trans(streamed_second)) - delta), 0.0)
@@ -204,7 +202,6 @@ def blocksparse_attention_backward_portable(  # type: ignore[no-untyped-def]
                 if OWNS_KEYS:
                     second_sum = _dot(p, streamed_second, second_sum)
 
-    tl.debug_barrier()  # dQ takes the place of the statistics
     factor = tl.where(any_bad, float("nan"), 1.0)
     first_sum *= factor * scale
     _store_lines(first_gradient, first_strides, first_shares, item, own, own_length, first_sum, D)

@@ -24,7 +24,7 @@ _DTENSOR = torch_internals.dtensor()
 _Place = int | Partial | None
 _Arguments = dict[str, Any]  # by name, with a DTensorSpec for each tensor
 _STATE = {"pool", "k_cache", "v_cache", "kv_cache", "out", "lse"}  # arguments that are never moved
-_SAVED = {"u", "triangles"}  # by which a backward knows its forward's split
+_SAVED = {"u", "triangles", "log_sums"}  # by which a backward knows its forward's split
 _TOKENS = dict.fromkeys(("k_idx", "k", "v", "beta", "g", "q_idx", "q"), 2)
 _DELTA_TOKENS = ["q", "k", "v", "g", "beta"]
 
@@ -53,6 +53,27 @@ def _attention(x: _Arguments) -> list[_Split]:
     if x["k_cache"].shape[2] == 1:  # as in latent attention: every rank has the whole cache
         return [_Split(queries, [1, 1])]
     return [_Split(_caches(x) | queries, [1, 1], unit=1)]
+
+
+def _self_attention(x: _Arguments) -> list[_Split]:
+    """By head and by batch. The ranks must divide the KV heads, which the first name checks."""
+    splits = [
+        _Split(dict.fromkeys("kvq", 2) | {"sinks": 0}, [2, 2], unit=1),
+        _Split(dict.fromkeys("kvq", 0), [0, 0]),
+    ]
+    return splits[:1] if x.get("cu_seqlens") else splits
+
+
+def _self_attention_backward(x: _Arguments) -> list[_Split]:
+    names = ["q", "k", "v", "sinks"] if x["sinks"] else ["q", "k", "v"]
+    return [
+        _Split(
+            inputs | dict.fromkeys(("result", "d_result", "log_sums", "d_log_sums"), dim),
+            [inputs.get(name, Partial()) for name in names],
+            unit,
+        )
+        for inputs, (dim, _), unit in _self_attention(x)
+    ]
 
 
 def _topk(x: _Arguments, names: list[str], outputs: int) -> list[_Split]:
@@ -186,6 +207,9 @@ _SPLITS: dict[str, Callable[[_Arguments], list[_Split]]] = {
     "causal_conv1d_step": lambda x: [_Split({"pool": 2, "x": 2, "weight": 0, "bias": 0}, [2])],
     "paged_attention": _attention,
     "paged_attention_out": _attention,
+    "topk_attention": _attention,
+    "varlen_attention": _self_attention,
+    "_varlen_attention_backward": _self_attention_backward,
     "append_kv": lambda x: [_Split(_caches(x) | {"k": 1, "v": 1}, [])],
     "append_kv_joined": lambda x: [_Split(_caches(x) | {"k": 1, "v": 1}, [])],
     "append_kv_rotary": lambda x: [_Split(_caches(x) | {"q": 1, "k": 1, "v": 1}, [1])],

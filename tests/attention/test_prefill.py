@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sdm_ops
-from sdm_ops.attention import portable, schedule
+from sdm_ops.attention import portable_parts, prefill, schedule
 from sdm_ops.common import accumulation
 from sdm_ops.runtime.compile import run_nvrtc
 from sdm_ops.runtime.launch import materialise
@@ -78,6 +78,46 @@ def test_a_group_that_spans_several_tiles(gpu_path, group):
 def test_latent_heads(kernels, sizes, fp8):
     shape = dict(heads=(24, 1), sizes=sizes, layout="latent", fp8=fp8, device=kernels.device)
     check(*make_batch([150, 3], [4, 1], **shape))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "fp8"), [((512, 512), False), ((264, 320), True), ((64, 512), True)]
+)
+def test_wide_heads_take_the_prefill_kernel(kernels, monkeypatch, sizes, fp8):
+    seen = launches(kernels, monkeypatch)
+    check(*make_batch([700, 3], [40, 1], heads=(2, 1), sizes=sizes, fp8=fp8, device=kernels.device))
+    assert "paged_prefill" in seen or not kernels.executor.card.is_hopper
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ((128, 128), {}),
+        ((64, 40), dict(window_left=300, softcap=3.0)),
+        ((24, 200), dict(scale=0.9)),
+    ],
+    ids=str,
+)
+def test_batch_invariant_prefill_gives_the_bits_of_decoding(kernels, monkeypatch, sizes, options):
+    monkeypatch.setattr(prefill, "_INVARIANT_SPEED_UP", 1000)
+    shape = dict(heads=(8, 1), sizes=sizes, window_left=options.get("window_left", -1))
+    arguments, requests = make_batch([800, 0, 70], [66, 1, 3], **shape, device=kernels.device)
+    arguments |= options | dict(
+        batch_invariant=True, v_scale=torch.tensor(0.3, device=kernels.device)
+    )
+    if options:
+        arguments["sinks"] = torch.linspace(-3, 6, 8, device=kernels.device)
+    seen = launches(kernels, monkeypatch)
+    check(arguments, requests)
+    prefilled = sdm_ops.paged_attention(**arguments)
+    assert "paged_prefill" in seen or not kernels.executor.card.is_hopper
+
+    tokens = [0, 33, 34, 65, 66, 69]
+    lengths = arguments["seq_lens"].new_tensor([735, 768, 769, 800, 0, 70])
+    alone = dict(q=arguments["q"][tokens], seq_lens=lengths, cu_seqlens_q=None)
+    alone["page_table"] = arguments["page_table"][[0, 0, 0, 0, 1, 2]]
+    for got, wanted in zip(prefilled, sdm_ops.paged_attention(**arguments | alone), strict=True):
+        assert_same_bits(got[tokens], wanted)
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -205,9 +245,9 @@ def test_the_portable_kernel_reads_the_work_items_of_the_source():
     fields = "request table_start token tokens position bad key_begin key_end splits split"
     fields = [*fields.split(), "first_part"]
     words = ", ".join(map(str, range(schedule.WORK_WORDS)))
-    facts = [f"WORK.{name} == {getattr(portable, '_' + name.upper()).value}" for name in fields]
+    facts = [f"WORK.{name} == {getattr(portable_parts, name.upper()).value}" for name in fields]
     facts += [f"sizeof WORK == {4 * schedule.WORK_WORDS}"]
-    facts += [f"BAND_TILES == {portable._BAND_TILES.value}"]
+    facts += [f"BAND_TILES == {portable_parts.BAND_TILES.value}"]
     source = expand_includes("attention/prefill/work.cuh")
     source += f"constexpr TileWork WORK = {{{words}}};"
     assert run_nvrtc(source + "".join(f"static_assert({x});" for x in facts), "sm_90").cubin

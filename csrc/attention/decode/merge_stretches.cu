@@ -9,8 +9,8 @@ struct Config {
   static constexpr bool INVARIANT = PLANNED;        // whether `batch_invariant` is set
 };
 
-#include "attention/decode/stretches.cuh"
 #include "attention/splits.cuh"
+#include "attention/stretches.cuh"
 #include "common/tensor.cuh"
 
 constexpr int COLUMNS = 4;

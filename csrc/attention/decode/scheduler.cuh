@@ -8,9 +8,9 @@
 //
 // With INVARIANT, a cut moves on to the end of its stretch (stretches.cuh).
 #pragma once
-#include "attention/decode/stretches.cuh"
 #include "attention/requests.cuh"
 #include "attention/splits.cuh"
+#include "attention/stretches.cuh"
 
 // Key tiles start at multiples of this, whatever the window.
 constexpr int TILE_KEYS = 64;

@@ -1,13 +1,11 @@
 // How schedule.cu goes through a batch: by bands of up to BAND_TILES query tiles of one request,
 // each taken by that many lanes, an octet.
 #pragma once
-#include "attention/prefill/work.cuh"
+#include "attention/prefill/longest_first.cuh"
 #include "attention/requests.cuh"
 
 constexpr int WARPS = 32;
 constexpr int OCTETS = 32 / BAND_TILES;  // in a warp
-
-inline int lane_in_octet() { return threadIdx.x % BAND_TILES; }
 
 struct KeyRange {
   int begin, end;

@@ -17,18 +17,22 @@ struct Epilogue {
 
   int first_column() const { return first_value_block(consumer) * 64; }
 
-  // `row` is null unless it is live.
+  QueryRow row(const Work& work, int half) const {
+    const unsigned in_tile = (Config::MLA ? 0 : consumer * 64) + lane_row(half);
+    return {heads, work.kv_head, work.first_head, work.token, work.tokens, in_tile};
+  }
+
+  // `to` is null unless it is live.
   template <class T>
-  void store_own_columns(T* row, const Accumulators& acc, int half, float scale) const {
+  void store_own_columns(T* to, const Accumulators& acc, int half, float scale) const {
     const int size = Config::WHOLE_BLOCKS ? OWN_V_BLOCKS * 64 : heads.value_size - first_column();
-    store_row(row ? row + first_column() : nullptr, acc.out, half, scale, size);
+    store_row(to ? to + first_column() : nullptr, acc.out, half, scale, size);
   }
 
   void store(Accumulators& acc, const Work& work, float value_scale) const {
     UNROLL
     for (int half = 0; half < 2; half++) {
-      const QueryRow r(heads, work.kv_head, work.first_head, work.token, work.tokens,
-                       (Config::MLA ? 0 : consumer * 64) + lane_row(half));
+      const QueryRow r = row(work, half);
       auto& softmax = acc.softmax[half];
       softmax.sum += shfl_xor(softmax.sum, 1);
       softmax.sum += shfl_xor(softmax.sum, 2);

@@ -15,9 +15,10 @@ struct KeyRangeTiles {
 
   KeyRangeTiles(const Work& work, const Heads& heads, int window)
       : work(work), heads(heads), window(window) {
-    const int seen_by_all_from = max(work.position + work.tokens - 1 - window - work.key_begin, 0);
-    const int seen_by_all_to = max(min(work.position + 1, work.key_end) - work.key_begin, 0);
-    count = ceil_div(unsigned(work.key_end - work.key_begin), Config::TILE_KEYS);
+    const int seen_by_all_from =
+        max(work.position + work.tokens - 1 - window - work.first_tile_key(), 0);
+    const int seen_by_all_to = max(min(work.position + 1, work.key_end) - work.first_tile_key(), 0);
+    count = ceil_div(unsigned(work.key_end - work.first_tile_key()), Config::TILE_KEYS);
     unmasked_begin = ceil_div(unsigned(seen_by_all_from), Config::TILE_KEYS);
     unmasked_end = unsigned(seen_by_all_to) / Config::TILE_KEYS;
   }
@@ -26,7 +27,7 @@ struct KeyRangeTiles {
 
   unsigned visible_keys(int tile, unsigned row) const {
     const int position = work.position + row / heads.per_block;
-    const int first_key = work.key_begin + tile * Config::TILE_KEYS;
+    const int first_key = work.first_tile_key() + tile * Config::TILE_KEYS;
     return keys_before(min(position + 1, work.key_end) - first_key) &
            ~keys_before(max(position - window, 0) - first_key);
   }

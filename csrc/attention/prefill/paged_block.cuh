@@ -6,12 +6,24 @@
 struct Work : TileWork {
   int kv_head;
   int first_head;  // within the GQA group
+
+  // With INVARIANT, key tiles start where decoding's do, whatever the window.
+  int first_tile_key() const {
+    const bool moves_back = Config::INVARIANT && key_begin < key_end;
+    return moves_back ? key_begin - unsigned(key_begin) % Config::TILE_KEYS : key_begin;
+  }
+
+  bool needs(unsigned key) const {
+    return key < key_end && (!Config::INVARIANT || key >= key_begin);
+  }
 };
 
 struct ProducerStorage {
-  alignas(16) const void* row_sources[4][Config::TILE_KEYS / 4];  // for each of its warps
+  alignas(16) const
+      void* row_sources[4][const_max(Config::TILE_KEYS, 64) / 4];  // for each of its warps
 };
 constexpr int WORK_READING_PRODUCER_WARPS = 4;
 constexpr int PRODUCER_ARRIVALS = 128;
+constexpr bool KEEPS_TOTALS = Config::INVARIANT;
 
 #include "common/attention/block.cuh"

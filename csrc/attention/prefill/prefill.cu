@@ -17,12 +17,15 @@ struct Config {
   static constexpr int MAX_STRETCH_BITS = PLANNED;  // an accumulator takes 2^this terms
   static constexpr int SHARED_BUDGET = PLANNED;     // bytes of shared memory for a block
   static constexpr int TILE_KEYS = PLANNED;         // keys in a tile
+  static constexpr int E4M3_SPAN = PLANNED;         // elements of such a cache in one copy: 8 or 16
+  static constexpr bool INVARIANT = PLANNED;        // whether `batch_invariant` is set
   static constexpr bool MLA = PLANNED;              // whether V is the first columns of K
   static constexpr bool SOFTCAP = PLANNED;          // whether scores have a softcap
   static constexpr bool WHOLE_BLOCKS = PLANNED;     // whether both head sizes are multiples of 64
 };
 
 #include "attention/prefill/epilogue.cuh"
+#include "attention/prefill/invariant.cuh"
 #include "attention/prefill/key_tiles.cuh"
 #include "attention/prefill/producer.cuh"
 #include "common/attention/mainloop.cuh"
@@ -74,9 +77,14 @@ paged_prefill(Strided<const Config::Query, 2> q, Strided<const Config::Cache, 3>
       const auto scale_of = [&](const Strided<const float, 2>& scales) {
         return scales.data && tiles.count ? scales(work.request, work.kv_head) : 1.f;
       };
-      Accumulators acc;
-      mainloop.run(acc, tiles, work.tokens * heads.per_block, scale * scale_of(k_scale));
-      epilogue.store(acc, work, scale_of(v_scale));
+      if constexpr (Config::INVARIANT) {
+        InvariantConsumer consumer = {mainloop, work, tiles};
+        consumer.run(epilogue, scale * scale_of(k_scale), scale_of(v_scale));
+      } else {
+        Accumulators acc;
+        mainloop.run(acc, tiles, work.tokens * heads.per_block, scale * scale_of(k_scale));
+        epilogue.store(acc, work, scale_of(v_scale));
+      }
       pipes.work.consumer_release();
     }
   }

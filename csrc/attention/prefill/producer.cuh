@@ -24,10 +24,31 @@ int own_row() {
   return own_source<HEIGHT>() % STEPS * 16 + producer_warp() * 4 + own_source<HEIGHT>() / STEPS;
 }
 
-// The 16 bytes that this thread fills in one step.
-template <int HEIGHT>
-void* own_piece(SwizzledTile<HEIGHT>& tile, int step) {
-  return tile.at(int(threadIdx.x % 128) / 8, lane_id() % 8 * 16) + step * 16 * 128;
+// The elements that a thread copies at once, and the blocks of 64 that eight threads so cover.
+template <class T>
+constexpr int SPAN = sizeof(T) == 1 ? Config::E4M3_SPAN : 8;
+template <class T>
+constexpr int PASS_BLOCKS = SPAN<T> / 8;
+
+// Whether this thread's e4m3 land in the second of the two pieces that they will fill. That keeps a
+// row's eight threads in different banks.
+template <class T>
+bool lands_high() {
+  return PASS_BLOCKS<T> == 2 && lane_id() % 8 >= 4;
+}
+
+// The piece of 16 bytes where this thread's copy lands, in one step of the pass over these tiles.
+template <class T, int HEIGHT>
+unsigned char* own_piece(SwizzledTile<HEIGHT>* tiles, int step) {
+  const int column = lane_id() % 8 * SPAN<T>;
+  const int byte = column % 64 * 2 + lands_high<T>() * 16;
+  return tiles[column / 64].at(int(threadIdx.x % 128) / 8, byte) + step * 16 * 128;
+}
+
+template <class T>
+Fragment widened(unsigned low, unsigned high) {
+  return {upcast_e4m3_pair<T>(low), upcast_e4m3_pair<T>(low >> 16), upcast_e4m3_pair<T>(high),
+          upcast_e4m3_pair<T>(high >> 16)};
 }
 
 // A stage of e4m3 whose copies have started, and which is not yet widened.
@@ -38,21 +59,32 @@ struct LandingStage {
 
   template <class T, int BLOCKS>
   void widen() const {
+    constexpr int STEPS = Config::TILE_KEYS / 16, WORDS = SPAN<e4m3> / 4;
+    constexpr int BATCH = STEPS % 2 ? 1 : const_min(STEPS, 8 / WORDS);
+    struct alignas(4 * WORDS) Landed {
+      unsigned words[WORDS];
+    };
+    const bool is_high = lands_high<e4m3>();
+    const int to_other_piece = (lane_id() / 8 + is_high) % 2 ? -16 : 16;  // under the swizzle
     UNROLL
-    for (int block = 0; block < BLOCKS; block++) {
-      u64 eights[Config::TILE_KEYS / 16];
+    for (int block = 0; block < BLOCKS; block += PASS_BLOCKS<e4m3>) {
       UNROLL
-      for (int step = 0; step < Config::TILE_KEYS / 16; step++) {
-        eights[step] = *(const u64*)own_piece(tiles[block], step);
-      }
-      UNROLL
-      for (int step = 0; step < Config::TILE_KEYS / 16; step++) {
-        Fragment wide;
+      for (int first = 0; first < STEPS; first += BATCH) {
+        Landed landed[BATCH];
         UNROLL
-        for (int j = 0; j < 4; j++) {
-          wide.words[j] = upcast_e4m3_pair<T>(eights[step] >> j * 16);
+        for (int i = 0; i < BATCH; i++) {
+          landed[i] = *(const Landed*)own_piece<e4m3>(tiles + block, first + i);
         }
-        *(Fragment*)own_piece(tiles[block], step) = wide;
+        UNROLL
+        for (int i = 0; i < BATCH; i++) {
+          unsigned char* piece = own_piece<e4m3>(tiles + block, first + i);
+          const unsigned *low = landed[i].words, *high = low + WORDS - 2;
+          *(Fragment*)piece = widened<T>(is_high ? high[0] : low[0], is_high ? high[1] : low[1]);
+          if constexpr (WORDS == 4) {
+            *(Fragment*)(piece + to_other_piece) =
+                widened<T>(is_high ? low[0] : high[0], is_high ? low[1] : high[1]);
+          }
+        }
       }
     }
   }
@@ -96,8 +128,10 @@ struct Producer {
     __syncwarp();
     sources[own_source<HEIGHT>()] = own;
     __syncwarp();
-    const int column = lane_id() % 8 * 8;
-    const bool has_last_block = Config::WHOLE_BLOCKS || (BLOCKS - 1) * 64 + column < size;
+    constexpr int LAST_PASS = BLOCKS - PASS_BLOCKS<T>;
+    static_assert(LAST_PASS % PASS_BLOCKS<T> == 0);
+    const int column = lane_id() % 8 * SPAN<T>;
+    const bool has_last_pass = Config::WHOLE_BLOCKS || LAST_PASS * 64 + column < size;
     UNROLL
     for (int first = 0; first < STEPS; first += BATCH) {
       const T* rows[BATCH];
@@ -108,9 +142,10 @@ struct Producer {
       UNROLL
       for (int i = 0; i < BATCH; i++) {
         UNROLL
-        for (int block = 0; block < BLOCKS; block++) {
-          cp_async<8 * sizeof(T)>(own_piece(tiles[block], first + i), rows[i] + column + block * 64,
-                                  rows[i] && (block + 1 < BLOCKS || has_last_block));
+        for (int block = 0; block < BLOCKS; block += PASS_BLOCKS<T>) {
+          cp_async<SPAN<T> * sizeof(T)>(own_piece<T>(tiles + block, first + i),
+                                        rows[i] + column + block * 64,
+                                        rows[i] && (block < LAST_PASS || has_last_pass));
         }
       }
     }
@@ -151,29 +186,30 @@ struct Producer {
   }
 
   Config::Page look_up_page(const Work& work, unsigned key) const {
-    return key < work.key_end ? page_table(work.request, work.table_start + key / page_size) : 0;
+    return work.needs(key) ? page_table(work.request, work.table_start + key / page_size) : 0;
   }
 
   // K runs a tile ahead of V, as the consumers use them, and the pages' look-up a tile ahead of K.
   void load(const Work& work, WorkFeed& feed) {
     // Unless the consumers keep Q in registers, its place is free later than the first of K's.
     constexpr bool QUERIES_FIRST = Q_REGISTER_BLOCKS == Config::K_BLOCKS;
-    unsigned key = work.key_begin + own_row<Config::TILE_KEYS>();
+    const int begin = work.first_tile_key();
+    unsigned key = begin + own_row<Config::TILE_KEYS>();
     Config::Page page = look_up_page(work, key);
     const Config::Cache* values = nullptr;
     // The next item is claimed as late as hides the wait, so it goes to the block nearest to done.
-    const bool is_short = work.key_end - work.key_begin <= 2 * Config::TILE_KEYS;
+    const bool is_short = work.key_end - begin <= 2 * Config::TILE_KEYS;
     if (is_short) {
       feed.claim();
     }
     if (QUERIES_FIRST && work.key_begin < work.key_end) {
       load_queries(work);
     }
-    for (int first_key = work.key_begin; first_key < work.key_end; first_key += Config::TILE_KEYS) {
+    for (int first_key = begin; first_key < work.key_end; first_key += Config::TILE_KEYS) {
       if (!is_short && first_key + Config::TILE_KEYS >= work.key_end) {
         feed.claim();
       }
-      const bool is_needed = key < work.key_end;
+      const bool is_needed = work.needs(key);
       const bool exists = in_range(page, page_count);
       const unsigned offset = key % page_size;
       const Config::Cache* earlier_values = values;
@@ -184,7 +220,7 @@ struct Producer {
       page = look_up_page(work, key);
 
       fill_stage<false>(pipes.k, is_needed ? keys : nullptr);
-      if (first_key > work.key_begin) {
+      if (first_key > begin) {
         fill_values(earlier_values);
       } else if (!QUERIES_FIRST) {
         load_queries(work);

@@ -15,41 +15,11 @@ struct Config {
 #include "attention/prefill/split_choice.cuh"
 #include "attention/splits.cuh"
 
-constexpr int LENGTH_CLASSES = 64;
-
 struct Counters {
-  int tiles_of_class[LENGTH_CLASSES];
-  int placed_of_class[LENGTH_CLASSES];
+  LongestFirst order;
   int parts;
   int split_tokens;
 };
-
-// Four classes to each doubling, read off a float's leading bits.
-inline int length_class(const Band& band, unsigned splits) {
-  const float length = band.key_tiles / splits + 1;
-  return min(int(__float_as_uint(length) - __float_as_uint(1.f) >> 21), LENGTH_CLASSES - 1);
-}
-
-// One lane of an octet adds `count` to `total`. All get what it was before.
-inline int reserve(int& total, int count) {
-  const int before = count && lane_in_octet() == 0 ? atomicAdd(&total, count) : 0;
-  return shfl(before, lane_id() - lane_in_octet());
-}
-
-// By a whole octet.
-inline int tiles_longer_than(const Counters& counters, int own_class) {
-  int tiles = 0;
-  UNROLL
-  for (int first = 0; first < LENGTH_CLASSES; first += BAND_TILES) {
-    const int other = first + lane_in_octet();
-    tiles += other > own_class ? counters.tiles_of_class[other] : 0;
-  }
-  UNROLL
-  for (int step = 1; step < BAND_TILES; step *= 2) {
-    tiles += shfl_xor(tiles, step);
-  }
-  return tiles;
-}
 
 // Tells merge.cu of a band whose keys are split. Returns its first row of partial results.
 inline int list_split_tokens(Counters& counters, const Band& band, int splits, int* split_tokens,
@@ -118,24 +88,22 @@ schedule_prefill(Strided<const Config::Length, 1> lengths,
   const int limit =
       split_tokens ? choice.best_limit(bands, head_blocks, capacity, warps) : MAX_KEYS;
   bands.for_each([&](const Band& band) {
-    const int splits = band.splits(limit);
-    reserve(counters.tiles_of_class[length_class(band, splits)], band.query_tiles * splits);
+    const unsigned splits = band.splits(limit);
+    counters.order.count(band.key_tiles / splits, band.query_tiles * splits);
   });
   __syncthreads();
 
   bands.for_each([&](const Band& band) {
     const int splits = band.splits(limit);
     const int count = band.query_tiles * splits;
-    const int own_class = length_class(band, splits);
-    const int place = tiles_longer_than(counters, own_class) +
-                      reserve(counters.placed_of_class[own_class], count);
+    const int place = counters.order.place(band.key_tiles / unsigned(splits), count);
     const int first_part = list_split_tokens(counters, band, splits, split_tokens, token_splits);
     NO_UNROLL
     for (int i = lane_in_octet(); i < count; i += BAND_TILES) {
       works[place + i] = tile_work(batch, band, splits, first_part, i);
     }
   });
-  const int tiles = tiles_longer_than(counters, -1);
+  const int tiles = counters.order.total();
   __syncthreads();
   if (threadIdx.x == 0) {
     *queue = {tiles, unsigned(batch.workers)};

@@ -28,6 +28,7 @@ struct ProducerStorage {
 };
 constexpr int WORK_READING_PRODUCER_WARPS = 0;
 constexpr int PRODUCER_ARRIVALS = 1;
+constexpr bool KEEPS_TOTALS = false;
 
 #include "common/attention/mainloop.cuh"
 #include "common/store_rows.cuh"
@@ -35,6 +36,7 @@ constexpr int PRODUCER_ARRIVALS = 1;
 static_assert(Config::TILE_KEYS == 2 * HALF && Config::CONSUMERS == 2 && STAGES + 2 < RING);
 EXPORT_SHARED_SIZE(SharedStorage);
 
+constexpr int HALF_BYTES = Config::K_BLOCKS * HALF * 128;
 constexpr int PRODUCER_REGISTERS = 40;
 constexpr int CONSUMER_REGISTERS = (3 * 168 - PRODUCER_REGISTERS) / 2;
 
@@ -97,8 +99,9 @@ struct Producer {
     if (elect_one()) {
       arrive_expect_bytes(pipes.q.full(), 2 * HALF_BYTES);
       for (int i = 0; i < 2; i++) {
-        load_half(shared.q[i], 0, x.q, item.strip * STRIP + i * HALF,
-                  x.q_steps.batch(item.z, item.head), pipes.q.full(), /*evict_first=*/true);
+        load_half<Config::K_BLOCKS>(shared.q[i], 0, x.q, item.strip * STRIP + i * HALF,
+                                    x.q_steps.batch(item.z, item.head), pipes.q.full(),
+                                    /*evict_first=*/true);
       }
     }
     pipes.q.advance();
@@ -109,9 +112,9 @@ struct Producer {
     pipe.producer_acquire();
     if (elect_one()) {
       arrive_expect_bytes(pipe.full(), b.seen_by ? 2 * HALF_BYTES : HALF_BYTES);
-      load_half(tiles, 0, map, a.line, batch, pipe.full());
+      load_half<Config::K_BLOCKS>(tiles, 0, map, a.line, batch, pipe.full());
       if (b.seen_by) {
-        load_half(tiles, HALF, map, b.line, batch, pipe.full());
+        load_half<Config::K_BLOCKS>(tiles, HALF, map, b.line, batch, pipe.full());
       }
     }
     pipe.advance();
@@ -133,7 +136,7 @@ struct Producer {
     const Halves<false> halves(entries, range, sizes, lengths, item.strip);
     bool is_bad = range.begin < 0;
     const int count = halves.count_seen(is_bad);
-    publish(pipes.work, shared.work, {item.z, item.head, item.strip, item.slot, count, is_bad});
+    publish(pipes.work, shared.work, Work{item.z, item.head, item.strip, item.slot, count, is_bad});
     if (count) {
       load_queries(item);
     }
@@ -205,7 +208,7 @@ blocksparse_attention(TENSOR_MAP q, TENSOR_MAP k, TENSOR_MAP v, BatchSteps q_ste
       Producer producer = {shared, pipes, operands, lengths};
       for_each_item(queue, items,
                     [&](const Item& item) { producer.load(item, sizes, ranges, entries); });
-      publish(pipes.work, shared.work, {0, -1});
+      publish(pipes.work, shared.work, Work{0, -1});
     }
   } else {
     setmaxnreg_inc<CONSUMER_REGISTERS>();

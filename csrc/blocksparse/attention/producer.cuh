@@ -2,42 +2,15 @@
 // strips of 64 lines, which they load by TMA.
 #pragma once
 #include "blocksparse/attention/items.cuh"
-#include "common/pipeline.cuh"
-#include "common/ptx_tma.cuh"
+#include "common/attention/halves.cuh"
 
-constexpr int HALF = 64;
 constexpr int HALVES_PER_BLOCK = Config::BLOCK / HALF;
-constexpr int HALF_BYTES = Config::K_BLOCKS * HALF * 128;
 
 using Entry = StripEntry<Config::BLOCK>;
 
 // `own` and `streamed` count each side's lines.
 struct Lengths {
   int own, streamed, size, causal;
-};
-
-// A tensor map has one batch dimension, along which z and the head take these steps.
-struct BatchSteps {
-  int z, head;
-
-  int batch(int at_z, int at_head) const { return at_z * z + at_head * head; }
-};
-
-// Loads 64 lines into those of `tiles` from `first_row` on.
-template <int HEIGHT>
-void load_half(SwizzledTile<HEIGHT>* tiles, int first_row, const TensorMap& map, int line,
-               int batch, Mbarrier& full, bool evict_first = false) {
-  UNROLL
-  for (int block = 0; block < Config::K_BLOCKS; block++) {
-    tma_load(tiles[block].at(first_row, 0), map, {block * 64, line, batch}, full, evict_first);
-  }
-}
-
-// 64 streamed lines.
-struct alignas(8) Half {
-  static constexpr unsigned BAD = 4;
-  int line;
-  unsigned seen_by;  // a bit for each half of the strip, or BAD if the index is damaged
 };
 
 // The halves of a range of entries, 32 at a time, in a warp's registers.
@@ -121,14 +94,4 @@ void for_each_item(ItemQueue* queue, const Item* items, Visit visit) {
       next = atomicInc(&queue->next, 1u << 31);
     }
   }
-}
-
-template <class Pipe>
-void publish(Pipe& pipe, Work* stages, const Work& work) {
-  pipe.producer_acquire();
-  if (elect_one()) {
-    stages[pipe.stage] = work;
-    pipe.full().arrive();
-  }
-  pipe.advance();
 }

@@ -4,10 +4,10 @@
 // columns are too many for one, two consumers have the same rows and half the columns each.
 //
 // Where the keys come from is left open. Before this file, paged_block.cuh or block-sparse
-// attention declares a Work item, the ProducerStorage, the PRODUCER_ARRIVALS that fill a stage, and
-// the WORK_READING_PRODUCER_WARPS. This folder reads these fields of the kernel's Config: Query,
-// Cache, CONSUMERS, TILE_KEYS, K_BLOCKS, V_BLOCKS, MLA, SOFTCAP, MAX_STRETCH_BITS and
-// SHARED_BUDGET.
+// attention declares a Work item, the ProducerStorage, the PRODUCER_ARRIVALS that fill a stage, the
+// WORK_READING_PRODUCER_WARPS, and whether a consumer KEEPS_TOTALS beside its sums. This folder
+// reads these fields of the kernel's Config: Query, Cache, CONSUMERS, TILE_KEYS, K_BLOCKS,
+// V_BLOCKS, MLA, SOFTCAP, MAX_STRETCH_BITS and SHARED_BUDGET.
 #pragma once
 #include "common/e4m3.cuh"
 #include "common/online_softmax.cuh"
@@ -22,10 +22,14 @@ constexpr int WORK_STAGES = 3;
 
 // The blocks of Q that a consumer keeps in registers, as far as its accumulators leave room. The
 // products then read less shared memory. With all of Q there, the next item's can start to load.
-constexpr int Q_REGISTER_BLOCKS = Config::MLA ? 2
-                                  : Config::K_BLOCKS <= 2 && Config::V_BLOCKS <= 2
-                                      ? Config::K_BLOCKS
-                                      : 0;
+constexpr int q_register_blocks() {
+  if (Config::MLA || Config::K_BLOCKS > 4) {
+    return 2;
+  }
+  const bool has_room = Config::K_BLOCKS <= 2 && Config::V_BLOCKS <= 2 && !KEEPS_TOTALS;
+  return has_room ? Config::K_BLOCKS : 0;
+}
+constexpr int Q_REGISTER_BLOCKS = q_register_blocks();
 
 // Of V in shared memory, and of the probabilities. An e4m3 is exact in float16, which keeps three
 // more bits of a probability than bfloat16 does.

@@ -112,15 +112,20 @@ struct Mainloop {
   }
 
   template <class Tiles>
-  void softmax_step(Scores& scores, Accumulators& acc, float (&factors)[2], const Tiles& tiles,
-                    int tile, float scale) const {
-    cap_scores(scores, scale, softcap);
+  void mask(Scores& scores, const Tiles& tiles, int tile) const {
     if (tiles.needs_mask(tile)) {
       UNROLL
       for (int half = 0; half < 2; half++) {
         mask_row(scores, half, tiles.visible_keys(tile, row_group() * 64 + lane_row(half)));
       }
     }
+  }
+
+  template <class Tiles>
+  void softmax_step(Scores& scores, Accumulators& acc, float (&factors)[2], const Tiles& tiles,
+                    int tile, float scale) const {
+    cap_scores(scores, scale, softcap);
+    mask(scores, tiles, tile);
     exponentiate(scores, scale, acc.softmax, factors);
   }
 

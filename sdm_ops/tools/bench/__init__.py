@@ -30,6 +30,8 @@ from . import (
     sparse_attention,
     sweep,
     timing,
+    topk,
+    varlen,
 )
 from .case import PEER_CARD, Case
 from .ceilings import Ceilings, measure_ceilings
@@ -48,6 +50,8 @@ FAMILIES: dict[str, Any] = {
     "invariant": invariant,
     "prefill": prefill,
     "sweep": sweep,
+    "varlen": varlen,
+    "topk": topk,
     "gemm": gemm,
     "product": product,
     "moe": moe,

@@ -17,6 +17,13 @@ from .timing import COLD_BYTES, Call
 PEER = "FlashInfer 0.7.8"
 BASELINES = ("SDPA", "SDPA as rows")
 COLUMNS = ("us", "ceiling_share", "peak_mib", "error")
+_MAX_DECODED_TOKENS = 32  # of a request
+_MIN_DECODES = 24
+
+
+def in_a_long_graph(calls: list[Call]) -> list[Call]:
+    """Calls that follow each other directly may slow each other, which a short graph would hide."""
+    return calls * ceil_div(_MIN_DECODES, len(calls))
 
 
 def _sdpa(
@@ -87,11 +94,14 @@ def decode(
             expected = paged_attention(q.double(), *caches, *indices, **options)
         return dict(zip(("out", "lse"), map(relative_error, got, expected), strict=True))
 
-    calls = [partial(paged_attention, *inputs, **options) for inputs in sets]
+    calls: list[Call] = [partial(paged_attention, *inputs, **options) for inputs in sets]
     pairs = keys * queries - B * queries * (queries - 1) // 2
     operations = (torch.bfloat16, 2 * pairs * Hq * (D + Dv))
     tolerance = 2e-3 if fp8 else 4e-3
     baselines = _sdpa(heads, (D, Dv), seen, queries, latent)
+    if queries <= _MAX_DECODED_TOKENS:
+        calls = in_a_long_graph(calls)
+        baselines = {name: in_a_long_graph(others) for name, others in baselines.items()}
     return Workload(
         calls, errors, tolerance, least_bytes, baselines, only_reads=True, operations=operations
     )

@@ -23,5 +23,5 @@ CASES = {
     "B64 L4096": Case(partial(_workload, [4096] * 64)),
     "B64 skewed": Case(partial(_workload, SKEWED)),
     "B1 Q512 L16384": Case(partial(_workload, [16384], 512)),
-    "B1 Q8192 L8192": Case(partial(_workload, [8192], 8192)),
+    "prefill": Case(partial(_workload, [8192], 8192)),
 }

@@ -22,7 +22,7 @@ from .case import Case, Workload, cold_sets, normal, relative_error
 from .timing import Call
 
 PEER = None
-BASELINES = ("cuDNN", "flash", "FlexAttention", "our two calls")
+BASELINES = ("cuDNN", "flash", "SDPA", "FlexAttention", "our two calls")
 COLUMNS = ("us", "ceiling_share", "peak_mib", "error")
 
 _PAGE_SIZE = 16
@@ -81,6 +81,12 @@ def _sdpa(backend: SDPBackend, x: Prompts, sets: _Sets) -> list[Call]:
     return [partial(attend, *tensors) for tensors in _contiguous_sets(x)]
 
 
+def _default_sdpa(x: Prompts, sets: _Sets) -> list[Call]:
+    """For heads that only its memory-efficient back end takes, which needs the keys expanded."""
+    wide = _contiguous_sets(x._replace(heads=(x.heads[0], x.heads[0])))
+    return [partial(F.scaled_dot_product_attention, q, k, v, is_causal=True) for q, k, v in wide]
+
+
 def _flex(x: Prompts, sets: _Sets) -> list[Call]:
     def is_seen(b: Tensor, h: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (key >= query - x.window_left)
@@ -104,6 +110,7 @@ def _two_calls(x: Prompts, sets: _Sets) -> list[Call]:
 _BASELINES: dict[str, Callable[[Prompts, _Sets], list[Call]]] = {
     "cuDNN": partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
     "flash": partial(_sdpa, SDPBackend.FLASH_ATTENTION),
+    "SDPA": _default_sdpa,
     "FlexAttention": _flex,
     "our two calls": _two_calls,
 }
@@ -168,6 +175,7 @@ CASES = {
     "32/8 B1 Q512 L16384 D128": _case((32, 8), 1, 512, 16384),
     "32/8 B1 Q8192 L8192 D64": _case((32, 8), 1, 8192, 8192, sizes=(64, 64)),
     "16/8 B1 Q8192 L8192 D256": _case((16, 8), 1, 8192, 8192, sizes=(256, 256)),
+    "8/2 B1 Q4096 L4096 D512": _case((8, 2), 1, 4096, 4096, "SDPA", sizes=(512, 512)),
     "32/32 B1 Q8192 L8192 D192 Dv128": _case((32, 32), 1, 8192, 8192, sizes=(192, 128)),
     "28/4 B1 Q4096 L4096 D128": _case((28, 4), 1, 4096, 4096),
     "32/8 B32 Q512 L512 D128": _case((32, 8), 32, 512, 512),

@@ -32,6 +32,10 @@ def _caches(
         dict(B=1, queries=512, D=64, fp8=True),
         dict(B=1, queries=512, D=192, Dv=128),
         dict(B=1, queries=512, D=256, length=4096),
+        dict(B=1, queries=512, D=512, length=512),
+        dict(B=1, queries=512, fp8=True),
+        dict(B=1, queries=512, batch_invariant=True),
+        dict(B=1, queries=512, D=256, batch_invariant=True),
     ],
 )
 def paged_attention(
@@ -63,6 +67,39 @@ def paged_attention_out(draw: Draw, **options: Any) -> Arguments:
 
 
 paged_attention_out.__wrapped__ = paged_attention  # type: ignore[attr-defined]  # for its options
+
+
+@example(dict(tokens=1, Hq=16))
+def topk_attention(
+    draw: Draw, tokens: int = 64, n: int = 2048, Hq: int = 128, Hkv: int = 1, D: int = 576,
+    Dv: int = 512, latent: bool = True, dtype: torch.dtype = BF16,
+) -> Arguments:  # fmt: skip
+    pages = ceil_div(2 * n, 16)
+    caches = _caches(draw, dtype, (pages, 16, Hkv, D), Dv, latent)
+    slots = draw.distinct(16 * pages, tokens, n)
+    return {"q": draw.normal(dtype, tokens, Hq, D), **caches, "slots": slots}
+
+
+@example(
+    differentiable=["q", "k", "v", "sinks"],
+    other_sizes=[
+        dict(T=2**17, D=256, softcap=30.0, dtype=F16),
+        dict(D=512, T=64),
+        dict(D=512, T=64, dtype=F32),
+    ],
+)
+def varlen_attention(
+    draw: Draw, B: int = 1, T: int = 8192, Hq: int = 32, Hkv: int = 8, D: int = 128,
+    Dv: int | None = None, window_left: int = -1, softcap: float = 0.0, dtype: torch.dtype = BF16,
+) -> Arguments:  # fmt: skip
+    return {
+        "q": draw.normal(dtype, B, T, Hq, D),
+        "k": draw.normal(dtype, B, T, Hkv, D),
+        "v": draw.normal(dtype, B, T, Hkv, Dv or D),
+        "window_left": window_left,
+        "softcap": softcap,
+        "sinks": draw.normal(F32, Hq),
+    }
 
 
 @example(dict(fp8=True))

@@ -34,7 +34,9 @@ class LonePrompt:
         return [[prompt.row], [snapshot.row], tail, *offsets]
 
     def pieces(self, prompt: Prompt, padded_tokens: int) -> list[Piece]:
-        torch._foreach_copy_(self.lists, to_device(self._lists(prompt), self.lists[0].device))
+        present = to_device(self._lists(prompt), self.lists[0].device)
+        for fixed, values in zip(self.lists, present, strict=True):
+            fixed.copy_(values)
         rows, targets, tail, head_offsets, tail_offsets = self.lists
         head = Piece(slice(padded_tokens), rows, head_offsets, padded_tokens)
         if not self.tail_tokens:

@@ -1,6 +1,6 @@
 // Decoding sums a row's keys a stretch at a time, and then folds the stretches together from left
-// to right. The stretches start at fixed keys, and decode.cu and merge_stretches.cu fold them with
-// the same arithmetic. So with `batch_invariant` no bit depends on which block took which.
+// to right. The stretches start at fixed keys, and every kernel that includes this file folds them
+// with the same arithmetic. So with `batch_invariant` no bit depends on which block took which.
 #pragma once
 #include "common/attention/accumulation.cuh"
 #include "common/online_softmax.cuh"

@@ -1,7 +1,6 @@
 // What the backward needs of each query: its lse, in powers of two, and
 //   delta = sum of d_out * out - d_lse
-// To take no memory, the two floats lie at the start of the query's row of dQ, which is written
-// last. Eight lanes own a row. Bound by GPU memory.
+// The two floats lie side by side. Eight lanes own a row. Bound by GPU memory.
 #include "common/numeric.cuh"
 
 struct Config {
@@ -19,7 +18,7 @@ constexpr int VEC = 16 / sizeof(Config::Value);
 KERNEL(THREADS)
 row_statistics(Strided<const Config::Value, 3> out, Strided<const Config::Value, 3> d_out,
                Strided<const float, 3> lse, Strided<const float, 3> d_lse,
-               Strided<Config::Value, 3> statistics, int heads, int rows, int size) {
+               Strided<float, 3> statistics, int heads, int rows, int size) {
   const unsigned blocks_per_head = ceil_div(rows, THREADS / LANES);
   const unsigned matrix = blockIdx.x / blocks_per_head;
   const unsigned z = matrix / heads;

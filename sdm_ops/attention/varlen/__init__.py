@@ -1,0 +1,1 @@
+"""Self-attention for training, over packed documents."""
