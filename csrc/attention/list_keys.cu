@@ -10,8 +10,8 @@ struct Config {
 #include "common/tensor.cuh"
 #include "common/warp.cuh"
 
-constexpr int THREADS = 256;
-constexpr int PER_THREAD = 8;
+constexpr int THREADS = 512;
+constexpr int PER_THREAD = 4;
 
 // As `KeyPlaces` in attention/topk.py.
 struct KeyPlaces {
@@ -22,6 +22,9 @@ struct KeyPlaces {
     if (slot >= i64(pages) * page_size) {
       return -1;
     }
+    if (page_step == i64(page_size) * offset_step) {
+      return int(slot) * offset_step;
+    }
     const int page = slot >> 32 ? slot / page_size : unsigned(slot) / page_size;
     return page * page_step + int(slot - i64(page) * page_size) * offset_step;
   }
@@ -30,35 +33,29 @@ struct KeyPlaces {
 KERNEL(THREADS)
 list_keys(Strided<int, 2> table, int* lengths, Strided<const Config::Slot, 2> slots, int width,
           KeyPlaces places) {
-  __shared__ int live_of_warp[PER_THREAD][THREADS / 32];
   pdl_launch_dependents();
+  if (threadIdx.x * PER_THREAD < width) {
+    prefetch_to_l2(slots.at(blockIdx.x, threadIdx.x * PER_THREAD));
+  }
   pdl_wait();
   int length = 0;
   for (int first = 0; first < width; first += THREADS * PER_THREAD) {
     Config::Slot own[PER_THREAD];
+    int live = 0;
     UNROLL
     for (int i = 0; i < PER_THREAD; i++) {
-      const int column = first + i * THREADS + threadIdx.x;
+      const int column = first + threadIdx.x * PER_THREAD + i;
       own[i] = column < width ? slots(blockIdx.x, column) : -1;
+      live += own[i] >= 0;
     }
-    __syncthreads();
+    int place = block_inclusive_scan<THREADS>(live, length) - live;
     UNROLL
     for (int i = 0; i < PER_THREAD; i++) {
-      live_of_warp[i][threadIdx.x / 32] = __popc(ballot(own[i] >= 0));
-    }
-    __syncthreads();
-    UNROLL
-    for (int i = 0; i < PER_THREAD; i++) {
-      int place = length + __popc(ballot(own[i] >= 0) & lanes_below());
-      UNROLL
-      for (int warp = 0; warp < THREADS / 32; warp++) {
-        place += warp < threadIdx.x / 32 ? live_of_warp[i][warp] : 0;
-        length += live_of_warp[i][warp];
-      }
       if (own[i] >= 0) {
-        table(blockIdx.x, place) = places.of(own[i]);
+        table(blockIdx.x, place++) = places.of(own[i]);
       }
     }
+    __syncthreads();
   }
   if (threadIdx.x == 0) {
     lengths[blockIdx.x] = length;

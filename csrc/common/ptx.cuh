@@ -167,11 +167,10 @@ inline void count_up(int* count) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(count) : "memory");
 }
 
-inline void wait_for_count(const int* count, int wanted) {
+inline int read_count(const int* count) {
   int seen;
-  do {
-    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
-  } while (seen < wanted);
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
+  return seen;
 }
 
 // Programmatic dependent launch (PDL): a kernel that is launched with it starts before the previous

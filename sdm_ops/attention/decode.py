@@ -132,6 +132,7 @@ def plan_decode(
         threads=128 * (config.CONSUMERS + 1),
         pdl=True,
         **config._asdict(),
+        LEAST_SHARED=plan.card.shared_bytes_each(config.BLOCKS_PER_SM + 1) + 1,
         SPLIT_KV=partial is not None,
         INVARIANT=x.batch_invariant,
         MAX_STRETCH_BITS=accumulation.MAX_STRETCH_BITS,

@@ -274,8 +274,7 @@ def portable_launch(
         GROUP=heads.group,
         PER_BLOCK=heads.per_block,
         STRETCH=2**accumulation.MAX_STRETCH_BITS,
-        # Only a power of two is compiled in: a contiguous cache is a page of any length.
-        PAGE_SIZE=batch.page_size if batch.page_size.bit_count() == 1 else 0,
+        PAGE_SIZE=batch.fixed_page_size(),
         D=heads.key_size,
         DV=heads.value_size,
         BLOCK_D=config.BLOCK_D,

@@ -17,6 +17,7 @@ from .merge import plan_merge
 from .portable import portable_launch
 from .records import Batch, Heads
 from .schedule import PartialResults, Schedule, plan_schedule
+from .widening import Widened, plan_widening
 
 _NO_WINDOW = MAX_COUNT + 1024  # longer than the position of any row
 
@@ -88,6 +89,9 @@ def _hopper_launch(
         pdl=True,
         **config._asdict(),
         **records.operand_types(x),
+        GROUP=heads.group,
+        PER_BLOCK=heads.per_block,
+        PAGE_SIZE=batch.fixed_page_size(),
         SOFTCAP=x.softcap > 0,
         INVARIANT=x.batch_invariant,
         E4M3_SPAN=_e4m3_span(x, config),
@@ -100,6 +104,8 @@ def _hopper_launch(
         k_cache=x.k_cache,
         v_cache=x.v_cache,
         page_table=records.table_by_request(x),
+        widened_keys=schedule.widened.keys,
+        widened_values=schedule.widened.values,
         sinks=x.sinks,
         **records.scales_by_head(x),
         out=out,
@@ -109,7 +115,7 @@ def _hopper_launch(
         stretch_sums=stretch_sums,
         queue=schedule.queue,
         works=schedule.works,
-        heads=heads,
+        given=heads,
         page_count=x.k_cache.shape[0],
         page_size=batch.page_size,
         window=batch.window if batch.window >= 0 else _NO_WINDOW,
@@ -159,7 +165,9 @@ def plan_prefill(
     aligned = out if out.alignment() == MAX_ALIGNMENT else plan.empty(out.shape, out.dtype)
     for columns, part, config in by_columns(plan, aligned, x):
         batch, heads = share_out(plan, part, config)
-        schedule = plan_schedule(plan, part, batch, heads, config.TILE_KEYS)
+        may_widen = isinstance(config, tiles.PrefillConfig) and not config.MLA
+        widened = plan_widening(plan, part, batch, heads) if may_widen else Widened()
+        schedule = plan_schedule(plan, part, batch, heads, config.TILE_KEYS, widened)
         plan_items(plan, columns, lse, part, config, batch, heads, schedule, batch.most_keys())
         if schedule.partial:
             _merge_splits(plan, columns, lse, schedule.partial, batch.tokens)

@@ -27,6 +27,10 @@ class Batch(NamedTuple):
         """That the page table has room for in one request."""
         return min(self.table_size * self.page_size, MAX_COUNT)
 
+    def fixed_page_size(self) -> int:
+        """Only a power of two is compiled in, since a contiguous cache is a page of any length."""
+        return self.page_size if self.page_size.bit_count() == 1 else 0
+
 
 class Heads(NamedTuple):
     """As in csrc/attention/heads.cuh."""

@@ -11,6 +11,7 @@ from ..runtime.spec import TensorSpec
 from . import records
 from .inputs import Attention
 from .records import Batch, Heads
+from .widening import Widened
 
 WORK_WORDS = 12  # of a TileWork in csrc/attention/prefill/work.cuh
 
@@ -40,7 +41,8 @@ class PartialResults(NamedTuple):
 class Schedule(NamedTuple):
     queue: TensorSpec  # WorkQueue
     works: TensorSpec  # [the most there can be] TileWork
-    partial: PartialResults | None
+    partial: PartialResults | None = None
+    widened: Widened = Widened()
 
 
 def _may_split(batch: Batch, heads: Heads) -> bool:
@@ -65,8 +67,9 @@ def _partial_results(plan: PlanBuilder, heads: Heads, parts: int) -> PartialResu
 
 
 def plan_schedule(
-    plan: PlanBuilder, x: Attention[TensorSpec], batch: Batch, heads: Heads, tile_keys: int
-) -> Schedule:
+    plan: PlanBuilder, x: Attention[TensorSpec], batch: Batch, heads: Heads, tile_keys: int,
+    widened: Widened,
+) -> Schedule:  # fmt: skip
     capacity, partial = SplitCapacity(0, 0), None
     if not x.batch_invariant and _may_split(batch, heads):
         parts = _PARTS_PER_WORKER * batch.workers * batch.tile_tokens // heads.blocks()
@@ -75,7 +78,7 @@ def plan_schedule(
         partial = _partial_results(plan, heads, capacity.parts)
     query_tiles = min(batch.tokens, batch.tokens // batch.tile_tokens + batch.requests + 1)
     table = plan.empty((1 + query_tiles + capacity.tiles, WORK_WORDS), torch.int32)
-    schedule = Schedule(table[0], table[1:], partial)
+    schedule = Schedule(table[0], table[1:], partial, widened)
 
     kernel = cuda_kernel(
         "attention/prefill/schedule.cu",
@@ -94,6 +97,7 @@ def plan_schedule(
         token_splits=partial and partial.splits,
         sizes=batch,
         capacity=capacity,
+        widening=widened.rule,
         head_blocks=heads.blocks(),
     )
     plan.launch(launch)

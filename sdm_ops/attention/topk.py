@@ -51,7 +51,7 @@ def plan_topk(plan: PlanBuilder, out: TensorSpec, lse: TensorSpec, x: Chosen[Ten
     table = plan.empty((tokens, max(width, 1)), torch.int32)
     lengths = plan.empty((tokens,), torch.int32)
     kernel = cuda_kernel(
-        "attention/list_keys.cu", "list_keys", threads=256, pdl=True, Slot=x.slots.dtype
+        "attention/list_keys.cu", "list_keys", threads=512, pdl=True, Slot=x.slots.dtype
     )
     plan.launch(
         kernel(tokens, table=table, lengths=lengths, slots=x.slots, width=width, places=places)

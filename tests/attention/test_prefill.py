@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sdm_ops
-from sdm_ops.attention import portable_parts, prefill, schedule
+from sdm_ops.attention import portable_parts, prefill, schedule, widening
 from sdm_ops.common import accumulation
 from sdm_ops.runtime.compile import run_nvrtc
 from sdm_ops.runtime.launch import materialise
@@ -186,6 +186,26 @@ def test_an_e4m3_cache_keeps_16_bit_accuracy_and_its_nan(arch):
             arguments["k_cache"].view(torch.uint8)[arguments["page_table"][0, 0], 0, 0, 0] = 0xFF
             out, _ = sdm_ops.paged_attention(**arguments)
             assert out[:, :2].isnan().all() and out[:, 2:].isfinite().all()
+
+
+@pytest.mark.parametrize("window_left", [-1, 100])
+def test_widening_long_prompts_beforehand_changes_no_bit(kernels, monkeypatch, window_left):
+    """Of the three prompts, one is too short and one has too many keys for the scratch."""
+    shape = dict(sizes=(72, 128), fp8=True, padding=2, window_left=window_left, flat=True)
+    arguments, _ = make_batch([9, 0, 400, 170], [5, 0, 40, 70], **shape, device=kernels.device)
+    arguments["page_table"][-1] = -5
+    expected = sdm_ops.paged_attention(**arguments)
+    monkeypatch.setattr(widening, "_MIN_ROWS", 60)
+    monkeypatch.setattr(widening, "_SCRATCH_BYTES", 3 * 117 * 800)
+    seen = launches(kernels, monkeypatch)
+    got = sdm_ops.paged_attention(**arguments | dict(max_seqlen_q=71))  # which plans anew
+    for a, b in zip(got, expected, strict=True):
+        torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
+        assert a[105:115].isnan().all() and a[:105].isfinite().all()
+    if kernels.executor.card.is_hopper:
+        listed = seen["schedule_prefill"]
+        works = listed["works"][: listed["queue"][0]]
+        assert set(works[works[:, -1] >= 0, 0].tolist()) == {3}
 
 
 def test_a_bad_page_spoils_only_the_queries_that_see_it(gpu_path):

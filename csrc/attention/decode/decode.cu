@@ -22,6 +22,7 @@ struct Config {
   static constexpr int MAX_STRETCH_BITS = PLANNED;  // an accumulator takes 2^this terms
   static constexpr int ROWS = PLANNED;              // of a query tile
   static constexpr int SHARED_BUDGET = PLANNED;     // bytes of shared memory for a block
+  static constexpr int LEAST_SHARED = PLANNED;      // bytes with which no further block fits an SM
   static constexpr int STAGES = PLANNED;            // of the pipeline
   static constexpr bool INVARIANT = PLANNED;        // whether `batch_invariant` is set
   static constexpr bool MLA = PLANNED;              // whether V is the first columns of K
@@ -35,7 +36,10 @@ struct Config {
 
 static_assert(sizeof(SharedStorage) <= Config::SHARED_BUDGET,
               "attention/tiles.py chose too many stages");
-EXPORT_SHARED_SIZE(SharedStorage);
+
+// Under PDL, a call's blocks are placed while those of the call before still run. If they were
+// small enough, an SM that came free early would take too many of them, and others none.
+EXPORT_SHARED_SIZE(char[const_max(sizeof(SharedStorage), Config::LEAST_SHARED)]);
 
 // Three warpgroups start with 168 registers a thread, too few for a consumer's accumulators.
 constexpr bool MOVE_REGISTERS = Config::WGMMA && Config::CONSUMERS == 2;

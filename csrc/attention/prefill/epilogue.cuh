@@ -29,32 +29,49 @@ struct Epilogue {
     store_row(to ? to + first_column() : nullptr, acc.out, half, scale, size);
   }
 
+  // Returns what multiplies the row's sums.
+  float finish_softmax(Accumulators& acc, const Work& work, const QueryRow& r, int half,
+                       float value_scale, float& log_sum) const {
+    auto& softmax = acc.softmax[half];
+    softmax.sum += shfl_xor(softmax.sum, 1);
+    softmax.sum += shfl_xor(softmax.sum, 2);
+    if (sinks.data && work.split == 0) {
+      const float sink = r.live ? to_float(sinks(r.head)) * LOG2_E : 0.f;
+      value_scale *= softmax.raise_maximum(sink);
+      softmax.add(sink);
+    }
+    const float sum = work.bad ? not_a_number() : softmax.sum;
+    log_sum = (softmax.maximum + fast_log2(sum)) * LN_2;
+    return sum == 0.f ? 0.f : value_scale * fast_reciprocal(sum);
+  }
+
+  // A short prompt spends a sixth of its time here, so the two rows' steps are left free to
+  // overlap.
   void store(Accumulators& acc, const Work& work, float value_scale) const {
+    const QueryRow rows[] = {row(work, 0), row(work, 1)};
+    float scales[2], log_sums[2];
     UNROLL
     for (int half = 0; half < 2; half++) {
-      const QueryRow r = row(work, half);
-      auto& softmax = acc.softmax[half];
-      softmax.sum += shfl_xor(softmax.sum, 1);
-      softmax.sum += shfl_xor(softmax.sum, 2);
-      float scale = value_scale;
-      if (sinks.data && work.split == 0 && r.live) {
-        const float sink = to_float(sinks(r.head)) * LOG2_E;
-        scale *= softmax.raise_maximum(sink);
-        softmax.add(sink);
+      scales[half] = finish_softmax(acc, work, rows[half], half, value_scale, log_sums[half]);
+    }
+    const auto store_in = [&](const auto& results, const Strided<float, 2>& lses, auto place_of) {
+      UNROLL
+      for (int half = 0; half < 2; half++) {
+        const QueryRow& r = rows[half];
+        float* own_lse = lses.at(place_of(r), r.head);
+        auto* own = results.at(place_of(r), r.head);
+        if (r.live && lane_id() % 4 == 0 && first_column() == 0) {
+          *own_lse = log_sums[half];
+        }
+        store_own_columns(r.live ? own : nullptr, acc, half, scales[half]);
       }
-      const float sum = work.bad ? not_a_number() : softmax.sum;
-      scale = sum == 0.f ? 0.f : scale / sum;
-
-      const int part = work.first_part + (r.token - work.token) * work.splits + work.split;
-      if (work.splits == 1) {
-        store_own_columns(r.live ? out.at(r.token, r.head) : nullptr, acc, half, scale);
-      } else if (r.live) {
-        store_own_columns(parts.at(part, r.head), acc, half, scale);
-      }
-      if (r.live && lane_id() % 4 == 0 && first_column() == 0) {
-        float& row_lse = work.splits == 1 ? lse(r.token, r.head) : part_lses(part, r.head);
-        row_lse = (softmax.maximum + fast_log2(sum)) * LN_2;
-      }
+    };
+    if (work.splits == 1) {
+      store_in(out, lse, [](const QueryRow& r) { return r.token; });
+    } else {
+      store_in(parts, part_lses, [&](const QueryRow& r) {
+        return work.first_part + (r.token - work.token) * work.splits + work.split;
+      });
     }
   }
 };

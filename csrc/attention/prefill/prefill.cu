@@ -17,6 +17,9 @@ struct Config {
   static constexpr int MAX_STRETCH_BITS = PLANNED;  // an accumulator takes 2^this terms
   static constexpr int SHARED_BUDGET = PLANNED;     // bytes of shared memory for a block
   static constexpr int TILE_KEYS = PLANNED;         // keys in a tile
+  static constexpr int GROUP = PLANNED;             // as in Heads
+  static constexpr int PER_BLOCK = PLANNED;         // the same
+  static constexpr int PAGE_SIZE = PLANNED;         // if that is a power of two, and otherwise 0
   static constexpr int E4M3_SPAN = PLANNED;         // elements of such a cache in one copy: 8 or 16
   static constexpr bool INVARIANT = PLANNED;        // whether `batch_invariant` is set
   static constexpr bool MLA = PLANNED;              // whether V is the first columns of K
@@ -34,7 +37,8 @@ EXPORT_SHARED_SIZE(SharedStorage);
 
 // Of a thread. The producer gives the consumers what it can spare.
 constexpr int STARTING_REGISTERS = 512 / (Config::CONSUMERS + 1) / 8 * 8;
-constexpr int PRODUCER_REGISTERS = 56;
+constexpr int PRODUCER_REGISTERS =
+    FP8_CACHE && Config::CONSUMERS == 2 && Config::V_BLOCKS <= 2 ? 72 : 56;
 constexpr int CONSUMER_REGISTERS =
     ((Config::CONSUMERS + 1) * STARTING_REGISTERS - PRODUCER_REGISTERS) / Config::CONSUMERS / 8 * 8;
 
@@ -42,11 +46,15 @@ constexpr int CONSUMER_REGISTERS =
 KERNEL(128 * (Config::CONSUMERS + 1), 1)
 paged_prefill(Strided<const Config::Query, 2> q, Strided<const Config::Cache, 3> k_cache,
               Strided<const Config::Cache, 3> v_cache, Strided<const Config::Page, 2> page_table,
+              Strided<const Config::Query, 2> widened_keys, Strided<const f16, 2> widened_values,
               Strided<const Config::Sink, 1> sinks, Strided<const float, 2> k_scale,
               Strided<const float, 2> v_scale, Strided<Config::Query, 2> out, Strided<float, 2> lse,
               Strided<float, 2> parts, Strided<float, 2> part_lses, float* stretch_sums,
-              WorkQueue* queue, const TileWork* works, Heads heads, int page_count, int page_size,
+              WorkQueue* queue, const TileWork* works, Heads given, int page_count, int page_size,
               int window, float scale, float softcap) {
+  // Divisions by constants are a short prompt's gain.
+  const Heads heads = {given.kv, Config::GROUP, Config::PER_BLOCK, given.key_size,
+                       given.value_size};
   SharedStorage& shared = *(SharedStorage*)aligned_shared;
   if (threadIdx.x == 0) {
     init_barriers(shared);
@@ -59,8 +67,10 @@ paged_prefill(Strided<const Config::Query, 2> q, Strided<const Config::Cache, 3>
 
   if (warpgroup == Config::CONSUMERS) {
     setmaxnreg_dec<PRODUCER_REGISTERS>();
-    Producer producer = {shared,     pipes, q,          k_cache,  v_cache,
-                         page_table, heads, page_count, page_size};
+    const unsigned keys_in_page = Config::PAGE_SIZE ? Config::PAGE_SIZE : page_size;
+    const PagedCache cache = {k_cache, v_cache, page_table, page_count, keys_in_page};
+    const WidenedCache widened = {widened_keys, widened_values};
+    Producer producer = {shared, pipes, q, cache, widened, heads};
     producer.run({heads, queue, works});
   } else {
     setmaxnreg_inc<CONSUMER_REGISTERS>();

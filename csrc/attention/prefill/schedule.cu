@@ -13,6 +13,7 @@ struct Config {
 };
 
 #include "attention/prefill/split_choice.cuh"
+#include "attention/prefill/widening.cuh"
 #include "attention/splits.cuh"
 
 struct Counters {
@@ -66,7 +67,7 @@ schedule_prefill(Strided<const Config::Length, 1> lengths,
                  Strided<const Config::PageOffset, 1> page_offsets,
                  Strided<const Config::QueryOffset, 1> query_offsets, WorkQueue* queue,
                  TileWork* works, int* split_tokens, Splits* token_splits, Batch sizes,
-                 SplitCapacity capacity, int head_blocks) {
+                 SplitCapacity capacity, Widening widening, int head_blocks) {
   __shared__ Counters counters;
   __shared__ SplitChoice choice;
   Requests batch = {sizes, lengths, page_offsets, query_offsets};
@@ -100,7 +101,10 @@ schedule_prefill(Strided<const Config::Length, 1> lengths,
     const int first_part = list_split_tokens(counters, band, splits, split_tokens, token_splits);
     NO_UNROLL
     for (int i = lane_in_octet(); i < count; i += BAND_TILES) {
-      works[place + i] = tile_work(batch, band, splits, first_part, i);
+      TileWork work = tile_work(batch, band, splits, first_part, i);
+      const bool is_widened = widening.takes(batch, band.of);
+      work.widened_row = is_widened ? widening.row_of(batch, band.of, work.key_begin) : -1;
+      works[place + i] = work;
     }
   });
   const int tiles = counters.order.total();

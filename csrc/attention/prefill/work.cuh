@@ -15,10 +15,10 @@ struct alignas(16) TileWork {
   int key_begin;
   int key_end;
 
-  int splits;      // into how many parts the tile's keys are cut
-  int split;       // which of them this is
-  int first_part;  // with splits, token i leaves its result in row first_part + i * splits + split
-  int unused;
+  int splits;       // into how many parts the tile's keys are cut
+  int split;        // which of them this is
+  int first_part;   // with splits, token i leaves its result in row first_part + i * splits + split
+  int widened_row;  // of `key_begin` in what widen.cu has left, or negative
 };
 
 // Blocks take items in order, the first of them by their own number.

@@ -11,6 +11,7 @@ struct WorkFeed {
   const Heads& heads;
   WorkQueue* queue;
   const TileWork* works;
+  int tiles = queue->tiles;
   int word = blockIdx.x;  // in lane 0 the item's number, and once fetched, each lane's of its Work
 
   // Not by atomicAdd, which the compiler shares out over the warp, and so waits for at once.
@@ -24,7 +25,6 @@ struct WorkFeed {
     if (producer_warp() != 0) {
       return;
     }
-    const int tiles = queue->tiles;
     const unsigned claimed = shfl(word, 0);
     word = 0;
     if (claimed < tiles * heads.kv * heads.blocks_per_kv_head()) {

@@ -75,6 +75,8 @@ struct LayoutTiles {
     return seen;
   }
 
+  static constexpr bool starts_short() { return false; }
+
   // A half that is not seen may hold anything, and is not multiplied.
   unsigned live_halves(int tile) const {
     return shfl(sees(half(tile, 0)) | sees(half(tile, 1)) << 1, 0);

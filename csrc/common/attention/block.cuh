@@ -27,7 +27,7 @@ constexpr int q_register_blocks() {
     return 2;
   }
   const bool has_room = Config::K_BLOCKS <= 2 && Config::V_BLOCKS <= 2 && !KEEPS_TOTALS;
-  return has_room ? Config::K_BLOCKS : 0;
+  return !has_room ? 0 : FP8_CACHE ? 1 : Config::K_BLOCKS;  // whose producer needs more registers
 }
 constexpr int Q_REGISTER_BLOCKS = q_register_blocks();
 

@@ -5,7 +5,8 @@
 //
 // It does not know which keys a tile holds. The producer fills the pipelines, and a scheduler's
 // `Tiles`, such as key_tiles.cuh, gives `count`, `needs_mask(tile)`, `visible_keys(tile, row)` with
-// a bit for each of a lane's keys, and `live_halves(tile)` with one for each half of V to multiply.
+// a bit for each of a lane's keys, `live_halves(tile)` with one for each half of V to multiply, and
+// `starts_short()` if the first tile's second half holds no key.
 #pragma once
 #include "common/attention/softmax.cuh"
 #include "common/attention/stretches.cuh"
@@ -24,12 +25,8 @@ struct Mainloop {
 
   int row_group() const { return Config::MLA ? 0 : consumer; }
 
-  // wgmma does not see what cp.async has written until this fence. What is widened has passed one.
-  static void fence_landed_tiles() {
-    if constexpr (!FP8_CACHE) {
-      fence_async_proxy();
-    }
-  }
+  // wgmma does not see what the producer's threads have written until this fence.
+  static void fence_landed_tiles() { fence_async_proxy(); }
 
   void take_queries() {
     pipes.q.consumer_wait();
@@ -47,7 +44,8 @@ struct Mainloop {
     }
   }
 
-  void start_qk(Scores& scores) {
+  template <int N>
+  void start_qk(float (&scores)[N]) {
     const unsigned queries = wgmma_descriptor(shared.q[row_group()]);
     const unsigned keys = wgmma_descriptor(shared.k[pipes.k.stage]);
     fence_operand(scores);
@@ -68,8 +66,8 @@ struct Mainloop {
   }
 
   // LATER products may still be running.
-  template <int LATER>
-  void finish_qk(Scores& scores, bool is_last) {
+  template <int LATER, int N>
+  void finish_qk(float (&scores)[N], bool is_last) {
     wgmma_wait<LATER>();
     fence_operand(scores);
     if constexpr (!Config::MLA) {
@@ -111,8 +109,8 @@ struct Mainloop {
     }
   }
 
-  template <class Tiles>
-  void mask(Scores& scores, const Tiles& tiles, int tile) const {
+  template <int N, class Tiles>
+  void mask(float (&scores)[N], const Tiles& tiles, int tile) const {
     if (tiles.needs_mask(tile)) {
       UNROLL
       for (int half = 0; half < 2; half++) {
@@ -121,26 +119,37 @@ struct Mainloop {
     }
   }
 
-  template <class Tiles>
-  void softmax_step(Scores& scores, Accumulators& acc, float (&factors)[2], const Tiles& tiles,
+  template <int N, class Tiles>
+  void softmax_step(float (&scores)[N], Accumulators& acc, float (&factors)[2], const Tiles& tiles,
                     int tile, float scale) const {
     cap_scores(scores, scale, softcap);
     mask(scores, tiles, tile);
     exponentiate(scores, scale, acc.softmax, factors);
   }
 
+  template <int KEYS, class Tiles>
+  void weigh_first_tile(Probabilities& p, Accumulators& acc, const Tiles& tiles, float scale) {
+    float scores[KEYS / 2], factors[2];
+    start_qk(scores);
+    finish_qk<0>(scores, tiles.count == 1);
+    softmax_step(scores, acc, factors, tiles, 0, scale);
+    round_to_operand(p, scores);
+  }
+
   template <class Tiles>
   void run_overlapped(Accumulators& acc, const Tiles& tiles, float scale) {
+    constexpr int SHORT_KEYS = Config::TILE_KEYS == 128 ? 64 : Config::TILE_KEYS;
     Scores scores;
     Probabilities p;
     float factors[2];
     take_queries();
     pipes.k.consumer_wait();
     fence_landed_tiles();
-    start_qk(scores);
-    finish_qk<0>(scores, tiles.count == 1);
-    softmax_step(scores, acc, factors, tiles, 0, scale);
-    round_to_operand(p, scores);
+    if (SHORT_KEYS < Config::TILE_KEYS && tiles.starts_short()) {
+      weigh_first_tile<SHORT_KEYS>(p, acc, tiles, scale);
+    } else {
+      weigh_first_tile<Config::TILE_KEYS>(p, acc, tiles, scale);
+    }
 
     NO_UNROLL
     for (int tile = 1; tile < tiles.count; tile++) {

@@ -3,7 +3,7 @@
 #include "common/attention/accumulation.cuh"
 #include "common/attention/block.cuh"
 
-// A lane has a quarter of each of its two rows.
+// A lane has a quarter of each of its two rows. These functions also take a tile's first half.
 constexpr int LANE_KEYS = Config::TILE_KEYS / 4;
 using Scores = float[2 * LANE_KEYS];
 static_assert(LANE_KEYS <= 32, "a mask has a bit for each");
@@ -12,19 +12,21 @@ static_assert(LANE_KEYS <= 32, "a mask has a bit for each");
 // what is left is small, and cancels.
 constexpr float MAX_FUSED_SCORE = 0x1p22f;
 
-inline void multiply_scores(Scores& scores, float& scale) {
+template <int N>
+void multiply_scores(float (&scores)[N], float& scale) {
   UNROLL
-  for (int i = 0; i < 2 * LANE_KEYS; i++) {
+  for (int i = 0; i < N; i++) {
     scores[i] = __fmul_rn(scores[i], scale);
   }
   scale = 1.f;
 }
 
 // Leaves a positive scale, which keeps the scores' order.
-inline void cap_scores(Scores& scores, float& scale, float softcap) {
+template <int N>
+void cap_scores(float (&scores)[N], float& scale, float softcap) {
   if constexpr (Config::SOFTCAP) {
     UNROLL
-    for (int i = 0; i < 2 * LANE_KEYS; i++) {
+    for (int i = 0; i < N; i++) {
       scores[i] = tanhf(scores[i] * scale);
     }
     scale = softcap * LOG2_E;
@@ -40,9 +42,10 @@ inline unsigned keys_before(int key) {
   return (1ull << count) - 1;
 }
 
-inline void mask_row(Scores& scores, int half, unsigned seen) {
+template <int N>
+void mask_row(float (&scores)[N], int half, unsigned seen) {
   UNROLL
-  for (int j = 0; j < LANE_KEYS; j++) {
+  for (int j = 0; j < N / 2; j++) {
     if (!(seen >> j & 1)) {
       scores[j / 2 * 4 + half * 2 + j % 2] = minus_infinity();
     }
@@ -50,10 +53,11 @@ inline void mask_row(Scores& scores, int half, unsigned seen) {
 }
 
 // Turns scores into their weights. `factors` correct what was weighted under the old maxima.
-inline void exponentiate(Scores& scores, float scale, RowSoftmax& softmax, float (&factors)[2]) {
+template <int N>
+void exponentiate(float (&scores)[N], float scale, RowSoftmax& softmax, float (&factors)[2]) {
   float highest[2][2] = {{scores[0], scores[1]}, {scores[2], scores[3]}};
   UNROLL
-  for (int i = 4; i < 2 * LANE_KEYS; i++) {
+  for (int i = 4; i < N; i++) {
     highest[half_of(i)][i % 2] = fmaxf(highest[half_of(i)][i % 2], scores[i]);
   }
   bool is_huge = false;
@@ -70,16 +74,17 @@ inline void exponentiate(Scores& scores, float scale, RowSoftmax& softmax, float
     multiply_scores(scores, scale);
   }
   UNROLL
-  for (int i = 0; i < 2 * LANE_KEYS; i++) {
+  for (int i = 0; i < N; i++) {
     scores[i] = fast_exp2(fmaf(scores[i], scale, -softmax[half_of(i)].maximum));
     softmax[half_of(i)].sum += scores[i];
   }
 }
 
 // An accumulator's layout is that of an A operand, so P stays in its lane's registers.
-inline void round_to_operand(Probabilities& p, const Scores& weights) {
+template <int N>
+void round_to_operand(Probabilities& p, const float (&weights)[N]) {
   UNROLL
   for (int i = 0; i < LANE_KEYS; i++) {
-    p[i / 4].words[i % 4] = pack<Value>(weights[2 * i], weights[2 * i + 1]);
+    p[i / 4].words[i % 4] = 2 * i < N ? pack<Value>(weights[2 * i % N], weights[2 * i % N + 1]) : 0;
   }
 }

@@ -81,6 +81,17 @@ struct Inputs {
   int key_heads, group;
   bool by_tma;
 
+  // How many chunks in a row are prepared, from this one on. Asking takes half as long as a chunk
+  // does, so a warp asks about 32 at once.
+  int prepared_from(const Job& job, int first) const {
+    const int own = first + lane_id();
+    const int* count = &lists.chunks[job.span.first_chunk + own].prepared_heads;
+    const bool is_prepared = own < job.chunks() && read_count(count) == key_heads;
+    __syncwarp();  // so that each lane sees what the others have been told of
+    const unsigned lacking = ballot(!is_prepared);
+    return lacking ? __ffs(lacking) - 1 : 32;
+  }
+
   template <int COUNT>
   static void load_whole(Tile (&tiles)[COUNT], const Input& x, const Chunk& chunk, int column,
                          Mbarrier& full) {
@@ -287,10 +298,11 @@ void sweep(const Inputs& inputs, const Strided<const Source, 4>& source,
       setmaxnreg_dec<72>();
     }
     for_each_job(lists, heads, place, 0, [&](const Job& job) {
+      int prepared = job.span.source >= 0 ? 0 : job.chunks();  // as far as this warp knows
       for (int i = 0; i < job.chunks(); i++) {
         Stage& stage = shared.stages[pipe.stage];
-        if (AWAITS_CHUNKS && job.span.source >= 0) {
-          wait_for_count(&lists.chunks[job.span.first_chunk + i].prepared_heads, inputs.key_heads);
+        while (AWAITS_CHUNKS && prepared <= i) {
+          prepared += inputs.prepared_from(job, prepared);
         }
         pipe.producer_acquire();
         inputs.load_tokens<WITH_QUERIES>(stage, job, chunk_at(job, i), pipe.full());

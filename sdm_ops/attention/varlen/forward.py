@@ -27,6 +27,6 @@ def plan_forward(
         tiles = list_tiles(plan, x, batch.tile_tokens, batch.workers)
         prefill.plan_items(
             plan, columns, lse.view(*q.shape[:2]), part._replace(page_table=tiles.page), config,
-            batch._replace(page_size=MAX_COUNT), heads, Schedule(tiles.queue, tiles.works, None),
+            batch._replace(page_size=MAX_COUNT), heads, Schedule(tiles.queue, tiles.works),
             most_seen(x),
         )  # fmt: skip

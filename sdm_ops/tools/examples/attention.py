@@ -25,6 +25,7 @@ def _caches(
 @example(
     dict(B=1, fp8=True),
     dict(B=1, D=512),
+    dict(B=1, queries=512, fp8=True),
     dict(B=1, Hq=128, Hkv=1, D=576, Dv=512, latent=True),
     dict(B=1, Hq=16, Hkv=1, D=576, Dv=512),
     dict(B=1, batch_invariant=True, length=4096),
@@ -33,7 +34,6 @@ def _caches(
         dict(B=1, queries=512, D=192, Dv=128),
         dict(B=1, queries=512, D=256, length=4096),
         dict(B=1, queries=512, D=512, length=512),
-        dict(B=1, queries=512, fp8=True),
         dict(B=1, queries=512, batch_invariant=True),
         dict(B=1, queries=512, D=256, batch_invariant=True),
     ],

@@ -52,7 +52,7 @@ class HybridWorker(Worker):
         def initialize_kv_cache(*arguments: Any, **options: Any) -> Any:
             result = initialize(*arguments, **options)
             groups, state = runner.kv_cache_config.kv_cache_groups, runner.model_state
-            block = math.lcm(*(group.kv_cache_spec.block_size for group in groups))
+            block = math.lcm(*(group.block_size for group in groups))
             tail_tokens = block if self.vllm_config.cache_config.enable_prefix_caching else 0
             state.lone_prompt = LonePrompt(tail_tokens, self.device)
             add_full_graphs(runner.cudagraph_manager, state.is_lone_prompt)

@@ -3,7 +3,6 @@
 // collectives, so this checks a kernel's logic, and finds divergent barriers, but not races.
 #pragma once
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
 
@@ -212,13 +211,8 @@ inline void add_four_floats(float* to, const float* x) { for (int i = 0; i < 4; 
 template <class T> T* in_register(T* address) { return address; }
 struct CachePolicy { static CachePolicy keep_if(bool) { return {}; } };
 template <int BYTES> void store_with_policy(void* to, const unsigned* w, CachePolicy) { store_words<BYTES>(to, w); }
-// Kernels run one after another here, so a count that is short would be a hang on a GPU.
 inline void count_up(int* count) { ++*count; }
-inline void wait_for_count(const int* count, int wanted) {
-  if (*count != wanted) {
-    abort();
-  }
-}
+inline int read_count(const int* count) { return *count; }
 
 inline void pdl_launch_dependents() {}
 inline void pdl_wait() {}

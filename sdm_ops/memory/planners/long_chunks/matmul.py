@@ -70,7 +70,8 @@ def triangular_matmul(  # type: ignore[no-untyped-def]
         b_pointers = b + k[:, None] * b_strides[3] + j[None, :] * b_strides[4]
         a_tile = tl.load(a_pointers, k[None, :] < K, 0.0)
         b_tile = tl.load(b_pointers, (k[:, None] < K) & (j[None, :] < N), 0.0)
-        acc = tl.dot(a_tile, b_tile, acc, input_precision="tf32x3")
+        # In float32, a chunk's terms can cancel too far for three TF32 products.
+        acc = tl.dot(a_tile, b_tile, acc, input_precision="ieee")
         k += BLOCK_K
 
     rows = of_batch + i
