@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..attention.growing import Resize
 from .architecture import Architecture
-from .causal import Visibility
 from .packing import Packing
 from .rope import Rotation
 
@@ -18,7 +17,6 @@ class Documents(NamedTuple):
     """Whole sequences, each of which starts from nothing. They take the training path."""
 
     cu_seqlens: Tensor | None  # [N + 1], unless each row of the batch is one document
-    visibility: dict[Window, Visibility]
 
 
 class Paging(NamedTuple):
@@ -85,8 +83,7 @@ class Batch:
     ) -> "Batch":
         """Each row of `x [B, T, ...]` is one whole document."""
         positions = torch.arange(x.shape[1], device=x.device)
-        visibility = {w: Visibility.of_rows(positions, w) for w in architecture.windows()}
-        return cls(architecture, positions[None], Documents(None, visibility), requests)
+        return cls(architecture, positions[None], Documents(None), requests)
 
     def to(self, device: torch.device, **_: Any) -> "Batch":
         """accelerate calls this for each layer of a model that spans several devices."""

@@ -45,3 +45,17 @@ class Packing(NamedTuple):
         """`[B * T]`: whether a packed token is the first of its row. All padding counts as such."""
         rows = self.order // self.live.shape[1]
         return F.pad(rows.diff() != 0, (1, 0), value=True) | ~self.pack(self.live)[0]
+
+    def marks_of(self, offsets: Tensor) -> Tensor:
+        """`[B * T]`: whether one of these offsets, which count live tokens, is a packed token's."""
+        marks = self.order.new_zeros(len(self.order) + 1, dtype=torch.bool)
+        return marks.index_fill(0, offsets.to(self.order).clamp(0, len(self.order)), True)[:-1]
+
+    def offsets_of(self, starts: Tensor) -> Tensor:
+        """The `cu_seqlens` of documents that start with each row, and at these packed tokens.
+
+        There is one offset for each token, and the last ones are those of empty documents.
+        """
+        tokens = torch.arange(count := len(starts), device=starts.device)
+        firsts = tokens.where(starts | self.row_starts(), count).sort().values
+        return F.pad(firsts, (0, 1), value=count).minimum(self.live.sum())

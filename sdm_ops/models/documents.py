@@ -4,12 +4,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..hybrid.architecture import Architecture
 from ..hybrid.batch import Documents
-from ..hybrid.causal import Visibility
 from ..hybrid.packing import Packing
 from ..runtime.checks import error_message
 
@@ -28,20 +25,14 @@ class Layout(NamedTuple):
     # For each argument that can mark documents: whether it starts one at each packed token.
     marks: dict[str, Tensor]
 
-    def documents(self, architecture: Architecture) -> tuple[Documents, Tensor]:
+    def documents(self) -> tuple[Documents, Tensor]:
         """For the training path. Also returns where each packed token's document starts."""
-        starts, T = self.packing.row_starts(), self.packing.live.shape[1]
+        starts = self.packing.row_starts()
         for marks in self.marks.values():
             starts = starts | marks
-        tokens = torch.arange(count := len(starts), device=starts.device)
-        # There is one offset for each token, and the last ones are those of empty documents.
-        offsets = F.pad(tokens.where(starts, count).sort().values, (0, 1), value=count)
-        first_tokens = offsets[starts.cumsum(0) - 1]
-        visibility = {
-            window: Visibility.of_documents(first_tokens, T if window is None else min(window, T))
-            for window in architecture.windows()
-        }
-        return Documents(offsets.minimum(self.packing.live.sum()), visibility), first_tokens
+        tokens = torch.arange(len(starts), device=starts.device)
+        first_tokens = tokens.where(starts, len(starts)).sort().values[starts.cumsum(0) - 1]
+        return Documents(self.packing.offsets_of(starts)), first_tokens
 
 
 def _per_token(name: str, given: Tensor, B: int, T: int) -> Tensor:
@@ -50,12 +41,11 @@ def _per_token(name: str, given: Tensor, B: int, T: int) -> Tensor:
     return given.expand(B, T)
 
 
-def _marks_of_offsets(name: str, offsets: Tensor, order: Tensor) -> Tensor:
+def _marks_of_offsets(name: str, offsets: Tensor, packing: Packing) -> Tensor:
     """The offsets count the live tokens of all rows, as in FlashAttention."""
     if offsets.is_floating_point() or offsets.dim() != 1:
         raise bad_input(name, "to be a vector of integers", f"{offsets.dtype} {[*offsets.shape]}")
-    marks = order.new_zeros(len(order) + 1, dtype=torch.bool)
-    return marks.index_fill(0, offsets.to(order).clamp(0, len(order)), True)[:-1]
+    return packing.marks_of(offsets)
 
 
 def has_layout(attention_mask: Any, position_ids: Any, others: Mapping[str, Any]) -> bool:
@@ -89,7 +79,7 @@ def read_layout(
         marks["seq_idx"] = packing.changes(_per_token("seq_idx", seq_idx, B, T))
     for name in _OFFSETS:
         if (offsets := others.get(name)) is not None:
-            marks[name] = _marks_of_offsets(name, torch.as_tensor(offsets), packing.order)
+            marks[name] = _marks_of_offsets(name, torch.as_tensor(offsets), packing)
     return Layout(packing, position_ids, marks)
 
 

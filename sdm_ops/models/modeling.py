@@ -149,7 +149,7 @@ class SDMHybridModel(SDMHybridPreTrainedModel, Decoder):
     ) -> list[Tensor]:
         """The training path with padding or documents. `cache` gets each row's last document."""
         packing, requests = layout.packing, None
-        documents, first_tokens = layout.documents(self.architecture)
+        documents, first_tokens = layout.documents()
         positions = layout.position_ids
         if positions is None:
             tokens = torch.arange(len(first_tokens), device=x.device)

@@ -39,7 +39,7 @@ def _register_attention() -> None:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     if not AttentionBackendEnum.CUSTOM.is_overridden():
-        register_backend(AttentionBackendEnum.CUSTOM, f"{_PACKAGE}.attention.PagedBackend")
+        register_backend(AttentionBackendEnum.CUSTOM, f"{_PACKAGE}.backends.ForTheModel")
 
 
 def _register_fp8() -> None:

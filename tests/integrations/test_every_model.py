@@ -29,7 +29,7 @@ MASK = (torch.arange(14) >= torch.tensor([[0], [3]])).long()
 IDS = torch.randint(3, VOCABULARY, MASK.shape, generator=torch.Generator().manual_seed(0)) * MASK
 
 PAGE = ROOT / "docs" / "families.md"
-PARTS = ["Attention", "With `PagedCache`", "Experts", "`use_fp8_linear`"]
+PARTS = ["Attention", "With `PagedCache`", "Training", "Experts", "`use_fp8_linear`"]
 RECORDED_RELEASE = "5.27"
 WORKS, REFUSED, ABSENT = "yes", "refused", "none"
 
@@ -74,6 +74,34 @@ def check_attention(stock, expected):
             if relative_error(got, expected) >= 1e-4:  # stock's own result must depend on padding
                 assert relative_error(logits(stock, padding=5), expected) >= 1e-4, options
             yield WORKS
+
+
+@torch.enable_grad()
+def check_training(stock):
+    """On rows that are padded at the end, and on packed ones. Dropout stays off."""
+    live = MASK.flip(1).bool()
+    padded = dict(input_ids=IDS.flip(1), attention_mask=live.long())
+    packed = dict(input_ids=IDS[:1], position_ids=torch.arange(14)[None] % 9)
+
+    def gradients(model, given, live):
+        logits = model(**given, use_cache=False).logits[live]
+        loss = logits.log_softmax(-1)[:, 5].sum()
+        found = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+        return torch.cat([x.flatten() for x in found])
+
+    outcome = ABSENT
+    for given in ((padded, live), (packed, live[:1])):
+        try:
+            expected = gradients(stock, *given)
+        except Exception:
+            continue
+        try:
+            assert relative_error(gradients(on_our_attention(stock), *given), expected) < 1e-3
+        except (ValueError, RuntimeError) as refusal:
+            assert re.search("sdm_ops|head size|no autograd formula", str(refusal)), refusal
+            return REFUSED
+        outcome = WORKS
+    return outcome
 
 
 def check_experts(stock):
@@ -133,7 +161,8 @@ def outcomes(model_type, folder):
         assert expected.any()
     except Exception:
         return None
-    return (*check_attention(stock, expected), check_experts(stock), check_fp8(stock, folder))
+    attention = *check_attention(stock, expected), check_training(stock)
+    return (*attention, check_experts(stock), check_fp8(stock, folder))
 
 
 def recorded_outcomes():

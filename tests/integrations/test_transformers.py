@@ -188,20 +188,80 @@ def test_a_prefix_can_be_copied_shared_and_reset():
     assert_close(ours(ids, past_key_values=cache).logits, expected)
 
 
+def logits_and_gradients(model, live, **given):
+    logits = model(**given).logits[live]
+    loss = (logits * torch.linspace(-1, 1, logits.numel()).view_as(logits).sin()).sum()
+    return [logits, *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)]
+
+
+def assert_trains_alike(got, expected):
+    for a, b in zip(got, expected, strict=True):
+        assert (a - b).norm() <= 1e-4 * b.norm() + 1e-5
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("padding", ["none", "left", "right", "anywhere"])
+def test_a_padded_batch_gives_the_gradients_of_stock(family, padding):
+    (stock, ours), given = pair(family), batch(padding)
+    if padding == "anywhere":
+        given["attention_mask"] = (torch.rand(3, 9) > 0.4).long()
+    live = given["attention_mask"].bool()
+    if padding == "none":
+        live = given.pop("attention_mask") >= 0
+    assert_trains_alike(*(logits_and_gradients(x.train(), live, **given) for x in (ours, stock)))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("marked_by", ["position_ids", "cu_seq_lens_q", "seq_idx"])
+def test_packed_documents_give_the_gradients_of_each_alone(family, marked_by):
+    (stock, ours), ids = pair(family), torch.randint(1, 96, (2, 9))
+    numbers = torch.tensor([[0] * 7 + [1] * 2, [0] + [1] * 8])
+    positions = torch.tensor([[*range(7), 0, 1], [0, *range(8)]])
+    marks = dict(cu_seq_lens_q=torch.tensor([0, 7, 9, 10, 18]), seq_idx=numbers)
+    given = {marked_by: marks[marked_by]} if marked_by in marks else dict(use_cache=False)
+    given |= dict(input_ids=ids, position_ids=positions)
+    got, live = logits_and_gradients(ours, ids > 0, **given), ids > 0
+    if marked_by in marks:  # which stock attention ignores, so it gets a row for each document
+        live = torch.arange(8) < torch.tensor([[7], [2], [1], [8]])
+        given = dict(input_ids=torch.zeros(4, 8, dtype=torch.long).masked_scatter(live, ids))
+    assert_trains_alike(got, logits_and_gradients(stock, live, **given))
+
+
+def test_gradients_reach_the_keys_of_a_stock_cache():
+    found, ids = [], torch.randint(1, 96, (2, 9))
+    for model in pair("gemma2"):
+        cache = model(ids[:, :6]).past_key_values
+        given = dict(input_ids=ids[:, 6:], past_key_values=cache)
+        found.append(logits_and_gradients(model, ids[:, 6:] > 0, **given))
+    assert_trains_alike(*found)
+
+
+def test_a_model_that_chooses_its_keys_runs_on_topk_attention():
+    stock = build("deepseek_v32")
+    for layer in stock.model.layers:
+        layer.self_attn.indexer.index_topk = 3
+    (ours := copy.deepcopy(stock)).set_attn_implementation("sdm_ops")
+    options = dict(batch(), max_new_tokens=4, output_logits=True, return_dict_in_generate=True)
+    got, expected = (model.generate(**options, eos_token_id=None).logits for model in (ours, stock))
+    assert_close(torch.stack(got), torch.stack(expected))
+    with pytest.raises(RuntimeError, match="topk_attention has no autograd formula"):
+        ours(**batch()).logits.sum().backward()
+
+
 def test_what_cannot_be_served_is_refused():
     (_, ours), ids = pair(attention_dropout=0.1), batch()["input_ids"][:1, :4]
     for cause, options in (
         ("static", dict(past_key_values=transformers.StaticCache(ours.config, 16))),
-        ("packed", dict(position_ids=torch.tensor([[0, 1, 0, 1]]), use_cache=False)),
-        ("cu_seq_lens_q", dict(cu_seq_lens_q=torch.tensor([0, 1, 4]))),
-        ("seq_idx", dict(seq_idx=torch.tensor([[0, 1, 1, 1]]))),
+        (
+            "cu_seq_lens_q",
+            dict(cu_seq_lens_q=torch.tensor([0, 1, 4]), past_key_values=PagedCache()),
+        ),
+        ("seq_idx", dict(seq_idx=torch.tensor([[0, 1, 1, 1]]), past_key_values=PagedCache())),
         ("2-D attention_mask", dict(attention_mask=torch.zeros(1, 1, 4, 4))),
         (r"attention_mask \[1, 4\], got \[1, 3\]", dict(attention_mask=torch.ones(1, 3))),
     ):
         with pytest.raises(ValueError, match=cause):
             ours(ids, **options)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        ours(ids).logits.sum().backward()
     with pytest.raises(ValueError, match=r"model\.eval"):
         ours.train()(ids)
 

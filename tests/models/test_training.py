@@ -4,7 +4,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import (
     AutoModel,
@@ -15,7 +14,6 @@ from transformers import (
     Qwen3ForCausalLM,
 )
 
-from sdm_ops.hybrid import causal
 from sdm_ops.hybrid.language_model import LanguageModel
 from sdm_ops.models import SDMHybridCache, SDMHybridForCausalLM, SDMHybridModel
 
@@ -115,7 +113,7 @@ def test_padding_and_packing_reach_no_other_token(window, rows):
                 mask[at], positions[at] = 1, torch.arange(length)
                 expected[at] += model(ids[at][None]).logits[0]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(causal, "_QUERIES_AT_ONCE", 8)
+        patch.setattr("sdm_ops.attention.varlen.reference._STRIP", 8)
         got = model(ids, mask, positions).logits * mask[..., None]
     close(got, expected)
     close(*(gradients(model, (x * weights).sum()) for x in (got, expected)))
@@ -178,22 +176,9 @@ def test_no_tensor_has_the_length_squared(window):
     assert 0 < largest.size <= 2048**2 // 8
 
 
-@settings(max_examples=20)
-@given(st.lists(st.integers(1, 400), min_size=1, max_size=4), st.integers(1, 500))
-def test_the_block_mask_lists_the_blocks_that_pytorch_finds(lengths, window):
-    ends = torch.tensor(lengths).cumsum(0)
-    T = int(ends[-1])
-    starts = (ends - torch.tensor(lengths)).repeat_interleave(torch.tensor(lengths))
-    first = starts.maximum(torch.arange(T) - window + 1)
-    got = causal.block_mask(first)
-    expected = create_block_mask(lambda b, h, q, k: (k <= q) & (k >= first[q]), 1, 1, T, T, "cpu")
-    assert torch.equal(got.to_dense(), expected.to_dense())
-    assert torch.equal(got.full_kv_num_blocks, expected.full_kv_num_blocks)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiled", [False, True])
-def test_flex_attention_follows_sdpa(monkeypatch, compiled):
+def test_the_kernels_follow_the_cpu_under_autocast(compiled):
     # Every slot is selected, or a rounding could select another.
     memory = MEMORY | dict(num_writes=64, num_reads=64)
     fields = dict(head_dim=32, sliding_window=150, memory=memory, num_hidden_layers=2)
@@ -201,14 +186,14 @@ def test_flex_attention_follows_sdpa(monkeypatch, compiled):
     positions = torch.arange(300, device="cuda")[None] % 170
     mask = torch.arange(300, device="cuda") >= torch.tensor([[0], [40]], device="cuda")
 
-    def run(forward):
+    def run(forward, device):
+        given = [x.to(device) for x in (ids, mask, positions)]
         with torch.autocast("cuda", torch.bfloat16):
-            outputs = forward(ids, mask, positions, labels=ids.where(mask, -100))
-        return outputs.logits[mask], gradients(model, outputs.loss)
+            outputs = forward(*given, labels=given[0].where(given[1], -100))
+        return outputs.logits[given[1]], gradients(model, outputs.loss)
 
-    got = run(torch.compile(model, fullgraph=True) if compiled else model)
-    monkeypatch.setattr(causal, "_FLEX_HEAD_DIMS", ())
-    for a, b in zip(got, run(model), strict=True):
+    got = run(torch.compile(model, fullgraph=True) if compiled else model, "cuda")
+    for a, b in zip(got, run(model.cpu(), "cpu"), strict=True):
         assert relative_error(a, b) < 0.03
 
 

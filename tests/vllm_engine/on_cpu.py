@@ -15,12 +15,37 @@ ON_CPU = dict(VLLM_TARGET_DEVICE="cpu", TRITON_INTERPRET=1, CUDA_VISIBLE_DEVICES
 _libraries = []
 
 
+def _keep_chunks_and_prefixes():
+    """The CPU's platform turns both off for latent attention, which its own back end needs."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    usual = CpuPlatform.check_and_update_config
+
+    def update(config):
+        steps, cache = config.scheduler_config, config.cache_config
+        asked = steps.enable_chunked_prefill, steps.max_num_batched_tokens
+        caches_prefixes = cache.enable_prefix_caching
+        usual(config)
+        if config.model_config is not None and config.model_config.use_mla:
+            steps.enable_chunked_prefill, steps.max_num_batched_tokens = asked
+            cache.enable_prefix_caching = caches_prefixes
+
+    CpuPlatform.check_and_update_config = staticmethod(update)
+
+
 def register():
+    from vllm.v1.attention.backends.mla.prefill.registry import (
+        MLAPrefillBackendEnum,
+        register_mla_prefill_backend,
+    )
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     # That platform ignores the choice of a back end.
-    backend = "sdm_ops.vllm.parts.attention.PagedBackend"
-    register_backend(AttentionBackendEnum.CPU_ATTN, backend)
+    parts = "sdm_ops.vllm.parts"
+    register_backend(AttentionBackendEnum.CPU_ATTN, f"{parts}.backends.ForTheModel")
+    register_backend(AttentionBackendEnum.CPU_MLA, f"{parts}.backends.ForTheModel")
+    register_mla_prefill_backend(MLAPrefillBackendEnum.CPU, f"{parts}.latent.ExpandedPrefill")
+    _keep_chunks_and_prefixes()
     # With AMX, vLLM would call kernels that only its CPU wheel has.
     torch.cpu._is_amx_tile_supported = lambda: False
     # vLLM's Qwen3.5 imports it even for text, and no build of it goes with our torch.

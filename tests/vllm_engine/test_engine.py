@@ -271,10 +271,33 @@ def test_a_block_scaled_mixture_of_experts(tmp_path, variables, kind, fields):
     save_with_fp8_experts(model, tmp_path)
     rounds = {"batch": standard_rounds(list(demo.read_text(None)))["batch"]}
     options = dict(quantization="sdm_fp8", dtype="bfloat16", skip_tokenizer_init=True)
-    variables = variables | dict(VLLM_MLA_DISABLE=1)
     results, log = run_engine(tmp_path, variables, rounds, model=tmp_path, **options)
     assert "stays vLLM's own" not in log and len(results["FP8 weights"]) == 2
     assert_follows(model, rounds, results, 0.05)
+
+
+def save_dense_deepseek(folder, dtype):
+    fields = dict(max_position_embeddings=512, first_k_dense_replace=2, initializer_range=0.1)
+    config = EXPERT_MODELS["deepseek_v3"](**DEEPSEEK | fields)
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    model.save_pretrained(folder)
+    return model.float()
+
+
+def test_latent_attention_gives_the_tokens_of_transformers(tmp_path, variables):
+    """Steps of over 128 tokens expand the keys, and the others use the latent cache as it is."""
+    model, text = save_dense_deepseek(tmp_path, torch.float32), list(demo.read_text(None))
+    rounds = {
+        "chunks": dict(prompts=[text[:450]], new_tokens=3),
+        "batch": dict(
+            prompts=[text[500:505], text[:64] + text[600:730], text[800:960]], new_tokens=6
+        ),
+    }
+    options = dict(max_model_len=512, max_num_batched_tokens=300, speculative_config=NGRAMS)
+    options |= dict(model=tmp_path, skip_tokenizer_init=True)
+    results, log = run_engine(tmp_path, variables, rounds, **options)
+    assert_follows(model, rounds, results)
+    assert results["batch"]["cached"] == [0, 64, 0] and "SDM_OPS MLA prefill" in log
 
 
 def test_a_16_bit_mixture_of_experts_is_quantised_as_it_loads(tmp_path, variables):

@@ -15,7 +15,15 @@ from sdm_ops.tools.demo.train import GPU_RECIPE, random_windows, train
 from ..integrations.toy_models import stock_qwen
 from ..models.tiny import LINEAR
 from . import on_cpu
-from .test_engine import NGRAMS, TOY, assert_follows, check_qwen, run_engine, standard_rounds
+from .test_engine import (
+    NGRAMS,
+    TOY,
+    assert_follows,
+    check_qwen,
+    run_engine,
+    save_dense_deepseek,
+    standard_rounds,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 TEXT = list(demo.read_text(None))
@@ -76,3 +84,14 @@ def test_qwen3_5_on_our_gated_delta_rule(tmp_path):
     (model := stock_qwen("qwen3_5_text").bfloat16()).save_pretrained(tmp_path)
     options = dict(dtype="bfloat16", enforce_eager=False, attention_backend="CUSTOM")
     check_qwen(tmp_path, on_cpu.LOCAL, model.float(), 0.02, **options)
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_latent_attention(tmp_path, cache):
+    model = save_dense_deepseek(tmp_path, torch.bfloat16)
+    rounds = {"batch": dict(prompts=[TEXT[:5], TEXT[600:760], TEXT[800:870]], new_tokens=12)}
+    options = dict(model=tmp_path, skip_tokenizer_init=True, dtype="bfloat16", enforce_eager=False)
+    options |= dict(max_model_len=256, max_num_batched_tokens=256, kv_cache_dtype=cache)
+    results, log = run_engine(tmp_path, on_cpu.LOCAL, rounds, attention_backend="CUSTOM", **options)
+    assert_follows(model, rounds, results, 0.5 if cache == "fp8" else TOLERANCE)
+    assert "SDM_OPS MLA prefill" in log

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ...attention.growing import resized
 from ...attention.ops import append_kv, append_kv_rotary, paged_attention
+from ...attention.varlen.ops import varlen_attention
 from ...common.fusing import fusable
 from ..architecture import Architecture
 from ..batch import Batch
@@ -64,7 +65,9 @@ class Attention(nn.Module):
             q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
         if batch.documents is not None:
             q, k = batch.rotation.apply(q), batch.rotation.apply(k)
-            out = batch.documents.visibility[self.window].attend(q, k, v)
+            out, _ = varlen_attention(
+                q, k, v, batch.documents.cu_seqlens, window_left=(self.window or 0) - 1
+            )
             if isinstance(state, KeysAndValues):
                 state.store(self, k.detach(), v.detach(), batch)
         else:
