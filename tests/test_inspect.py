@@ -18,7 +18,7 @@ INSTRUCTIONS = {"sm_90": "wgmma", "sm_100": "tcgen05", "sm_103": "tcgen05"}
 ONLY_ON_HOPPER = {
     "fp8_gemm", "paged_prefill", "blocksparse_attention", "blocksparse_attention_backward",
     "varlen_attention_backward", "gated_delta_prepare", "gated_delta_sweep", "gated_delta_trails",
-    "gated_delta_gradients", "widen_cache",
+    "gated_delta_gradients", "widen_cache", "varlen_attention_one_pass",
 }  # fmt: skip
 
 # Hopper has paths of its own, and no card has less shared memory than sm_89. Those that build few

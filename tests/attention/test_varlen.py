@@ -12,6 +12,7 @@ from sdm_ops.attention.varlen import backward
 from sdm_ops.common import accumulation
 
 from ..compare import LAYOUTS, assert_close, assert_same_bits, relative_error, relayout
+from .test_prefill import launches
 
 NAMES = "out", "lse", "dq", "dk", "dv", "d_sinks"
 
@@ -125,6 +126,26 @@ def test_the_usual_heads_with_and_without_shares_of_a_group(gpu_path, monkeypatc
     check(gpu_path.device, *make(1, 400, (2, 1), (128, 128)), [0, 290, 400], **options)
 
 
+@pytest.mark.parametrize(
+    ("B", "offsets", "sizes", "options"),
+    [
+        (2, None, (128, 128), {}),
+        (1, [0, 0, 261, 270, 330], (72, 104), dict(softcap=2.0)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_long_causal_documents_take_one_pass(
+    kernels, monkeypatch, B, offsets, sizes, options, is_shared
+):
+    monkeypatch.setattr(backward, "_MIN_ONE_PASS_LENGTH", 1)
+    monkeypatch.setattr(backward, "_WANTED_ITEMS_PER_SM", 100 * is_shared)
+    monkeypatch.setattr(accumulation, "MAX_STRETCH_BITS", 16 if is_shared else 8)
+    seen = launches(kernels, monkeypatch)
+    check(kernels.device, *make(B, 400 - 100 * (B - 1), (2, 1), sizes), offsets, **options)
+    assert "varlen_attention_one_pass" in seen or not kernels.executor.card.is_hopper
+
+
 def test_gradcheck(plain):
     inputs, _ = make(1, 7, (2, 1), (8, 8), torch.float64, True)
     options = dict(cu_seqlens=torch.tensor([0, 3, 7]), window_left=2, softcap=2.0)
@@ -136,9 +157,10 @@ def test_gradcheck(plain):
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, 3e38])
-@pytest.mark.parametrize("causal", [True, False])
-def test_nothing_in_one_document_reaches_another(path, poison, causal):
-    offsets, tensors = [0, 70, 75, 150], make(1, 150, (2, 1), (16, 16))
+@pytest.mark.parametrize(("causal", "size"), [(True, 16), (False, 16), (True, 72)])
+def test_nothing_in_one_document_reaches_another(path, monkeypatch, poison, causal, size):
+    monkeypatch.setattr(backward, "_MIN_ONE_PASS_LENGTH", 1)  # which the wider heads then take
+    offsets, tensors = [0, 70, 75, 150], make(1, 150, (2, 1), (size, size))
     clean = ours(path.device, *tensors, offsets, causal=causal)
     for x in itertools.chain(*tensors):
         x[:, 70:75] = poison
@@ -174,7 +196,8 @@ def test_empty_batches(backend, B, T):
 @pytest.mark.gpu
 @pytest.mark.parametrize("sizes", [(64, 64), (128, 128), (256, 256)])
 @pytest.mark.parametrize("options", [{}, dict(window_left=1000)], ids=str)
-def test_long_documents_are_right_and_their_bits_repeat(gpu_path, sizes, options):
+def test_long_documents_are_right_and_their_bits_repeat(gpu_path, monkeypatch, sizes, options):
+    monkeypatch.setattr(backward, "_MIN_ONE_PASS_LENGTH", 1024)
     offsets, tensors = [0, 2500, 2629, 4096], make(1, 4096, (8, 2), sizes)
     got = ours("cuda", *tensors, offsets, **options)
     exact = ([x.cuda().double() for x in part] for part in tensors)

@@ -1,7 +1,8 @@
 // Cuts packed documents into tiles (prefill/work.cuh), and lists them with the longest first.
 //
 // All the tokens count as one request with one page, so a tile's keys are a range of them. Where a
-// pass owns the keys, a tile's "tokens" are keys, and its "keys" are the queries that see them.
+// pass owns the keys, a tile's "tokens" are keys, and its "keys" are the queries that see them. Its
+// `first_part` is then its document's number, and its `position` that document's first token.
 // One block does it all, and a warp takes a document. Bound by latency.
 #include "common/numeric.cuh"
 
@@ -24,7 +25,7 @@ struct Tiling {
 
 struct Document {
   int begin, end;
-  int is_padding;
+  int number;
 };
 
 // Number 0 is the padding at the end, which under bad offsets has all the tokens.
@@ -33,20 +34,21 @@ inline Document document_of(const Requests& batch, int number, bool bad_offsets)
     return {};
   }
   if (!batch.offsets.data) {
-    return {(number - 1) * batch.T, number * batch.T, false};
+    return {(number - 1) * batch.T, number * batch.T, number};
   }
   if (number == 0) {
-    return {bad_offsets ? 0 : int(batch.offsets(batch.count)), batch.T, true};
+    return {bad_offsets ? 0 : int(batch.offsets(batch.count)), batch.T, 0};
   }
-  return {int(batch.offsets(number - 1)), int(batch.offsets(number)), false};
+  return {int(batch.offsets(number - 1)), int(batch.offsets(number)), number};
 }
 
 inline TileWork tile_of(const Document& document, const Tiling& tiling, int first) {
   TileWork work = {0, 0, first, min(tiling.tokens, document.end - first)};
-  work.position = tiling.causal ? first : document.end;
+  work.position = tiling.owns_keys ? document.begin : tiling.causal ? first : document.end;
+  work.first_part = document.number;
   work.splits = 1;
-  work.split = document.is_padding;  // only split 0 takes the sink
-  if (document.is_padding) {
+  if (document.number == 0) {
+    work.split = 1;  // which does not take the sink
     return work;
   }
   work.key_begin = document.begin;
@@ -75,7 +77,7 @@ void for_each_tile(const Requests& batch, const Tiling& tiling, bool bad_offsets
     for (unsigned left = ballot(own.begin < own.end); left; left &= left - 1) {
       const int lane = __ffs(left) - 1;
       const Document document = {shfl(own.begin, lane), shfl(own.end, lane),
-                                 shfl(own.is_padding, lane)};
+                                 shfl(own.number, lane)};
       const int tiles = ceil_div(unsigned(document.end - document.begin), tiling.tokens);
       for (int i = lane_id(); i - lane_id() < tiles; i += 32) {
         const int rank = min(i, tiles - 1);  // by length
@@ -103,7 +105,13 @@ list_tiles(WorkQueue* queue, int* page, TileWork* works, Requests batch, Tiling 
                 [&](const TileWork&, int length, int tiles) { order.count(length, tiles); });
   __syncthreads();
   for_each_tile(batch, tiling, bad_offsets, [&](TileWork work, int length, int tiles) {
-    const int place = order.place(length, tiles);
+    // An octet at a time, so that a document's tiles stay in order. one_pass.cu relies on that.
+    int place = order.tiles_above(LongestFirst::class_of(length));
+    for (int octet = 0; octet < 32 / BAND_TILES; octet++) {
+      const bool has_turn = lane_id() / BAND_TILES == octet;
+      const int in_class = order.place_in_class(length, has_turn ? tiles : 0);
+      place += has_turn ? in_class : 0;
+    }
     work.bad = bad_offsets;
     if (lane_in_octet() < tiles) {
       works[place + lane_in_octet()] = work;

@@ -16,7 +16,10 @@ struct Config {
 };
 
 #include "blocksparse/attention/producer.cuh"
-// It needs the Work of that file.
+
+struct PassStorage {};
+constexpr int HELPER_WARPS = 0;
+
 #include "common/attention/gradients.cuh"
 #include "common/store_rows.cuh"
 

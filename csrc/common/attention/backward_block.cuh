@@ -7,8 +7,9 @@
 // A strip has a half for each of two consumers. With heads over 128, that much does not fit. A
 // strip is then one half, whose dK and dV have a consumer each.
 //
-// Before this file, the kernel declares a Work item. This file and gradients.cuh read these fields
-// of its Config: Value, K_BLOCKS, V_BLOCKS, OWNS_KEYS, SOFTCAP and SHARED_BUDGET.
+// Before this file, the kernel declares a Work item, the PassStorage that it needs besides, and how
+// many HELPER_WARPS read the items. This file and gradients.cuh read these fields of its Config:
+// Value, K_BLOCKS, V_BLOCKS, OWNS_KEYS, SOFTCAP and SHARED_BUDGET.
 #pragma once
 #include "common/attention/halves.cuh"
 #include "common/tensor.cuh"
@@ -21,7 +22,7 @@ constexpr int CONSUMERS = WIDE && !Config::OWNS_KEYS ? 1 : 2;
 // But at a head size of 64, ptxas 13.0 gives those registers to dS as well.
 constexpr bool OWN_IN_REGISTERS =
     !Config::OWNS_KEYS && Config::K_BLOCKS == 2 && Config::V_BLOCKS == 2;
-constexpr int OWN_STAGES = OWN_IN_REGISTERS || WIDE ? 1 : 2;
+constexpr int OWN_STAGES = OWN_IN_REGISTERS || WIDE || sizeof(PassStorage) > 1 ? 1 : 2;
 constexpr int WORK_STAGES = 3;
 constexpr int MAX_STAGES = 6;
 
@@ -39,6 +40,7 @@ template <int STAGE_COUNT>
 struct Storage {
   Operands own[OWN_STAGES][OWN_HALVES];
   Operands streamed[STAGE_COUNT];
+  PassStorage pass;
   alignas(16) float statistics[STAGE_COUNT][2][HALF];  // of streamed queries: row_statistics.cu
   Half halves[STAGE_COUNT];
   Work work[WORK_STAGES];
@@ -61,7 +63,7 @@ struct Pipes {
 };
 
 inline void init_barriers(SharedStorage& shared) {
-  shared.work_pipeline.init(1, 4 * CONSUMERS);
+  shared.work_pipeline.init(1, 4 * CONSUMERS + HELPER_WARPS);
   shared.own_pipeline.init(1, 4 * CONSUMERS);
   shared.streamed_pipeline.init(Config::OWNS_KEYS ? 1 + 32 : 1, 4 * CONSUMERS);
 }

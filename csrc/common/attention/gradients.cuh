@@ -21,6 +21,14 @@ inline int lane_row(int half) {
 }
 inline int lane_column(int i) { return i / 4 * 8 + lane_id() % 4 * 2 + i % 2; }
 
+// An accumulator's layout is that of an A operand, so the weights stay in their lane's registers.
+inline void round_to_operand(Fragments& fragments, const Scores& weights) {
+  UNROLL
+  for (int i = 0; i < HALF / 4; i++) {
+    fragments[i / 4][i % 4] = pack<Config::Value>(weights[2 * i], weights[2 * i + 1]);
+  }
+}
+
 // The gradients of the own operands that a consumer sums. Only the keys' pass has a second.
 template <bool FIRST, bool SECOND>
 struct Gradients {
@@ -95,14 +103,9 @@ struct Consumer {
     wgmma_commit();
   }
 
-  // gradient += weights times streamed operand `which`.
+  // gradient += the weights, P or dS, times streamed operand `which`.
   template <int SUMS>
-  void start_gradient(float (&gradient)[SUMS], Fragments& fragments, const Scores& weights,
-                      int which) {
-    UNROLL
-    for (int i = 0; i < HALF / 4; i++) {
-      fragments[i / 4][i % 4] = pack<Config::Value>(weights[2 * i], weights[2 * i + 1]);
-    }
+  void start_gradient(float (&gradient)[SUMS], Fragments& fragments, int which) {
     // The operand has a row for each k, and spans several tiles. Bits 16 and up give their
     // distance.
     const unsigned b = wgmma_descriptor(shared.streamed[pipes.streamed.stage][which]) +
@@ -161,11 +164,10 @@ struct Consumer {
     }
   }
 
-  template <class Sums>
-  void multiply(Sums& sums, int streamed_line, int streamed_end) {
-    constexpr bool WITH_DP = Sums::HAS_FIRST, DP_COMES_LATER = WITH_DP && !Config::SOFTCAP;
-    Scores p, dp;
-    Fragments p_fragments, ds_fragments;
+  // Leaves P in `p`, and with WITH_DP, dS in `dp`.
+  template <bool WITH_DP>
+  void find_weights(Scores& p, Scores& dp, int streamed_line, int streamed_end) {
+    constexpr bool DP_COMES_LATER = WITH_DP && !Config::SOFTCAP;
     start_scores<0>(p);
     if constexpr (WITH_DP) {
       start_scores<1>(dp);
@@ -185,11 +187,20 @@ struct Consumer {
     for (int i = 0; i < HALF / 2 && WITH_DP; i++) {
       dp[i] = p[i] * (DP_COMES_LATER ? dp[i] - statistic(1, i) : dp[i]);
     }
+  }
+
+  template <class Sums>
+  void multiply(Sums& sums, int streamed_line, int streamed_end) {
+    Scores p, ds;
+    Fragments p_fragments, ds_fragments;
+    find_weights<Sums::HAS_FIRST>(p, ds, streamed_line, streamed_end);
     if constexpr (Sums::HAS_SECOND) {
-      start_gradient(sums.second, p_fragments, p, 1);
+      round_to_operand(p_fragments, p);
+      start_gradient(sums.second, p_fragments, 1);
     }
     if constexpr (Sums::HAS_FIRST) {
-      start_gradient(sums.first, ds_fragments, dp, 0);
+      round_to_operand(ds_fragments, ds);
+      start_gradient(sums.first, ds_fragments, 0);
     }
     wgmma_wait<0>();
     if constexpr (Sums::HAS_FIRST) {

@@ -1,4 +1,7 @@
-"""Plans the backward: the rows' statistics, a pass that owns the keys, and one for the queries."""
+"""Plans the backward: the rows' statistics, a pass that owns the keys, and one for the queries.
+
+On long causal documents, Hopper's pass over the keys finds the queries' gradient too.
+"""
 
 from typing import Any, NamedTuple
 
@@ -19,6 +22,7 @@ from .tiles import in_one_row, list_tiles, most_seen
 
 _MAX_NARROW_HEAD, _MAX_HOPPER_HEAD = 128, 256  # as WIDE in csrc/common/attention/backward_block.cuh
 _WANTED_ITEMS_PER_SM = 2
+_MIN_ONE_PASS_LENGTH = 4096  # of the mean document. Shorter ones do not repay its float32 sums.
 _PORTABLE_COLUMNS = 128  # that a program multiplies at once, and of a gradient that it sums
 _PORTABLE_PROGRAMS_PER_SM = 16
 
@@ -47,6 +51,7 @@ class _Pass(NamedTuple):
     heads: OwnHeads
     first: TensorSpec
     second: TensorSpec | None = None
+    dq: TensorSpec | None = None  # if the pass over the keys is the only one
 
     @property
     def owns_keys(self) -> bool:
@@ -61,29 +66,48 @@ def _heads_first(x: TensorSpec) -> TensorSpec:
     return x.permute(1, 0, 2)[None]
 
 
+def _documents(x: SelfAttention[TensorSpec]) -> int:
+    return x.q.shape[0] if x.cu_seqlens is None else x.cu_seqlens.shape[0] - 1
+
+
+def _takes_one_pass(x: SelfAttention[TensorSpec]) -> bool:
+    (B, T, _, D), Dv = x.q.shape, x.v.shape[3]
+    is_long = _MIN_ONE_PASS_LENGTH * _documents(x) <= B * T and not 0 <= x.window_left < T
+    return x.causal and is_long and ceil_div(D, 64) == ceil_div(Dv, 64) == 2
+
+
+def _query_sums(plan: PlanBuilder, x: SelfAttention[TensorSpec], dq: TensorSpec) -> dict[str, Any]:
+    """The arguments that only csrc/attention/varlen/one_pass.cu takes."""
+    targets = dq.shape[0] // HALF + _documents(x) + 1, dq.shape[1]
+    sums = plan.empty((*targets, HALF, _MAX_NARROW_HEAD), torch.float32)
+    return dict(dq=dq, query_sums=sums, counts=plan.zeros(targets, torch.int32))
+
+
 def _plan_on_hopper(
     plan: PlanBuilder, x: SelfAttention[TensorSpec], operands: _Operands, own: _Pass
 ) -> None:
     D, Dv, workers = x.q.shape[3], x.v.shape[3], plan.card.sms
     is_wide, k_blocks, v_blocks = max(D, Dv) > _MAX_NARROW_HEAD, ceil_div(D, 64), ceil_div(Dv, 64)
     consumers = 1 if is_wide and not own.owns_keys else 2
-    maps: dict[str, Any] = {}
-    for name in ("q", "d_out", "k", "v"):
-        maps |= for_tma(plan, name, _heads_first(getattr(operands, name)))
-    tiles = list_tiles(plan, x, HALF if is_wide else 2 * HALF, workers, own.owns_keys)
+    arguments = _query_sums(plan, x, own.dq) if own.dq else {}
+    name, settings = "backward", dict(K_BLOCKS=k_blocks, V_BLOCKS=v_blocks, OWNS_KEYS=own.owns_keys)
+    if own.dq:
+        name, settings = "one_pass", {}
+    for operand in ("q", "d_out", "k", "v"):
+        arguments |= for_tma(plan, operand, _heads_first(getattr(operands, operand)))
+    tiles = list_tiles(plan, x, HALF if is_wide else 2 * HALF, owns_keys=own.owns_keys)
     sums_shape = workers, 32 * (k_blocks + v_blocks), 128 * consumers
     kernel = cuda_kernel(
-        "attention/varlen/backward.cu", "varlen_attention_backward", threads=128 * (consumers + 1),
-        pdl=True, Value=x.q.dtype, Result=own.first.dtype, K_BLOCKS=k_blocks, V_BLOCKS=v_blocks,
+        f"attention/varlen/{name}.cu", f"varlen_attention_{name}", threads=128 * (consumers + 1),
+        pdl=True, Value=x.q.dtype, Result=own.first.dtype, SOFTCAP=x.softcap > 0, **settings,
         MAX_STRETCH_BITS=accumulation.MAX_STRETCH_BITS, SHARED_BUDGET=plan.card.shared_bytes,
-        OWNS_KEYS=own.owns_keys, SOFTCAP=x.softcap > 0,
     )  # fmt: skip
     launch = kernel(
-        workers, **maps, statistics=_heads_first(operands.statistics), first_gradient=own.first,
-        second_gradient=own.second, queue=tiles.queue, works=tiles.works, heads=own.heads,
+        workers, **arguments, statistics=_heads_first(operands.statistics),
+        first_gradient=own.first, second_gradient=own.second, queue=tiles.queue, works=tiles.works,
         stretch_sums=plan.empty(sums_shape, torch.float32) if own.is_long(x) else None,
-        reach=Reach.of(x.causal, x.window_left), key_size=D, value_size=Dv, scale=x.score_scale(),
-        softcap=x.softcap,
+        heads=own.heads, reach=Reach.of(x.causal, x.window_left), key_size=D, value_size=Dv,
+        scale=x.score_scale(), softcap=x.softcap,
     )  # fmt: skip
     plan.launch(launch)
 
@@ -95,7 +119,7 @@ def _plan_portably(
     block_d, block_dv = (min(max(next_power_of_two(n), 16), _PORTABLE_COLUMNS) for n in (D, Dv))
     slices = ceil_div(max(D, Dv) if own.owns_keys else D, _PORTABLE_COLUMNS)
     lines, is_half = (64, True) if x.q.dtype in HALVES else (32, False)
-    tiles = list_tiles(plan, x, lines, 0, own.owns_keys)
+    tiles = list_tiles(plan, x, lines, owns_keys=own.owns_keys)
     items = tiles.works.shape[0] * own.heads.count * slices
     q, d_out, k, v, statistics, first, second = (
         tensor and (tensor, tensor.strides[:2]) for tensor in (*operands, own.first, own.second)
@@ -149,11 +173,14 @@ def plan_backward(
     plan_pass = _plan_on_hopper if on_hopper else _plan_portably
     dq, dk, dv = (in_one_row(plan, gradient) for gradient in (out.q, out.k, out.v))
     group, shares = Hq // Hkv, _shares_of_a_group(plan, operands.k, Hq // Hkv)
-    sums = [dk, dv]
+    dk_sums, dv_sums = dk, dv
     if shares > 1:
-        sums = [plan.empty((B * T, Hkv * shares, size), torch.float32) for size in (D, Dv)]
-    plan_pass(plan, x, operands, _Pass(OwnHeads(Hkv * shares, group // shares, shares), *sums))
+        dk_sums, dv_sums = (plan.empty((B * T, Hkv * shares, n), torch.float32) for n in (D, Dv))
+    is_one_pass = on_hopper and _takes_one_pass(x)
+    key_heads = OwnHeads(Hkv * shares, group // shares, shares)
+    plan_pass(plan, x, operands, _Pass(key_heads, dk_sums, dv_sums, dq if is_one_pass else None))
     if shares > 1:
-        plan.call(_add_shares, dk, sums[0])
-        plan.call(_add_shares, dv, sums[1])
-    plan_pass(plan, x, operands, _Pass(OwnHeads(Hq, 1, group), dq))
+        plan.call(_add_shares, dk, dk_sums)
+        plan.call(_add_shares, dv, dv_sums)
+    if not is_one_pass:
+        plan_pass(plan, x, operands, _Pass(OwnHeads(Hq, 1, group), dq))

@@ -41,9 +41,10 @@ class TileList(NamedTuple):
 
 
 def list_tiles(
-    plan: PlanBuilder, x: SelfAttention[TensorSpec], tokens: int, workers: int,
+    plan: PlanBuilder, x: SelfAttention[TensorSpec], tokens: int, workers: int = 0,
     owns_keys: bool = False,
 ) -> TileList:  # fmt: skip
+    """`workers` is how many blocks take their first item by their own number."""
     tiles, batch = (
         TileList.empty(plan, x, tokens),
         RequestArguments.of(x.q, Requests(x.cu_seqlens), 0),

@@ -81,6 +81,8 @@ def topk_attention(
 
 
 @example(
+    {},
+    dict(T=1024),
     differentiable=["q", "k", "v", "sinks"],
     other_sizes=[
         dict(T=2**17, D=256, softcap=30.0, dtype=F16),

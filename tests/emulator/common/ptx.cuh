@@ -212,7 +212,7 @@ template <class T> T* in_register(T* address) { return address; }
 struct CachePolicy { static CachePolicy keep_if(bool) { return {}; } };
 template <int BYTES> void store_with_policy(void* to, const unsigned* w, CachePolicy) { store_words<BYTES>(to, w); }
 inline void count_up(int* count) { ++*count; }
-inline int read_count(const int* count) { return *count; }
+inline int read_count(const int* count) { return emulator::yield(), *count; }
 
 inline void pdl_launch_dependents() {}
 inline void pdl_wait() {}
