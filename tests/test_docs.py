@@ -27,6 +27,7 @@ DOCS = Path(__file__).parents[1] / "docs"
         "memory",
         "model",
         "new-layer",
+        "varlen",
     ],
 )
 def test_example(page, tmp_path, monkeypatch):
@@ -47,10 +48,7 @@ def test_the_chart_shows_every_recorded_case_that_has_a_peer():
     report = json.loads((DOCS / "h100.json").read_text())
     chart = (DOCS / "speed.svg").read_text()
     recorded = {(row["family"], row["case"]): row for row in report["cases"]}
-    # The peers were timed on an H100, so a case that was recorded on another card has no bar.
-    others = json.loads((DOCS / "h200.json").read_text())["cases"]
-    on_another_card = {(row["family"], row["case"]) for row in others} - set(recorded)
-    for family, name in set(bench.select(None, "")) - on_another_card:
+    for family, name in bench.select(None, ""):
         if peer_us := bench.FAMILIES[family].CASES[name].peer_us:
             gain = peer_us / recorded[family, name]["us"]
             assert re.search(rf">{name}</text>\n<rect .*\n<text .*>{gain:.2f}<", chart)

@@ -102,8 +102,9 @@ def test_it_shows_the_layouts_of_a_triton_kernel():
 
 def test_it_shows_the_tensor_cores_of_a_prefill(inspect):
     prompt = "paged_attention", "--B", "1", "--queries", "512"
-    first, second = inspect(*prompt).split(" product wgmma ")[1:]
-    assert "A is the queries" in first and "A is the probabilities" in second
+    short, first, second = inspect(*prompt).split(" product wgmma ")[1:]
+    assert "A is the queries" in short and "A is the queries" in first
+    assert "A is the probabilities" in second
     assert "A registers B shared memory, transposed" in second
     shown = " ".join(python("-m", "sdm_ops", "inspect", *prompt, "--arch", "sm_100").split())
     assert shown.count("product tcgen05") == 2

@@ -16,7 +16,7 @@ MAY_IMPORT = {
     **{family: ["runtime", "common"] for family in FAMILIES},
     "hybrid": ["runtime", "common", *FAMILIES],
     "models": ["runtime", "common", *FAMILIES, "hybrid"],
-    "transformers": ["runtime", *FAMILIES],
+    "transformers": ["runtime", "common", *FAMILIES],
     "distributed": ["runtime", *FAMILIES],
     "vllm": ["runtime", "common", *FAMILIES, "hybrid"],
     "tools": ["runtime", *FAMILIES, "hybrid", "models"],

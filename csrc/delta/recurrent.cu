@@ -81,14 +81,18 @@ struct Squares {
                               : state.at(first_row(square) + line, 0);
   }
 
+  static constexpr int STEP = Config::ALIGNED ? SIDE : 1;  // elements that move together
+  static constexpr int BYTES = STEP * sizeof(Config::State);
+
   void load(const Strided<Config::State, 2>& state) {
-    constexpr int STEP = Config::ALIGNED ? SIDE : 1;
     Vec<Config::State, STEP> loaded[SQUARES * SIDE][SIDE / STEP];
     UNROLL
     for (int n = 0; n < SQUARES * SIDE; n++) {
       UNROLL
       for (int i = 0; i < SIDE; i += STEP) {
-        loaded[n][i / STEP].load(line_in(state, n / SIDE, n % SIDE) + i, has_square(n / SIDE));
+        // A warp has only 64 bytes of a row, and its neighbours want the rest.
+        load_with_l2_prefetch<BYTES>(loaded[n][i / STEP].words,
+                                     line_in(state, n / SIDE, n % SIDE) + i, has_square(n / SIDE));
       }
     }
     UNROLL
@@ -101,7 +105,6 @@ struct Squares {
   }
 
   void store(const Strided<Config::State, 2>& state) {
-    constexpr int STEP = Config::ALIGNED ? SIDE : 1;
     UNROLL
     for (int n = 0; n < SQUARES * SIDE; n++) {
       const int square = n / SIDE, line = n % SIDE;
@@ -109,8 +112,14 @@ struct Squares {
                                   at(square, line, 3)};
       UNROLL
       for (int i = 0; i < SIDE; i += STEP) {
-        if (has_square(square)) {
-          Vec<Config::State, STEP>::store(line_in(state, square, line) + i, values + i);
+        Vec<Config::State, STEP> rounded;
+        rounded.set(values + i);
+        if (Config::State* to = line_in(state, square, line) + i; has_square(square)) {
+          if constexpr (Config::ALIGNED) {  // other layers run before it is read again
+            store_with_policy<BYTES>(to, rounded.words, CachePolicy::keep_if(false));
+          } else {
+            store_words<BYTES>(to, rounded.words);
+          }
         }
       }
     }

@@ -128,7 +128,7 @@ def plan_attention_backward(
         return
     x = _aligned(plan, x)
     saved = saved._replace(out=plan.aligned_rows(saved.out), d_out=plan.aligned_rows(saved.d_out))
-    statistics = plan_row_statistics(plan, saved)
+    statistics = plan_row_statistics(plan, saved, inside=dq)  # so the keys' pass comes first
     backward = _hopper_backward if _uses_hopper_kernels(plan, x) else portable.backward_launch
     for first, second in ((dk, dv), (dq, None)):
         if 0 in first.shape:

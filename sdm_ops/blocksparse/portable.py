@@ -202,6 +202,7 @@ def blocksparse_attention_backward_portable(  # type: ignore[no-untyped-def]
                 if OWNS_KEYS:
                     second_sum = _dot(p, streamed_second, second_sum)
 
+    tl.debug_barrier()  # dQ takes the place of the statistics
     factor = tl.where(any_bad, float("nan"), 1.0)
     first_sum *= factor * scale
     _store_lines(first_gradient, first_strides, first_shares, item, own, own_length, first_sum, D)

@@ -1,1 +1,1 @@
-"""What the planners and references of more than one family use."""
+"""What more than one family, or more than one model, uses."""

@@ -1,5 +1,6 @@
 """What the families that train attention share, as csrc/common/attention does."""
 
+import dataclasses
 import math
 from typing import Any, Generic, NamedTuple
 
@@ -61,10 +62,20 @@ def for_tma(plan: PlanBuilder, name: str, x: TensorSpec) -> dict[str, Any]:
     return {name: tensor_map(matrices, HALF), f"{name}_steps": steps}
 
 
-def plan_row_statistics(plan: PlanBuilder, saved: Saved[TensorSpec]) -> TensorSpec:
-    """`[Z, H, rows, 2]`: each query's lse in powers of two, and its delta. Rows must be aligned."""
+def plan_row_statistics(
+    plan: PlanBuilder, saved: Saved[TensorSpec], inside: TensorSpec | None = None
+) -> TensorSpec:
+    """`[Z, H, rows, 2]`: each query's lse in powers of two, and its delta. Rows must be aligned.
+
+    With `inside`, they take the first bytes of that tensor's rows, and no memory of their own.
+    """
     Z, heads, rows, size = saved.out.shape
-    statistics = plan.empty((Z, heads, rows, 2), torch.float32)
+    shape = Z, heads, rows, 2
+    if inside is None:
+        statistics = plan.empty(shape, torch.float32)
+    else:
+        strides = (*(stride * inside.itemsize // 4 for stride in inside.strides[:3]), 1)
+        statistics = dataclasses.replace(inside, shape=shape, strides=strides, dtype=torch.float32)
     kernel = cuda_kernel(
         "common/attention/row_statistics.cu",
         "row_statistics",

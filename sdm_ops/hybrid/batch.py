@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..attention.growing import Resize
+from ..common.packing import Packing
 from .architecture import Architecture
-from .packing import Packing
 from .rope import Rotation
 
 Window = int | None  # as `Architecture.window_of` gives it

@@ -9,10 +9,10 @@ from transformers.cache_utils import Cache
 
 from .. import stored
 from ..attention.growing import PageTable
+from ..common.packing import Packing
 from ..hybrid.batch import Drafts, Paging, Requests, Window
 from ..hybrid.decoder import Decoder
 from ..hybrid.kinds.kind import State
-from ..hybrid.packing import Packing
 
 __getattr__ = stored.names_that_left(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..common.packing import Packing
 from ..hybrid.batch import Documents
-from ..hybrid.packing import Packing
 from ..runtime.checks import error_message
 
 _OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "cu_seqlens")

@@ -7,11 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..attention.varlen.ops import varlen_attention
-from ..hybrid.packing import Packing
+from ..common.packing import Packing
 from .mask import Mask
 
 _EXTRA_COLUMNS = 8  # since a head's size is a multiple of that
 _HIDING = 2.0**15  # whose square takes a key's weight to 0, and which float16 holds
+
+# What a query of padding gives. With 0, a model that divides by a hidden state's norm, as Gemma 3n
+# does, would get NaN in its weights' gradients.
+_AT_PADDING = 2.0**-4
 
 
 def _packed_starts(mask: Mask, others: dict[str, Any]) -> Tensor | None:
@@ -50,7 +54,7 @@ def _attend_across_gaps(
     is_padding = ~live[..., None]
     q[..., -1], k[..., -1], v[..., -1] = _HIDING, -_HIDING * is_padding, is_padding
     out = _attend_kept(q, k, v, torch.ones_like(live), starts, **options)
-    return out[..., :-_EXTRA_COLUMNS].where(is_live, 0) / (1 - out[..., -1:]).where(is_live, 1)
+    return out[..., :-_EXTRA_COLUMNS] / (1 - out[..., -1:]).where(is_live, 1)
 
 
 def attend_whole_rows(
@@ -66,5 +70,6 @@ def attend_whole_rows(
     else:
         attend = _attend_across_gaps if mask.has_gaps else _attend_kept
         starts = None if starts is None else starts.to(device)
-        out = attend(q, k, v, mask.live.to(device), starts, **options)
+        live = mask.live.to(device)
+        out = attend(q, k, v, live, starts, **options).where(live[..., None, None], _AT_PADDING)
     return out[:, length - T :].contiguous()

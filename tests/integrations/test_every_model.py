@@ -86,7 +86,8 @@ def check_training(stock):
     def gradients(model, given, live):
         logits = model(**given, use_cache=False).logits[live]
         loss = logits.log_softmax(-1)[:, 5].sum()
-        found = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+        learned = [x for x in model.parameters() if x.requires_grad]
+        found = torch.autograd.grad(loss, learned, materialize_grads=True)
         return torch.cat([x.flatten() for x in found])
 
     outcome = ABSENT

@@ -1,5 +1,6 @@
 """vLLM's engine on a GPU, compiled and with graphs, against transformers in float32."""
 
+import copy
 import dataclasses
 import functools
 
@@ -44,6 +45,25 @@ def trained(tmp_path_factory):
     return folder
 
 
+@torch.no_grad()
+def assert_as_close_as_bfloat16(model, prompts, result):
+    """Rounding changes which slots a few of thousands of sampled tokens choose, in any engine. So
+    the measure is the error that transformers itself has in bfloat16, on the same tokens."""
+    tokens = torch.tensor(result["tokens"], device="cuda")
+    ids = torch.cat([torch.tensor(prompts, device="cuda"), tokens[:, :-1]], 1)
+
+    def log_probabilities(dtype):
+        logits = copy.deepcopy(model).to("cuda", dtype)(ids, use_cache=False).logits
+        every = logits[:, -tokens.shape[1] :].float().log_softmax(-1)
+        return every.gather(-1, tokens[..., None])[..., 0].cpu()
+
+    expected = log_probabilities(torch.float32)
+    ours = (torch.tensor(result["logprobs"]) - expected).abs()
+    theirs = (log_probabilities(torch.bfloat16) - expected).abs()
+    assert ours.mean(1).max() <= 2 * theirs.mean(1).max()  # of the worst request
+    assert ours.max() <= 2 * theirs.max()
+
+
 @pytest.mark.parametrize("drafts", [None, "n-grams", "a model"])
 def test_tokens_and_log_probabilities_are_those_of_transformers(tmp_path, trained, drafts):
     """The banks hold two requests that write every slot. Without drafts, it sleeps and reloads."""
@@ -66,7 +86,9 @@ def test_tokens_and_log_probabilities_are_those_of_transformers(tmp_path, traine
     rounds["crowd"] = dict(prompts=short, new_tokens=120, temperature=1.0)
     results, _ = run_engine(tmp_path, on_cpu.LOCAL, rounds, **options)
     model = transformers.AutoModelForCausalLM.from_pretrained(trained, dtype=torch.float32)
-    assert_follows(model, rounds, results, TOLERANCE)
+    greedy = {name: given for name, given in rounds.items() if name != "crowd"}
+    assert_follows(model, greedy, results, TOLERANCE)
+    assert_as_close_as_bfloat16(model, short, results["crowd"])
     assert results["hit"]["cached"] == results["hit that leaves one token"]["cached"] == [96]
     assert sum(results[name]["preemptions"] for name in rounds) > 0
     assert set(results["lone"]) == {0, 1}  # whole graphs, both with a snapshot and without
@@ -77,7 +99,9 @@ def test_tokens_and_log_probabilities_are_those_of_transformers(tmp_path, traine
         if layer.memory is not None:
             layer.memory.b_proj.bias.data.fill_(-30)
     with pytest.raises(AssertionError):
-        assert_follows(model, rounds, results, 3 * TOLERANCE)
+        assert_follows(model, greedy, results, 3 * TOLERANCE)
+    with pytest.raises(AssertionError):
+        assert_as_close_as_bfloat16(model, short, results["crowd"])
 
 
 def test_qwen3_5_on_our_gated_delta_rule(tmp_path):

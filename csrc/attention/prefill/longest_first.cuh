@@ -40,13 +40,9 @@ struct LongestFirst {
 
   void count(unsigned length, int tiles) { reserve(tiles_of_class[class_of(length)], tiles); }
 
-  int place_in_class(unsigned length, int tiles) {
-    return reserve(placed_of_class[class_of(length)], tiles);
-  }
-
   // Where the band's first tile goes.
   int place(unsigned length, int tiles) {
-    return tiles_above(class_of(length)) + place_in_class(length, tiles);
+    return tiles_above(class_of(length)) + reserve(placed_of_class[class_of(length)], tiles);
   }
 
   int total() const { return tiles_above(-1); }

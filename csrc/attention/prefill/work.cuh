@@ -30,6 +30,9 @@ struct WorkQueue {
 // A band is this many neighbours in the list, which are mostly neighbours in a request too. One
 // head's tiles of a band are consecutive items, so they run together and share their keys in L2.
 constexpr int BAND_TILES = 8;
+// Wider bands share more, but blur the order of lengths. That matters only near the list's end.
+constexpr int WIDE_BAND_TILES = 32;
+constexpr int TILES_NEAR_END = 128;
 
 // Which tile and which heads an item has.
 struct ItemPlace {
@@ -39,9 +42,11 @@ struct ItemPlace {
 
   ItemPlace(const Heads& heads, int tiles, unsigned item) {
     const unsigned blocks = heads.blocks_per_kv_head();
-    const unsigned items_per_band = BAND_TILES * heads.kv * blocks;
-    const int first_tile = item / items_per_band * BAND_TILES;
-    const unsigned band_tiles = min(BAND_TILES, tiles - first_tile);
+    const unsigned in_wide_bands = max(tiles - TILES_NEAR_END, 0) & -WIDE_BAND_TILES;
+    const int width = item < in_wide_bands * heads.kv * blocks ? WIDE_BAND_TILES : BAND_TILES;
+    const unsigned items_per_band = width * heads.kv * blocks;
+    const int first_tile = item / items_per_band * width;
+    const unsigned band_tiles = min(width, tiles - first_tile);
     const unsigned head_block = item % items_per_band / band_tiles;
     tile = first_tile + item % items_per_band % band_tiles;
     kv_head = head_block / blocks;

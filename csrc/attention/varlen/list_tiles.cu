@@ -64,8 +64,9 @@ inline TileWork tile_of(const Document& document, const Tiling& tiling, int firs
   return work;
 }
 
-// All lanes of a warp call `visit(tile, its band's length, its band's tiles)` together. A lane has
-// a tile only if its place in the octet is below the last of those.
+// A run is up to 32 neighbouring tiles of a document, which stay together in the list. All lanes
+// of a warp call `visit(tile, its run's length, its run's tiles)`. Only the first lanes have a
+// tile.
 template <class Visit>
 void for_each_tile(const Requests& batch, const Tiling& tiling, bool bad_offsets, Visit visit) {
   for (int first = 0; first <= batch.count; first += THREADS) {
@@ -83,8 +84,8 @@ void for_each_tile(const Requests& batch, const Tiling& tiling, bool bad_offsets
         const int rank = min(i, tiles - 1);  // by length
         const int number = tiling.owns_keys ? rank : tiles - 1 - rank;
         const TileWork work = tile_of(document, tiling, document.begin + number * tiling.tokens);
-        const int length = shfl(work.key_end - work.key_begin, lane_id() - lane_in_octet());
-        visit(work, length / LENGTH_UNIT, min(max(tiles - i + lane_in_octet(), 0), BAND_TILES));
+        const int length = shfl(work.key_end - work.key_begin, 0);
+        visit(work, length / LENGTH_UNIT, min(tiles - i + lane_id(), 32));
       }
     }
   }
@@ -101,20 +102,17 @@ list_tiles(WorkQueue* queue, int* page, TileWork* works, Requests batch, Tiling 
   pdl_launch_dependents();
   pdl_wait();
   const bool bad_offsets = batch.has_bad_offsets();
-  for_each_tile(batch, tiling, bad_offsets,
-                [&](const TileWork&, int length, int tiles) { order.count(length, tiles); });
+  const bool in_first_octet = lane_id() < BAND_TILES;  // which speaks for the run
+  for_each_tile(batch, tiling, bad_offsets, [&](const TileWork&, int length, int tiles) {
+    order.count(length, in_first_octet ? tiles : 0);
+  });
   __syncthreads();
+  // A document's tiles stay in order, since one warp places them. one_pass.cu relies on that.
   for_each_tile(batch, tiling, bad_offsets, [&](TileWork work, int length, int tiles) {
-    // An octet at a time, so that a document's tiles stay in order. one_pass.cu relies on that.
-    int place = order.tiles_above(LongestFirst::class_of(length));
-    for (int octet = 0; octet < 32 / BAND_TILES; octet++) {
-      const bool has_turn = lane_id() / BAND_TILES == octet;
-      const int in_class = order.place_in_class(length, has_turn ? tiles : 0);
-      place += has_turn ? in_class : 0;
-    }
+    const int place = shfl(order.place(length, in_first_octet ? tiles : 0), 0);
     work.bad = bad_offsets;
-    if (lane_in_octet() < tiles) {
-      works[place + lane_in_octet()] = work;
+    if (lane_id() < tiles) {
+      works[place + lane_id()] = work;
     }
   });
   if (const int tiles = order.total(); threadIdx.x == 0) {

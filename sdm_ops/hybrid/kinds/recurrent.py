@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ...common.packing import Packing
 from ..batch import Batch, Requests
-from ..packing import Packing
 
 
 def mapped(function: Any, tokens: Any, *others: Any) -> Any:
