@@ -180,7 +180,7 @@ def finish_hybrid_cache(cache: Any, model: Any) -> None:
         cache._tables = {model.architecture.window_of(0): cache._tables["unknown"]}
         for index, (layer, state) in enumerate(zip(model.layers, cache.states, strict=False)):
             if isinstance(state, _Unfinished):
-                memory, growing = layer.mixer, _find("sdm_ops.memory.pools.growing:GrowingPool")
+                memory, growing = layer.memory, _find("sdm_ops.memory.pools.growing:GrowingPool")
                 cache.states[index] = banks = memory.new_state()
                 bank, writes = memory._bank().detach(), memory.config.num_writes
                 banks.growing = growing.from_dense(state.tensors[0], bank, writes)

@@ -51,9 +51,9 @@ def assert_follows_training(model, served, tolerance):
         assert ((got - expected).norm(dim=-1) < tolerance * expected.norm(dim=-1)).all()
 
 
-@pytest.mark.parametrize("window", [16, None])
-def test_requests_that_join_and_leave_follow_the_training_forward(plain, window):
-    model = frozen("cpu", torch.float64, sliding_window=window)
+@pytest.mark.parametrize(("window", "placement"), [(16, "beside"), (None, "replace")])
+def test_requests_that_join_and_leave_follow_the_training_forward(plain, window, placement):
+    model = frozen("cpu", torch.float64, sliding_window=window, memory_placement=placement)
     assert_follows_training(model, serve(model), 1e-6)
 
 

@@ -14,6 +14,7 @@ from . import rope
 
 POOL_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 LAYER_TYPES = ("full_attention", "sliding_attention", "linear_attention")
+PLACEMENTS = ("replace", "beside")
 # The field for each of a gated delta net's sizes.
 DELTA_FIELDS = {
     "key_heads": "linear_num_key_heads",
@@ -60,7 +61,8 @@ class Architecture:
     linear_key_head_dim: int = 128
     linear_value_head_dim: int = 128
     linear_conv_kernel_dim: int = 4
-    memory_layers: Any = None  # the layers with a memory in place of their mixer; every fourth
+    memory_layers: Any = None  # the layers with a memory; every fourth
+    memory_placement: str = "replace"  # whether it replaces the layer's mixer, or stands "beside"
     memory: Any = None  # a dict of the fields of MemoryConfig, without `dim`
     fp8: bool = False  # whether the feed-forward layers multiply in FP8
     pool_dtype: str | None = None  # of the banks while serving; None is float32
@@ -99,13 +101,17 @@ class Architecture:
     def delta_sizes(self) -> Sizes:
         return Sizes(**{size: getattr(self, name) for size, name in DELTA_FIELDS.items()})
 
+    def replaced_layers(self) -> list[int]:
+        """Those whose only mixer is a memory."""
+        return self.memory_layers if self.memory_placement == "replace" else []
+
     def linear_layers(self) -> list[int]:
         """Those with a gated delta net."""
         listed = [i for i, name in enumerate(self.layer_types or ()) if name == "linear_attention"]
-        return [i for i in listed if i not in self.memory_layers]
+        return [i for i in listed if i not in self.replaced_layers()]
 
     def attention_layers(self) -> list[int]:
-        others = self.memory_layers + self.linear_layers()
+        others = self.replaced_layers() + self.linear_layers()
         return [i for i in range(self.num_hidden_layers) if i not in others]
 
     def _fill_in_defaults(self) -> None:
@@ -146,6 +152,8 @@ class Architecture:
         exist = all(type(i) is int and 0 <= i < count for i in memories)
         expected = f"to be distinct indices from 0 to {count - 1}"
         self._require("memory_layers", exist and len(set(memories)) == len(memories), expected)
+        known = self.memory_placement in PLACEMENTS
+        self._require("memory_placement", known, f"to be among {PLACEMENTS}")
         if (types := self.layer_types) is not None:
             known = len(types) == count and set(types) <= set(LAYER_TYPES)
             self._require("layer_types", known, f"to list {count} names from {LAYER_TYPES}")

@@ -21,7 +21,7 @@ _MODEL_WORDS = re.compile(
 )
 _NOT_ABOUT_THE_MODEL = {"ignore_keys_at_rope_validation", "classifier_dropout"}
 # The value with which another model's field changes nothing, where that is not None, False or 0.
-_NEUTRAL = {"is_causal": True, "use_sliding_window": True, "memory_placement": "replace"}
+_NEUTRAL = {"is_causal": True, "use_sliding_window": True}
 
 # A saved folder names this file, so that it also loads where nothing has imported the package.
 _LOADER = "sdm_hybrid"
@@ -68,8 +68,9 @@ class SDMHybridConfig(InstalledCode, PreTrainedConfig, Architecture):
             Qwen3-Next.
         qk_norm: Whether each head's queries and keys pass through an RMSNorm, as in Qwen3.
         rope_parameters: As in transformers, with the type "default", "linear", "llama3" or "yarn".
-        memory_layers: The indices of the layers that have a memory in place of their mixer. The
-            default is every fourth.
+        memory_layers: The indices of the layers that have a memory. The default is every fourth.
+        memory_placement: With "replace", such a layer has the memory in place of its mixer. With
+            "beside" it has both, and adds their results.
         memory: The fields of `MemoryConfig`, but for `dim`, which is `hidden_size`.
         fp8: Whether the feed-forward layers multiply in FP8. Checkpoints keep their wide weights.
         pool_dtype: That of the banks while serving: "float32", which is the default, "float16" or
@@ -110,8 +111,8 @@ class SDMHybridConfig(InstalledCode, PreTrainedConfig, Architecture):
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         def is_new(name: str) -> bool:
-            is_added = name in ("layer_types", "qk_norm", *DELTA_FIELDS.values())
-            return is_added or _is_unimplemented(cls, name, config_dict[name])
+            added = "layer_types", "qk_norm", "memory_placement", *DELTA_FIELDS.values()
+            return name in added or _is_unimplemented(cls, name, config_dict[name])
 
         return super().from_dict(stored.without_ignored_fields(config_dict, is_new), **kwargs)
 

@@ -12,7 +12,7 @@ from ..gemm.layer import FP8Linear, quantize_weight
 from ..memory.layer import SparseDeltaMemory
 from .architecture import Architecture
 from .batch import Batch
-from .kinds import KINDS, kind_of
+from .kinds import KINDS, kinds_of
 from .kinds.kind import State
 from .linear import apply_linear
 
@@ -41,36 +41,49 @@ class SwiGLU(nn.Module):
                 setattr(self, name, frozen)
 
 
-def _add_block(block: Any, norm: nn.Module, x: Tensor, fuses: bool, **options: Any) -> Tensor:
-    """`x + block(norm(x))`. A hook or a wrapper must see the block's own input and output."""
-    if fuses and is_untouched(block):
-        return block(x, norm=norm, residual=x, **options)
-    return x + block(norm(x), **options)
+def _add_blocks(
+    calls: Sequence[tuple[Any, dict[str, Any]]], norm: nn.Module, x: Tensor, fuses: bool
+) -> Tensor:
+    """`x` plus `block(norm(x), **options)` for each call.
+
+    A hook or a wrapper must see a block's own input and output, so such a block is not fused.
+    """
+    total, normed = x, None
+    for block, options in calls:
+        if fuses and is_untouched(block):
+            total = block(x, norm=norm, residual=total, **options)
+        else:
+            normed = norm(x) if normed is None else normed
+            total = total + block(normed, **options)
+    return total
 
 
 class HybridLayer(nn.Module):
-    """A mixer of one of the kinds, and then the feed-forward block, each on a normalised input."""
+    """One mixer or two side by side, and then the feed-forward block, on normalised inputs."""
 
     def __init__(self, architecture: Architecture, index: int) -> None:
         super().__init__()
         hidden, eps = architecture.hidden_size, architecture.rms_norm_eps
-        kind = kind_of(architecture, index)
+        kinds = kinds_of(architecture, index)
         self.input_layernorm = nn.RMSNorm(hidden, eps)
-        for other in KINDS:
-            setattr(self, other.attribute, kind(architecture) if other is kind else None)
-        self.mixer_name = kind.attribute
+        for kind in KINDS:
+            setattr(self, kind.attribute, kind(architecture) if kind in kinds else None)
+        self.mixer_names = [kind.attribute for kind in kinds]
         self.post_attention_layernorm = nn.RMSNorm(hidden, eps)
         self.mlp = SwiGLU(architecture)
 
-    @property
-    def mixer(self) -> Any:
-        return getattr(self, self.mixer_name)
+    def mixers(self) -> list[Any]:
+        return [getattr(self, name) for name in self.mixer_names]
 
-    def forward(self, x: Tensor, batch: Batch, state: Any = None) -> Tensor:
-        serves = batch.documents is None
-        x = _add_block(self.mixer, self.input_layernorm, x, serves, batch=batch, state=state)
+    def forward(self, x: Tensor, batch: Batch, *states: Any) -> Tensor:
+        """It takes a state for each mixer, or none."""
+        calls = [
+            (mixer, {"batch": batch, "state": states[i] if states else None})
+            for i, mixer in enumerate(self.mixers())
+        ]
+        x = _add_blocks(calls, self.input_layernorm, x, fuses=batch.documents is None)
         infers = not torch.is_grad_enabled()
-        return _add_block(self.mlp, self.post_attention_layernorm, x, infers)
+        return _add_blocks([(self.mlp, {})], self.post_attention_layernorm, x, fuses=infers)
 
 
 class Decoder(nn.Module):
@@ -89,10 +102,15 @@ class Decoder(nn.Module):
         """Takes up the fields that need no new modules, such as the windows."""
         self.architecture = architecture
         for index, layer in enumerate(self.layers):
-            layer.mixer.follow(architecture, index)
+            for mixer in layer.mixers():
+                mixer.follow(architecture, index)
+
+    def mixers(self) -> list[Any]:
+        """Of all the layers. Each list of states is in this order."""
+        return [mixer for layer in self.layers for mixer in layer.mixers()]
 
     def new_states(self) -> list[State]:
-        return [layer.mixer.new_state() for layer in self.layers]
+        return [mixer.new_state() for mixer in self.mixers()]
 
     def run_layers(
         self,
@@ -103,10 +121,12 @@ class Decoder(nn.Module):
     ) -> Tensor:
         """From the embeddings `[B, T, hidden_size]` to the input of the final norm.
 
-        `call_layer(layer, x, batch, state)` may checkpoint a layer, or run a compiled one.
+        `call_layer(layer, x, batch, *states)` may checkpoint a layer, or run a compiled one.
         """
-        for index, layer in enumerate(self.layers):
-            given = x, batch, None if states is None else states[index]
+        end = 0
+        for layer in self.layers:
+            first, end = end, end + len(layer.mixer_names)
+            given = x, batch, *([] if states is None else [states[i] for i in range(first, end)])
             x = layer(*given) if call_layer is None else call_layer(layer, *given)
         return x
 

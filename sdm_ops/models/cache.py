@@ -51,7 +51,7 @@ class SDMHybridCache(Cache):
 
     def reset(self) -> None:
         """Forgets everything."""
-        self.states: list[State] = []  # one for each layer
+        self.states: list[State] = []  # one for each mixer
         self.next_positions: Tensor | None = None  # [B]
         self.is_being_written = False
         self._tables: dict[Window, PageTable] = {}

@@ -54,6 +54,15 @@ def has_layout(attention_mask: Any, position_ids: Any, others: Mapping[str, Any]
     return any(x is not None for x in given)
 
 
+def require_whole_rows(attention_mask: Any, position_ids: Any, others: Mapping[str, Any]) -> None:
+    """A state continues one document in each row, and knows its positions."""
+    for name, given in {**others, "position_ids": position_ids}.items():
+        if name in ("position_ids", "seq_idx", *_OFFSETS) and given is not None:
+            raise bad_input(name, "to be unset with a state, whose rows are documents", "one")
+    if attention_mask is not None and (attention_mask != 1).any():
+        raise bad_input("attention_mask", "of ones with a state", "padding or documents")
+
+
 def read_layout(
     x: Tensor,
     attention_mask: Tensor | None,

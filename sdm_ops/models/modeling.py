@@ -16,15 +16,23 @@ from ..common.decays import initial_decays
 from ..delta.layer import GatedDeltaNet
 from ..delta.norm import GatedRMSNorm
 from ..hybrid.architecture import bad_field
-from ..hybrid.batch import Batch
+from ..hybrid.batch import Batch, Documents
 from ..hybrid.config import FIELDS, InstalledCode, SDMHybridConfig
 from ..hybrid.decoder import Decoder, HybridLayer, without_weight_decay
-from ..hybrid.kinds import kind_of
+from ..hybrid.kinds import kinds_of
 from ..memory.layer import SparseDeltaMemory
 from ..memory.projections import Projection, init_normal
 from ..runtime.autograd import without_gradient
 from .cache import SDMHybridCache
-from .documents import Layout, bad_input, has_layout, read_layout, require_one_document
+from .documents import (
+    Layout,
+    bad_input,
+    has_layout,
+    read_layout,
+    require_one_document,
+    require_whole_rows,
+)
+from .state import SDMHybridState
 
 # Newer releases of transformers call `past_key_values` this. A forward takes either name.
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(CausalLMOutputWithPast)}
@@ -35,6 +43,17 @@ _EDITABLE = {
     "sliding_window", "layer_types", "rope_parameters", "max_position_embeddings", "pool_dtype",
     "tie_word_embeddings",
 }  # fmt: skip
+_OF_MEMORIES = "memory_layers", "memory_placement"
+
+
+@dataclasses.dataclass
+class ModelOutputWithState(BaseModelOutputWithPast):
+    state: SDMHybridState | None = None
+
+
+@dataclasses.dataclass
+class CausalLMOutputWithState(CausalLMOutputWithPast):
+    state: SDMHybridState | None = None
 
 
 class SDMHybridPreTrainedModel(InstalledCode, PreTrainedModel):
@@ -108,10 +127,12 @@ class SDMHybridModel(SDMHybridPreTrainedModel, Decoder):
             "vocab_size": self.embed_tokens.weight.shape[0],
             "num_hidden_layers": len(self.layers),
         }
-        kinds = [kind_of(edited, i).attribute for i in range(edited.num_hidden_layers)]
-        if kinds == [layer.mixer_name for layer in self.layers]:
-            built["memory_layers"] = edited.memory_layers
-        elif len(kinds) == len(self.layers) and edited.memory_layers == built["memory_layers"]:
+        indices = range(edited.num_hidden_layers)
+        kinds = [[kind.attribute for kind in kinds_of(edited, i)] for i in indices]
+        same_memories = all(getattr(edited, name) == built[name] for name in _OF_MEMORIES)
+        if kinds == [layer.mixer_names for layer in self.layers]:
+            built |= {name: getattr(edited, name) for name in _OF_MEMORIES}
+        elif len(kinds) == len(self.layers) and same_memories:
             expected = "to keep the linear_attention layers with which the model was built"
             raise bad_field("layer_types", expected, edited.layer_types)
         for name, value in built.items():
@@ -120,7 +141,9 @@ class SDMHybridModel(SDMHybridPreTrainedModel, Decoder):
                 raise bad_field(name, expected, getattr(edited, name))
         self.follow(edited)
 
-    def _run(self, x: Tensor, batch: Batch, cache: Any, keeps_all: bool) -> list[Tensor]:
+    def _run(
+        self, x: Tensor, batch: Batch, cache: Any, keeps_all: bool, carries: Any = None
+    ) -> list[Tensor]:
         """The final hidden states, and with `keeps_all` each layer's input before them."""
         inputs = []
 
@@ -131,7 +154,7 @@ class SDMHybridModel(SDMHybridPreTrainedModel, Decoder):
                 return self._gradient_checkpointing_func(layer.__call__, x, *others)
             return layer(x, *others)
 
-        x = self.run_layers(x, batch, None if cache is None else cache.states, call_layer)
+        x = self.run_layers(x, batch, carries if cache is None else cache.states, call_layer)
         if cache is not None:
             cache.is_being_written = False
         return [*inputs, self.norm(x)]
@@ -161,6 +184,16 @@ class SDMHybridModel(SDMHybridPreTrainedModel, Decoder):
         batch = Batch(self.architecture, packing.pack(positions), documents, requests)
         return [packing.unpack(y) for y in self._run(packing.pack(x), batch, cache, keeps_all)]
 
+    def _run_from(
+        self, x: Tensor, state: SDMHybridState, keeps_all: bool
+    ) -> tuple[list[Tensor], SDMHybridState]:
+        """The training path, where each row goes on from `state`."""
+        B, T, _ = x.shape
+        carries = state._carries(self, B)
+        positions = state.lengths[:, None] + torch.arange(T, device=x.device)
+        batch = Batch(self.architecture, positions, Documents(None))
+        return self._run(x, batch, None, keeps_all, carries), state._advanced(carries, T)
+
     def _continue(
         self, x: Tensor, layout: Layout, cache: SDMHybridCache, keeps_all: bool
     ) -> list[Tensor]:
@@ -189,9 +222,14 @@ class SDMHybridModel(SDMHybridPreTrainedModel, Decoder):
         use_cache: bool | None = None,
         output_hidden_states: bool | None = None,
         cache: SDMHybridCache | None = None,
+        state: SDMHybridState | None = None,
+        return_state: bool = False,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        """As Mistral's. Given a cache, its backward raises. It gives no attention weights."""
+        """As Mistral's. Given a cache, its backward raises. It gives no attention weights.
+
+        With `return_state`, the result has an `SDMHybridState`. The rows go on from a `state`.
+        """
         if (input_ids is None) == (inputs_embeds is None):
             raise bad_input("input_ids or inputs_embeds", "alone", "both or neither")
         if kwargs.get("output_attentions"):
@@ -208,7 +246,15 @@ class SDMHybridModel(SDMHybridPreTrainedModel, Decoder):
         self.follow_config()
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
 
-        if cache is not None:
+        if state is not None or return_state:
+            if cache is not None or not isinstance(state, SDMHybridState | None):
+                got = "a cache" if cache is not None else type(state).__name__
+                raise bad_input("state", "to be an SDMHybridState, and with no cache", got)
+            require_whole_rows(attention_mask, position_ids, kwargs)
+            states, state = self._run_from(
+                x, state or SDMHybridState(self, x), output_hidden_states
+            )
+        elif cache is not None:
             stored.finish_hybrid_cache(cache, self)
             cache.check(self, len(x))
             layout = read_layout(x, attention_mask, position_ids, kwargs, cache.get_seq_length())
@@ -222,11 +268,11 @@ class SDMHybridModel(SDMHybridPreTrainedModel, Decoder):
                 states = self._run_documents(x, layout, cache, output_hidden_states)
             else:
                 states = self._run_rows(x, cache, output_hidden_states)
-        return BaseModelOutputWithPast(
-            last_hidden_state=states[-1],
-            hidden_states=tuple(states) if output_hidden_states else None,
-            **{_CACHE: cache},
-        )
+        hidden_states = tuple(states) if output_hidden_states else None
+        found = {"last_hidden_state": states[-1], "hidden_states": hidden_states, _CACHE: cache}
+        if return_state:
+            return ModelOutputWithState(**found, state=state)
+        return BaseModelOutputWithPast(**found)
 
 
 class SDMHybridForCausalLM(SDMHybridPreTrainedModel, GenerationMixin):
@@ -291,20 +337,23 @@ class SDMHybridForCausalLM(SDMHybridPreTrainedModel, GenerationMixin):
         output_hidden_states: bool | None = None,
         logits_to_keep: int | Tensor = 0,
         cache: SDMHybridCache | None = None,
+        state: SDMHybridState | None = None,
+        return_state: bool = False,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        """As Mistral's. Given a cache, its backward raises. It gives no attention weights."""
+        """As Mistral's. Given a cache, its backward raises. It gives no attention weights.
+
+        With `return_state`, the result has an `SDMHybridState`. The rows go on from a `state`.
+        """
         outputs = self.model(
             input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, use_cache,
-            output_hidden_states, cache, return_dict=True, **kwargs,
+            output_hidden_states, cache, state, return_state, return_dict=True, **kwargs,
         )  # fmt: skip
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         logits, loss = self.lm_head(outputs.last_hidden_state[:, kept]), None
         if labels is not None:
             loss = self.loss_function(logits, labels, vocab_size=self.config.vocab_size, **kwargs)
-        return CausalLMOutputWithPast(
-            loss=loss,
-            logits=logits,
-            hidden_states=outputs.hidden_states,
-            **{_CACHE: getattr(outputs, _CACHE)},
-        )
+        found = {"loss": loss, "logits": logits, "hidden_states": outputs.hidden_states}
+        if return_state:
+            return CausalLMOutputWithState(**found, state=outputs.state)
+        return CausalLMOutputWithPast(**found, **{_CACHE: getattr(outputs, _CACHE)})

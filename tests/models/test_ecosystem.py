@@ -106,7 +106,7 @@ def test_lora_has_default_targets_and_trains_over_an_fp8_base():
     frozen = {name: x.clone() for name, x in model.state_dict().items() if "_bn." in name}
     model(tokens(2, 9), labels=tokens(2, 9)).loss.backward()
     moved = {name.split(".")[-4] for name, x in model.named_parameters() if x.grad is not None}
-    assert moved == {"qkv_proj", "Wq_read", "Wv_write"}
+    assert moved == {"qkv_proj", "Wq_read", "Wv_write", "Wo"}
     assert all(torch.equal(x, model.state_dict()[name]) for name, x in frozen.items())
     with pytest.raises(ValueError, match="merge an adapter"):
         model.merge_and_unload()

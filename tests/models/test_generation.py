@@ -16,10 +16,15 @@ close = torch.testing.assert_close
 MASK = torch.tensor([[0] * 5 + [1] * 4, [1] * 9, [0] * 8 + [1]])
 
 
-@pytest.mark.parametrize("memory_layers", [[], [1], [0, 1, 2]], ids=str)
+@pytest.mark.parametrize(
+    ("memory_layers", "placement"),
+    [([], "replace"), ([1], "replace"), ([0, 1, 2], "replace"), ([0, 3], "beside")],
+    ids=str,
+)
 @pytest.mark.parametrize("window", [None, 5])
-def test_pieces_through_a_cache_give_the_whole_forward(plain, memory_layers, window):
-    model, ids = of_every_kind(memory_layers=memory_layers, sliding_window=window), tokens(3, 30)
+def test_pieces_through_a_cache_give_the_whole_forward(plain, memory_layers, placement, window):
+    memories = dict(memory_layers=memory_layers, memory_placement=placement)
+    model, ids = of_every_kind(**memories, sliding_window=window), tokens(3, 30)
     mask, cache, got = tokens(3, 30, seed=1) > 10, SDMHybridCache(), []
     for begin, end in ((0, 3), (3, 4), (4, 23), (23, 24), (24, 30)):
         got.append(model(ids[:, begin:end], mask[:, :end], past_key_values=cache).logits)

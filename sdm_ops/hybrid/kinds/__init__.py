@@ -9,6 +9,8 @@ from .memory import Memory
 KINDS: list[type[Kind]] = [Memory, LinearAttention, Attention]
 
 
-def kind_of(architecture: Architecture, index: int) -> type[Kind]:
-    """The first kind that claims this layer."""
-    return next(kind for kind in KINDS if kind.claims(architecture, index))
+def kinds_of(architecture: Architecture, index: int) -> list[type[Kind]]:
+    """The first kind that claims this layer, and then a memory if one stands beside it."""
+    first, *others = (kind for kind in KINDS if kind.claims(architecture, index))
+    is_beside = first is Memory and architecture.memory_placement == "beside"
+    return [others[0], Memory] if is_beside else [first]

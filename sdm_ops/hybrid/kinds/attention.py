@@ -3,6 +3,7 @@
 from typing import ClassVar, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...attention.growing import resized
@@ -11,6 +12,7 @@ from ...attention.varlen.ops import varlen_attention
 from ...common.fusing import fusable
 from ..architecture import Architecture
 from ..batch import Batch
+from ..carry import Carry
 from ..linear import apply_linear
 from .kind import Room
 
@@ -25,6 +27,7 @@ class AttentionState(Protocol):
 @fusable
 class Attention(nn.Module):
     attribute: ClassVar[str] = "self_attn"
+    takes_carry: ClassVar[bool] = True
     window: int | None
 
     def __init__(self, architecture: Architecture) -> None:
@@ -55,7 +58,7 @@ class Attention(nn.Module):
         x: Tensor,
         *,
         batch: Batch,
-        state: AttentionState | None = None,
+        state: AttentionState | Carry | None = None,
         norm: nn.RMSNorm | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
@@ -63,7 +66,9 @@ class Attention(nn.Module):
         q, k, v = by_head.split([self.heads, self.kv_heads, self.kv_heads], -2)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
-        if batch.documents is not None:
+        if isinstance(state, Carry):
+            out = self._go_on(batch.rotation.apply(q), batch.rotation.apply(k), v, state)
+        elif batch.documents is not None:
             q, k = batch.rotation.apply(q), batch.rotation.apply(k)
             out, _ = varlen_attention(
                 q, k, v, batch.documents.cu_seqlens, window_left=(self.window or 0) - 1
@@ -74,6 +79,28 @@ class Attention(nn.Module):
             assert state is not None
             out = state.attend(self, q, k, v, batch)
         return apply_linear(self.o_proj, out.flatten(-2), residual=residual)
+
+    def _go_on(self, q: Tensor, k: Tensor, v: Tensor, carry: Carry) -> Tensor:
+        """It carries the keys and values that later tokens can see. Their queries are zeros."""
+        reach = None if self.window is None else self.window - 1
+        held, offsets = carry.longest if reach is None else min(carry.longest, reach), None
+        if held:
+            k, v = (
+                torch.cat([carry.continued(earlier[:, -held:], 0).to(x.dtype), x], 1)
+                for earlier, x in zip(carry.before, (k, v), strict=True)
+            )
+            q = F.pad(q, (0, 0, 0, 0, held, 0))
+        B, T = k.shape[:2]
+        first_kept = 0 if reach is None else max(T - reach, 0)
+        carry.keep(k[:, first_kept:].clone(), v[:, first_kept:].clone())
+        if held:
+            # What a row holds of an earlier document becomes a document of its own.
+            rows = torch.arange(B, device=k.device) * T
+            starts = rows + (held - carry.lengths).clamp(min=0)
+            offsets = F.pad(torch.stack([rows, starts], 1).flatten(), (0, 1), value=B * T)
+            q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
+        out, _ = varlen_attention(q, k, v, offsets, window_left=-1 if reach is None else reach)
+        return out.view(B, T, *out.shape[2:])[:, held:]
 
 
 class KeysAndValues:

@@ -10,6 +10,7 @@ from ...delta.layer import GatedDeltaNet, Projected
 from ...delta.state import DeltaState
 from ..architecture import Architecture
 from ..batch import Batch, Requests
+from ..carry import Carry
 from ..linear import apply_linear
 from .kind import Room
 from .recurrent import RecurrentState, by_request
@@ -25,6 +26,7 @@ class LinearAttentionState(Protocol):
 @fusable
 class LinearAttention(GatedDeltaNet):
     attribute: ClassVar[str] = "linear_attn"
+    takes_carry: ClassVar[bool] = True
 
     def __init__(self, architecture: Architecture) -> None:
         sizes = architecture.delta_sizes()
@@ -54,6 +56,11 @@ class LinearAttention(GatedDeltaNet):
         if batch is None:
             options |= {} if state is None else {"state": state}
             return super().forward(x, *arguments, **options)
+        if isinstance(state, Carry):
+            earlier = [state.continued(part, 0) for part in state.before]
+            y, after = super().forward(x, None, DeltaState(*earlier) if earlier else None, True)
+            state.keep(*after)
+            return y
         if batch.documents is None:
             return self._serve(x, batch, state, norm, residual)
         store = None if state is None else lambda tokens: state.store(self, tokens, batch)

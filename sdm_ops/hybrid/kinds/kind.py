@@ -46,6 +46,7 @@ class Kind(Protocol):
     """An `nn.Module` whose class is marked `@fusable`."""
 
     attribute: ClassVar[str]  # its name within a layer, and so in checkpoints
+    takes_carry: ClassVar[bool]  # whether its training path takes a `Carry` as its state
 
     def __init__(self, architecture: Architecture) -> None: ...
 

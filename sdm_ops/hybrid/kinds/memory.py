@@ -1,4 +1,4 @@
-"""A sparse delta memory in place of attention."""
+"""A sparse delta memory in place of attention, or beside it."""
 
 from typing import Any, ClassVar, Protocol
 
@@ -16,6 +16,7 @@ from ...memory.pools.growing import GrowingPool
 from ...memory.pools.layout import Layout
 from ..architecture import POOL_DTYPES, Architecture
 from ..batch import Batch, Requests
+from ..carry import Carry
 from .kind import Room
 from .recurrent import RecurrentState, by_request
 
@@ -30,6 +31,7 @@ class MemoryState(Protocol):
 @fusable
 class Memory(SparseDeltaMemory):
     attribute: ClassVar[str] = "memory"
+    takes_carry: ClassVar[bool] = True
     pool_dtype: torch.dtype | None
 
     def __init__(self, architecture: Architecture) -> None:
@@ -54,7 +56,7 @@ class Memory(SparseDeltaMemory):
         x: Tensor,
         *arguments: Any,
         batch: Batch | None = None,
-        state: MemoryState | None = None,
+        state: MemoryState | Carry | None = None,
         norm: nn.RMSNorm | None = None,
         residual: Tensor | None = None,
         **options: Any,
@@ -62,6 +64,8 @@ class Memory(SparseDeltaMemory):
         """Without a batch, it takes the arguments of `SparseDeltaMemory.forward`."""
         if batch is None:
             return super().forward(x, *arguments, **options)
+        if isinstance(state, Carry):
+            return self._go_on(x, state)
         if batch.documents is None:
             assert state is not None
             return self._serve(x, batch, state, norm, residual)
@@ -72,6 +76,15 @@ class Memory(SparseDeltaMemory):
             state.store(self, tokens, batch)
 
         return super().forward(x, batch.documents.cu_seqlens, on_tokens=store)
+
+    def _go_on(self, x: Tensor, carry: Carry) -> Tensor:
+        banks = None
+        if carry.before:
+            (earlier,) = carry.before
+            banks = carry.continued(earlier, self._bank().to(earlier.dtype))
+        y, banks = super().forward(x, bank=banks, return_bank=True)
+        carry.keep(banks)
+        return y
 
     def _serve(
         self, x: Tensor, batch: Batch, state: MemoryState, norm: Any, residual: Any

@@ -112,8 +112,8 @@ class Server:
         pages = torch.arange(ceil_div(max_length, PAGE), device=weight.device) % ring
         self.page_table = torch.arange(rows, device=weight.device)[:, None] * ring + pages
         self.states = model.model.new_states()
-        for layer, state in zip(model.model.layers, self.states, strict=True):
-            state.allocate(layer.mixer, Room(rows, rows * ring, PAGE, weight))
+        for mixer, state in zip(model.model.mixers(), self.states, strict=True):
+            state.allocate(mixer, Room(rows, rows * ring, PAGE, weight))
 
         self.run_layer: Callable[..., Tensor] | None = None
         self.unpack: Callable[..., Any] = _unpack
@@ -185,8 +185,8 @@ class Server:
             raise ValueError(f"expected tokens from 0 to {vocabulary - 1}")
         if not self.free:
             raise RuntimeError("expected a free row: step until a request has finished")
-        for layer, state in zip(self.model.model.layers, self.states, strict=True):
-            state.reset_rows(layer.mixer, self.free[-1:])
+        for mixer, state in zip(self.model.model.mixers(), self.states, strict=True):
+            state.reset_rows(mixer, self.free[-1:])
         request.computed = 0
         self.running[self.free.pop()] = request
 

@@ -65,8 +65,9 @@ class _CompiledDecoder(nn.Module):
         super().__init__()
         self.decoder = decoder
         self.states: Any = nn.ModuleList(
-            _STATES[x.mixer_name](vllm_config, x.mixer, shared, f"model.layers.{i}.{x.mixer_name}")
-            for i, x in enumerate(decoder.layers)
+            _STATES[name](vllm_config, getattr(layer, name), shared, f"model.layers.{i}.{name}")
+            for i, layer in enumerate(decoder.layers)
+            for name in layer.mixer_names
         )
 
     def forward(
