@@ -5,7 +5,7 @@ import importlib.util
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from inspect import Parameter, signature
 from pathlib import Path
 
@@ -13,8 +13,9 @@ import torch
 
 from .. import __version__
 from ..runtime.device import KNOWN_CARDS
-from . import bench, demo, info, inspect
+from . import bench, demo, info, inspect, recall
 from .examples import EXAMPLES
+from .recall.task import MAX_DISTANCE, MAX_FACTS
 
 _Parser = argparse.ArgumentParser
 
@@ -25,10 +26,24 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _size(text: str) -> int:
-    if _positive(text) > inspect.MAX_OPTION:
-        raise argparse.ArgumentTypeError(f"expected at most {inspect.MAX_OPTION}, got {text}")
-    return int(text)
+def _up_to(most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if _positive(text) > most:
+            raise argparse.ArgumentTypeError(f"expected at most {most}, got {text}")
+        return int(text)
+
+    return parse
+
+
+_size = _up_to(inspect.MAX_OPTION)
+
+
+def _check_result_file(parser: _Parser, flag: str, file: Path) -> None:
+    """Before measuring, so that the work is not lost."""
+    if file.is_dir() or not file.parent.is_dir():
+        parser.error(f"{flag} expects a file in a directory that exists, got {file}")
+    if not os.access(file if file.exists() else file.parent, os.W_OK):
+        parser.error(f"{flag} expects a file that can be written, got {file}")
 
 
 def _example_options(op: str) -> list[Parameter]:
@@ -90,11 +105,42 @@ def _bench(parser: _Parser, args: argparse.Namespace) -> bool:
     if not cases:
         names = ", ".join(name for _, name in bench.select(args.family, ""))
         parser.error(f"no case has {args.case!r} in its name. The cases are: {names}")
-    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
-        parser.error(f"--json expects a file in a directory that exists, got {args.json}")
+    if args.json:
+        _check_result_file(parser, "--json", args.json)
     if not torch.cuda.is_available():
         parser.error("bench needs a CUDA GPU, and PyTorch finds none")
     return bench.run(cases, args.json, args.sustained)
+
+
+def _add_recall(command: _Parser) -> None:
+    add = command.add_argument
+    add("folder", type=Path, help="a saved causal model, with its tokenizer")
+    for flag, most, default, meaning in (
+        ("--distances", MAX_DISTANCE, recall.DISTANCES, "tokens between facts and questions"),
+        ("--facts", MAX_FACTS, recall.FACTS, "numbers of facts"),
+    ):
+        shown = f"{meaning} (default: {' '.join(map(str, default))})"
+        add(flag, type=_up_to(most), nargs="+", default=default, metavar="N", help=shown)
+    shown = "prompts for each case (default: %(default)s)"
+    add("--trials", type=_up_to(recall.MAX_TRIALS), default=recall.TRIALS, metavar="N", help=shown)
+    add("--json", type=Path, default="recall.json", metavar="FILE", help="default: %(default)s")
+    add("--chart", type=Path, default="recall.svg", metavar="FILE", help="default: %(default)s")
+
+
+def _recall(parser: _Parser, args: argparse.Namespace) -> bool:
+    if not importlib.util.find_spec("transformers"):
+        parser.error("recall needs transformers: install the extra `transformers`")
+    _check_result_file(parser, "--json", args.json)
+    _check_result_file(parser, "--chart", args.chart)
+    if args.json.resolve() == args.chart.resolve():
+        parser.error(f"--json and --chart expect two files, got {args.json} twice")
+    try:
+        recall.run(args.folder, args.distances, args.facts, args.trials, args.json, args.chart)
+    except BrokenPipeError:
+        raise
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    return True
 
 
 def _parser() -> _Parser:
@@ -111,6 +157,10 @@ def _parser() -> _Parser:
     add("text_file", nargs="?", type=Path, help="UTF-8 text (default: the Python manual)")
     add("--steps", type=_positive, help="training steps")
     add("--out", type=Path, metavar="FOLDER", help="save the model for transformers and vLLM")
+
+    command = commands.add_parser("recall", help="measure how well a saved model recalls facts")
+    command.set_defaults(run=_recall)
+    _add_recall(command)
 
     command = commands.add_parser("bench", help="check and time the kernels on this GPU")
     command.set_defaults(run=_bench)

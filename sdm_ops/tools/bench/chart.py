@@ -1,58 +1,39 @@
 """Draws the charts from the records beside them: `python -m sdm_ops.tools.bench.chart docs`."""
 
 import collections
-import html
 import itertools
 import json
 import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..plot import BLUE, RED, plot, svg, text
+
 _LINE, _LINES, _TOP = 14, 37, 58  # pixels for a line, lines in a column, pixels above them
 _COLUMN, _LEVEL, _DOUBLING = 330, 196, 26  # pixels: a column, where 1x lies in it, twice as fast
-_FASTER, _SLOWER = "#2166ac", "#d6401f"
-
-_PLOT_LEFT, _PLOT_BOTTOM, _PLOT_WIDTH, _PLOT_HEIGHT = 50, 290, 512, 240  # pixels
-_CURVES = _FASTER, _SLOWER, "#777777"
-
-
-def _text(x: float, y: float, words: str, style: str = "") -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{html.escape(words)}</text>'
-
-
-def _svg(width: int, height: int, parts: Iterable[str]) -> str:
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" font-family="sans-serif" font-size="11" '
-            f'viewBox="0 0 {width} {height}">',
-            '<rect width="100%" height="100%" fill="white"/>',
-            *parts,
-            "</svg>\n",
-        ]
-    )
 
 
 def _family(rows: list[dict[str, Any]], x: int, y: int) -> Iterator[str]:
-    yield _text(x + 12, y, f"{rows[0]['family']}, against {rows[0]['peer']}", 'font-weight="bold"')
+    yield text(x + 12, y, f"{rows[0]['family']}, against {rows[0]['peer']}", 'font-weight="bold"')
     for i, row in enumerate(rows, 1):
         gain, line = row["peer_us"] / row["us"], y + i * _LINE
         length = _DOUBLING * math.log2(gain)
-        fill = f'fill="{_FASTER if round(gain, 2) >= 1 else _SLOWER}"'
-        yield _text(x + _LEVEL - 14, line, row["case"], 'text-anchor="end"')
+        fill = f'fill="{BLUE if round(gain, 2) >= 1 else RED}"'
+        yield text(x + _LEVEL - 14, line, row["case"], 'text-anchor="end"')
         yield (
             f'<rect x="{x + _LEVEL + min(length, 0):.1f}" y="{line - 9}" '
             f'width="{max(abs(length), 1):.1f}" height="10" {fill}/>'
         )
-        yield _text(x + _LEVEL + max(length, 0) + 5, line, f"{gain:.2f}", fill)
+        yield text(x + _LEVEL + max(length, 0) + 5, line, f"{gain:.2f}", fill)
 
 
 def draw_speed(report: dict[str, Any]) -> str:
     """A bar for every case that has a peer's time, on a logarithmic scale."""
     title = f"Speed-up over each family's peer, as recorded, on an {report['card']}"
     key = "The peer's time over ours, on a logarithmic scale. Red is slower."
-    parts = [_text(12, 20, title, 'font-size="14" font-weight="bold"'), _text(12, 36, key)]
+    parts = [text(12, 20, title, 'font-size="14" font-weight="bold"'), text(12, 36, key)]
     column = line = 0
     compared = (row for row in report["cases"] if row.get("peer_us"))
     for _, group in itertools.groupby(compared, lambda row: row["family"]):
@@ -61,34 +42,7 @@ def draw_speed(report: dict[str, Any]) -> str:
             column, line = column + 1, 0
         parts += _family(rows, column * _COLUMN, _TOP + line * _LINE)
         line += len(rows) + 2
-    return _svg((column + 1) * _COLUMN, _TOP + (_LINES - 2) * _LINE, parts)
-
-
-def _plot(
-    title: str,
-    curves: dict[str, dict[float, float]],
-    across: dict[float, str],
-    up: dict[float, str],
-) -> str:
-    """Curves from x to y. `across` and `up` label the axes, and their extremes bound them."""
-
-    def x_of(x: float) -> float:
-        return _PLOT_LEFT + (x - min(across)) / (max(across) - min(across)) * _PLOT_WIDTH
-
-    def y_of(y: float) -> float:
-        return _PLOT_BOTTOM - y / max(up) * _PLOT_HEIGHT
-
-    parts = [_text(12, 20, title, 'font-size="14" font-weight="bold"')]
-    for y, label in up.items():
-        parts.append(f'<path d="M{_PLOT_LEFT} {y_of(y):.0f}h{_PLOT_WIDTH}" stroke="#dddddd"/>')
-        parts.append(_text(_PLOT_LEFT - 6, y_of(y) + 4, label, 'text-anchor="end"'))
-    for x, label in across.items():
-        parts.append(_text(x_of(x), _PLOT_BOTTOM + 16, label, 'text-anchor="middle"'))
-    for i, (name, curve) in enumerate(curves.items()):
-        points = " ".join(f"{x_of(x):.1f},{y_of(y):.1f}" for x, y in curve.items())
-        parts.append(f'<polyline points="{points}" fill="none" stroke="{_CURVES[i]}"/>')
-        parts.append(_text(_PLOT_LEFT + 80 * i, 40, name, f'fill="{_CURVES[i]}"'))
-    return _svg(_PLOT_LEFT + _PLOT_WIDTH + 60, _PLOT_BOTTOM + 26, parts)
+    return svg((column + 1) * _COLUMN, _TOP + (_LINES - 2) * _LINE, parts)
 
 
 def draw_sweep(report: dict[str, Any]) -> str:
@@ -99,7 +53,7 @@ def draw_sweep(report: dict[str, Any]) -> str:
             for name, us in {"sdm_ops": row["us"], **row["baselines_us"]}.items():
                 curves[name][int(row["case"].removeprefix("Q"))] = us
     slowest = math.ceil(max(max(curve.values()) for curve in curves.values()))
-    return _plot(
+    return plot(
         f"Microseconds by query tokens, over 16,384 keys, on an {report['card']}",
         curves,
         across={Q: str(Q) for Q in range(0, 513, 64)},
@@ -113,7 +67,7 @@ def draw_recall(record: dict[str, Any]) -> str:
         name: {math.log2(int(end)): share for end, share in record[name]["recall"].items()}
         for name in ("hybrid", "no memory")
     }
-    return _plot(
+    return plot(
         "Recall, by the power of two of tokens that the answer lies within",
         curves,
         across={x: f"{2**x:,.0f}" for x in curves["hybrid"]},
@@ -133,7 +87,7 @@ def draw_state(record: dict[str, Any]) -> str:
         for name in ("trained", "random")
     }
     curves["transformer"] = {x: 2**x * of_token / 1e9 for x in curves["trained"]}
-    return _plot(
+    return plot(
         "Gigabytes of one request's state, by its tokens",
         curves,
         across={x: f"{2**x:,.0f}" for x in curves["trained"]},
