@@ -22,6 +22,7 @@ from sdm_ops.tools import demo
 from sdm_ops.transformers import use_fp8_linear
 
 from ..integrations.toy_models import EXPERT_MODELS, stock_qwen
+from ..models.quick_start import run_quick_start
 from ..models.tiny import LINEAR, tiny
 from ..processes import ROOT, python
 
@@ -129,7 +130,8 @@ def hybrid_with_every_option(**fields):
 
 def test_a_compiled_hybrid_whose_banks_run_short(tmp_path, variables):
     """It starts from dummy weights. The banks hold little more than one request that fills them."""
-    model = hybrid_with_every_option(memory=dict(slots_per_head=24**2, num_writes=48))
+    memory = dict(slots_per_head=24**2, num_writes=48)
+    model = hybrid_with_every_option(memory=memory, memory_layers=[0, 4], memory_placement="beside")
     model.save_pretrained(tmp_path)
     rounds = standard_rounds(list(demo.read_text(None)), crowded_tokens=30)
     rounds["pre-emption"]["prompts"] = torch.randint(256, (4, 3)).tolist()
@@ -144,7 +146,7 @@ def test_a_compiled_hybrid_whose_banks_run_short(tmp_path, variables):
 
 
 def test_an_fp8_hybrid_on_two_ranks_with_a_draft_model_and_new_weights(tmp_path, variables):
-    fields = dict(num_key_value_heads=1, fp8=True, intermediate_size=256)
+    fields = dict(num_key_value_heads=1, fp8=True, intermediate_size=256, memory_placement="beside")
     hybrid_with_every_option(**fields, initializer_range=0.02).save_pretrained(tmp_path)
     (model := hybrid_with_every_option(**fields)).save_pretrained(tmp_path / "new")
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**TOY)).save_pretrained(
@@ -337,8 +339,33 @@ def complete(server, port, prompt):
     raise TimeoutError("the server did not start")
 
 
-@pytest.mark.parametrize("name", ["hybrid", "smollm"], ids=["hybrid", "real_weights"])
-def test_vllm_serve_answers_over_http(request, variables, name):
+@pytest.fixture
+def converted(smollm, tmp_path):
+    source = AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
+    hybrid = sdm_ops.models.add_memory(source, [9, 19, 29], dict(num_heads=4, slots_per_head=1024))
+    tokenizer = AutoTokenizer.from_pretrained(smollm)
+    for part in (hybrid, tokenizer):
+        part.save_pretrained(tmp_path)
+    ids = tokenizer("The capital of France is", return_tensors="pt").input_ids
+    expected = source.generate(ids, max_new_tokens=12)
+    assert torch.equal(hybrid.generate(ids, max_new_tokens=12), expected)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert torch.equal(loaded.generate(ids, max_new_tokens=12), expected)
+    return tmp_path
+
+
+@pytest.fixture
+def tuned(tmp_path):
+    return run_quick_start(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [("tuned", "tuned"), ("converted", "smollm")],
+    ids=["readme", "real_weights"],
+)
+def test_vllm_serve_answers_over_http(request, variables, name, source):
+    """It gives the tokens that transformers gets from `source`."""
     folder, port, prompt = (
         request.getfixturevalue(name),
         free_port(),
@@ -354,8 +381,9 @@ def test_vllm_serve_answers_over_http(request, variables, name):
         os.killpg(server.pid, signal.SIGKILL)
         server.wait()
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    source = request.getfixturevalue(source)
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     ids = tokenizer(prompt, return_tensors="pt").input_ids
     expected = model.generate(ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :]
     assert got == tokenizer.decode(expected, skip_special_tokens=True) != ""
-    assert isinstance(model, sdm_ops.models.SDMHybridForCausalLM) == (name == "hybrid")
+    assert isinstance(model, sdm_ops.models.SDMHybridForCausalLM) == (name == "tuned")
