@@ -7,7 +7,7 @@ import triton.language as tl
 
 from .schedule import WORK_WORDS
 
-# As in csrc/attention/prefill/work.cuh: the words of a TileWork, and how items are numbered.
+# As in csrc/attention/prefill/work.cuh: the words of a TileWork. Bands here are never wide.
 _WORK_WORDS = tl.constexpr(WORK_WORDS)
 REQUEST, TABLE_START, TOKEN, TOKENS = map(tl.constexpr, range(4))
 POSITION, BAD, KEY_BEGIN, KEY_END = map(tl.constexpr, range(4, 8))

@@ -52,10 +52,10 @@ class Packing(NamedTuple):
         return marks.index_fill(0, offsets.to(self.order).clamp(0, len(self.order)), True)[:-1]
 
     def offsets_of(self, starts: Tensor) -> Tensor:
-        """The `cu_seqlens` of documents that start with each row, and at these packed tokens.
+        """The `cu_seqlens` of documents that start at these packed tokens, `row_starts` among them.
 
         There is one offset for each token, and the last ones are those of empty documents.
         """
         tokens = torch.arange(count := len(starts), device=starts.device)
-        firsts = tokens.where(starts | self.row_starts(), count).sort().values
+        firsts = tokens.where(starts, count).sort().values
         return F.pad(firsts, (0, 1), value=count).minimum(self.live.sum())

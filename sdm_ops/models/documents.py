@@ -30,9 +30,11 @@ class Layout(NamedTuple):
         starts = self.packing.row_starts()
         for marks in self.marks.values():
             starts = starts | marks
+        offsets = self.packing.offsets_of(starts)
         tokens = torch.arange(len(starts), device=starts.device)
-        first_tokens = tokens.where(starts, len(starts)).sort().values[starts.cumsum(0) - 1]
-        return Documents(self.packing.offsets_of(starts)), first_tokens
+        # Each token of padding counts as its own start.
+        first_tokens = offsets[starts.cumsum(0) - 1].where(tokens < offsets[-1], tokens)
+        return Documents(offsets), first_tokens
 
 
 def _per_token(name: str, given: Tensor, B: int, T: int) -> Tensor:

@@ -36,7 +36,9 @@ def _attend_kept(
 ) -> Tensor:
     """The tokens that are not `kept` take no part, and give zeros."""
     packing = Packing.of(kept)
-    marks = packing.row_starts() if starts is None else packing.pack(starts)[0]
+    marks = packing.row_starts()
+    if starts is not None:
+        marks = marks | packing.pack(starts)[0]
     packed = packing.pack(q), packing.pack(k), packing.pack(v)
     return packing.unpack(varlen_attention(*packed, packing.offsets_of(marks), **options)[0])
 

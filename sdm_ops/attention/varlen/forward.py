@@ -9,17 +9,13 @@ from .inputs import SelfAttention
 from .tiles import in_one_row, list_tiles, most_seen
 
 
-def _as_one_page(x: TensorSpec) -> TensorSpec:
-    return x.as_strided((1, *x.shape), (0, *x.strides))
-
-
 def plan_forward(
     plan: PlanBuilder, out: TensorSpec, lse: TensorSpec, x: SelfAttention[TensorSpec]
 ) -> None:
     q, k, v, out = (in_one_row(plan, tensor) for tensor in (x.q, x.k, x.v, out))
     unlisted = lse[:1, 0, :1]  # stands for the page table and the lengths, which are not read yet
     whole = Attention(
-        q, _as_one_page(k), _as_one_page(v), unlisted, unlisted[0], scale=x.scale, causal=x.causal,
+        q, k[None], v[None], unlisted, unlisted[0], scale=x.scale, causal=x.causal,
         window_left=x.window_left, softcap=x.softcap, sinks=x.sinks,
     )  # fmt: skip
     for columns, part, config in prefill.by_columns(plan, out, whole):

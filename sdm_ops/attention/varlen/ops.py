@@ -1,4 +1,4 @@
-"""`varlen_attention` and its backward. docs/attention.md is their reference."""
+"""`varlen_attention` and its backward. docs/varlen.md is their reference."""
 
 from typing import Any
 

@@ -19,6 +19,7 @@ COLUMNS = ("us", "ceiling_share", "peak_mib", "error")
 _HEADS, _D, _DV, _PAGE_SIZE = 128, 576, 512, 64
 _CACHED_KEYS, _CHOSEN, _SHARE_OF_NEGATIVES = 2**17, 2048, 0.1
 _CHECKED_QUERIES = 32
+_MAX_DECODED_QUERIES = 128
 
 
 def _inputs(tokens: int) -> tuple[Tensor, ...]:
@@ -52,7 +53,7 @@ def _workload(tokens: int) -> Workload:
 
     def calls_of(attend: Callable[..., object]) -> list[Call]:
         calls: list[Call] = [partial(attend, *inputs) for inputs in sets]
-        return in_a_long_graph(calls) if tokens <= _HEADS else calls
+        return in_a_long_graph(calls) if tokens <= _MAX_DECODED_QUERIES else calls
 
     operations = torch.bfloat16, 2 * int(lengths.sum()) * _HEADS * (_D + _DV)
     baselines = {"paged_attention": calls_of(_paged)}

@@ -88,7 +88,7 @@ def _workload(x: Rows, trains: bool) -> Workload:
     most_seen = x.window_left + 1 or T
     lengths = x.documents or [T] * B
     pairs = sum(int(torch.arange(1, n + 1).clamp(max=most_seen).sum()) for n in lengths)
-    # The backward needs five products where the forward has two. Ours does seven.
+    # The backward needs five products where the forward has two.
     operations = torch.bfloat16, 2 * pairs * Hq * x.size * (7 if trains else 2)
     least_bytes = (6 if trains else 2) * (sets[0][0].nbytes + sets[0][1].nbytes)
     return Workload(calls, errors, 1e-2, least_bytes, {name: baseline}, operations=operations)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from .. import demo
 
 _SYLLABLES = [consonant + vowel for consonant in "bdklmnrt" for vowel in "aiou"]
-_NAMES = ["".join(parts) for parts in itertools.product(_SYLLABLES, repeat=3)]
 _CODES = range(1000, 10000)
 _MOST_QUESTIONS = 4  # in one prompt
 MAX_FACTS, MAX_DISTANCE = 8192, 2**20
@@ -23,6 +22,7 @@ class Task:
     def __init__(self, encode: Callable[[str], list[int]], start: list[int]) -> None:
         """`start` is the tokens with which any text begins."""
         self.encode, self.start = encode, start
+        self.names = ["".join(parts) for parts in itertools.product(_SYLLABLES, repeat=3)]
         self.filler = encode(demo.read_text(None).decode())
 
     def prompt(self, facts: int, distance: int, seed: int) -> Prompt:
@@ -31,7 +31,7 @@ class Task:
         stated = [
             (self.encode(f"\nThe code of {name} is"), self.encode(f" {code}"), self.encode("."))
             for name, code in zip(
-                draw.sample(_NAMES, facts), draw.sample(_CODES, facts), strict=True
+                draw.sample(self.names, facts), draw.sample(_CODES, facts), strict=True
             )
         ]
         tokens = self.start + [token for fact in stated for part in fact for token in part]
