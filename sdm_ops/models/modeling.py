@@ -77,6 +77,11 @@ class SDMHybridPreTrainedModel(InstalledCode, PreTrainedModel):
                 initialization.copy_(getattr(module, name), value)
         elif isinstance(module, Projection | GatedRMSNorm):
             module.reset_parameters()
+        elif isinstance(module, nn.Embedding):
+            # Training soon outweighs smaller embeddings with a part that all tokens share. They
+            # then select the same few slots, and a memory learns to recall later.
+            std = max(self.config.initializer_range, module.embedding_dim**-0.5)
+            initialization.normal_(module.weight, std=std)
         else:
             super()._init_weights(module)
 

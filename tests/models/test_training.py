@@ -259,6 +259,13 @@ def test_a_model_from_the_meta_device_initialises_every_weight():
     assert all(x.isfinite().all() for x in model.parameters())
 
 
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(("initializer_range", "expected"), [(0.02, 64**-0.5), (0.5, 0.5)])
+def test_a_narrow_model_starts_with_embeddings_of_unit_length(tied, initializer_range, expected):
+    model = tiny(initializer_range=initializer_range, tie_word_embeddings=tied)
+    assert model.model.embed_tokens.weight.std().item() == pytest.approx(expected, rel=0.05)
+
+
 def test_the_decay_parameters_are_named():
     assert tiny().no_weight_decay() == {f"model.layers.1.memory.{x}" for x in ("A_log", "dt_bias")}
 
