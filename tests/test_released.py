@@ -95,15 +95,30 @@ def test_an_exported_program_runs(pickled):
         assert_close(got, pickled[name](y))
 
 
-def test_a_saved_hybrid_gives_its_logits():
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+def test_a_saved_hybrid_gives_its_logits(release):
     from transformers import AutoModelForCausalLM
 
     import sdm_ops.models  # noqa: F401
 
-    folder = RELEASED / "hybrid_0.2.0"
+    folder = RELEASED / f"hybrid_{release}"
     model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     tokens, logits = torch.load(folder / "results.pt")
     assert not any(report.values())
+    torch.testing.assert_close(model(tokens).logits, logits, atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_a_saved_fp8_model_gives_its_logits():
+    from transformers import AutoModelForCausalLM
+
+    from sdm_ops.transformers import use_fp8_linear
+
+    from .integrations.toy_models import load_fp8
+
+    model = load_fp8(AutoModelForCausalLM, RELEASED / "fp8_0.3.0", dequantize=False)
+    tokens, logits = torch.load(RELEASED / "fp8_0.3.0/results.pt")
+    assert len(use_fp8_linear(model)) == 7
     torch.testing.assert_close(model(tokens).logits, logits, atol=1e-4, rtol=1e-4)
 
 
@@ -133,8 +148,22 @@ def test_a_pickled_hybrid_goes_on_from_its_pickled_caches():
 
 
 @torch.no_grad()
-def test_an_exported_program_with_a_pool_and_a_journal_runs():
-    arguments, expected = torch.load(RELEASED / "exported_0.2.0_results.pt")
-    program = torch.export.load(RELEASED / "exported_0.2.0.pt2").module()
+def test_every_kind_of_layer_goes_on_from_its_pickled_state():
+    stored = torch.load(RELEASED / "pickled_0.3.0.pt", weights_only=False)
+    model, tokens, logits, keys = (stored[x] for x in ("model", "tokens", "logits", "keys"))
+    for earlier in (dict(past_key_values=stored["cache"]), dict(state=stored["state"])):
+        got = model(tokens[:, 6:], **earlier).logits
+        torch.testing.assert_close(got, logits[:, 6:], atol=1e-4, rtol=1e-4)
+    for layer, pool, y in stored["layers"]:
+        assert_close(layer.step(stored["x"][:, 6:], pool, torch.arange(2)), y[:, 6:])
+    assert torch.equal(stored["paged"].update(keys, keys, 0)[1], torch.cat([2 * keys, keys], 2))
+
+
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+@torch.no_grad()
+def test_an_exported_program_with_pools_runs(release):
+    """0.2.0's has a journal. 0.3.0's has a compact pool, a gated delta net and attention."""
+    arguments, expected = torch.load(RELEASED / f"exported_{release}_results.pt")
+    program = torch.export.load(RELEASED / f"exported_{release}.pt2").module()
     for got, result in zip(program(*arguments), expected, strict=True):
         assert_close(got, result)

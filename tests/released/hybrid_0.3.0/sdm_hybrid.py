@@ -1,0 +1,1 @@
+from sdm_ops.models import SDMHybridConfig, SDMHybridForCausalLM, SDMHybridModel
