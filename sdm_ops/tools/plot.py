@@ -4,9 +4,10 @@ import html
 from collections.abc import Iterable, Sequence
 
 BLUE, RED = "#2166ac", "#d6401f"
+SHARES = {i / 4: f"{i / 4:.0%}" for i in range(5)}  # the labels of an axis from 0 to 1
 _PLOT_LEFT, _PLOT_BOTTOM, _PLOT_WIDTH, _PLOT_HEIGHT = 50, 290, 512, 240  # pixels
 _WIDTH, _HEIGHT = _PLOT_LEFT + _PLOT_WIDTH + 60, _PLOT_BOTTOM + 26
-_CURVES = BLUE, RED, "#777777"
+_CURVES = BLUE, RED, "#777777", "#1b7837"
 
 
 def text(x: float, y: float, words: str, style: str = "") -> str:
@@ -52,7 +53,7 @@ def plot(
         for x, y in curve.items() if dots else ():
             centre = f'cx="{x_of(x):.1f}" cy="{y_of(y):.1f}"'
             parts.append(f'<circle {centre} r="3" fill="{_CURVES[i]}"/>')
-        parts.append(text(_PLOT_LEFT + 80 * i, 40, name, f'fill="{_CURVES[i]}"'))
+        parts.append(text(_PLOT_LEFT + 120 * i, 40, name, f'fill="{_CURVES[i]}"'))
     return svg(_WIDTH, _HEIGHT, parts)
 
 

@@ -8,10 +8,8 @@ import dataclasses
 import json
 import multiprocessing
 import os
-import random
 import statistics
 import sys
-import sysconfig
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -19,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import ByteLevelBPETokenizer
 from torch import Tensor
 
 from ...hybrid.architecture import Architecture
@@ -27,6 +24,7 @@ from ...hybrid.kinds.memory import Banks
 from ...hybrid.language_model import LanguageModel
 from ...models import SDMHybridCache, SDMHybridConfig, SDMHybridForCausalLM
 from ..demo.train import Recipe, random_windows, train
+from .corpus import read_corpus
 from .memory_layer import HEADS16
 
 _WINDOW = 128
@@ -65,19 +63,6 @@ def sizes() -> dict[str, int]:
     }
 
 
-def read_corpus() -> Tensor:
-    """Whole files in a shuffled order, as the tokens of a BPE that is trained on them."""
-    library = Path(sysconfig.get_path("stdlib"))
-    files = [x for x in library.rglob("*.py") if "site-packages" not in x.parts]
-    files = sorted([*files, *Path(torch.__file__).parent.rglob("*.py")])
-    random.Random(0).shuffle(files)
-    texts, tokenizer = [x.read_text("utf-8", "replace") for x in files], ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator(texts, ARCHITECTURE.vocab_size, show_progress=False)
-    return torch.cat(
-        [torch.tensor(x.ids, dtype=torch.int64) for x in tokenizer.encode_batch(texts)]
-    )
-
-
 def _for_serving(model: LanguageModel) -> SDMHybridForCausalLM:
     fields = dataclasses.asdict(ARCHITECTURE) | dict(max_position_embeddings=LENGTHS[-1])
     with torch.device("meta"):
@@ -102,7 +87,7 @@ def written_shares(model: SDMHybridForCausalLM, tokens: Tensor) -> dict[int, flo
 def prepare(folder: Path) -> dict[str, Any]:
     """Saves the model before and after training, and held-out prompts."""
     torch.manual_seed(0)
-    corpus = read_corpus().cuda()
+    corpus = read_corpus(ARCHITECTURE.vocab_size).cuda()
     held_out = min(_MAX_PROMPTS, len(corpus) // 2 // PROMPT) * PROMPT
     text, noise = (
         corpus[-held_out:],

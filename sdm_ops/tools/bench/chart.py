@@ -4,12 +4,13 @@ import collections
 import itertools
 import json
 import math
+import statistics
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..plot import BLUE, RED, plot, svg, text
+from ..plot import BLUE, RED, SHARES, plot, stacked, svg, text
 
 _LINE, _LINES, _TOP = 14, 37, 58  # pixels for a line, lines in a column, pixels above them
 _COLUMN, _LEVEL, _DOUBLING = 330, 196, 26  # pixels: a column, where 1x lies in it, twice as fast
@@ -61,18 +62,24 @@ def draw_sweep(report: dict[str, Any]) -> str:
     )
 
 
-def draw_recall(record: dict[str, Any]) -> str:
-    """The share of right answers against their distance, on a logarithmic scale."""
-    curves = {
-        name: {math.log2(int(end)): share for end, share in record[name]["recall"].items()}
-        for name in ("hybrid", "no memory")
+def draw_comparison(record: dict[str, Any]) -> str:
+    """The median recall over the seeds of each model, on logarithmic scales."""
+    titles = {
+        "by_facts": "Recall by the number of facts",
+        "by_distance": "Recall by the tokens of text between the facts and the questions",
     }
-    return plot(
-        "Recall, by the power of two of tokens that the answer lies within",
-        curves,
-        across={x: f"{2**x:,.0f}" for x in curves["hybrid"]},
-        up={i / 4: f"{i / 4:.0%}" for i in range(5)},
-    )
+    plots = []
+    for varied, title in titles.items():
+        curves = {}
+        for name in ("memory", "gated delta", "window", "full attention"):
+            runs = [run[varied] for run in record["models"][name]]
+            curves[name] = {
+                math.log2(int(case)): statistics.median(run[case] for run in runs)
+                for case in runs[0]
+            }
+        across = {x: f"{2**x:,.0f}" for x in curves["memory"]}
+        plots.append(plot(title, curves, across, SHARES, dots=True))
+    return stacked(plots)
 
 
 def draw_state(record: dict[str, Any]) -> str:
@@ -100,7 +107,7 @@ CHARTS = {
     "speed.svg": ("h100.json", draw_speed),
     "sweep.svg": ("h100.json", draw_sweep),
     "state.svg": ("capacity.json", draw_state),
-    "recall.svg": ("recall.json", draw_recall),
+    "comparison.svg": ("comparison.json", draw_comparison),
 }
 
 if __name__ == "__main__":

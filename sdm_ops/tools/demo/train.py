@@ -1,4 +1,4 @@
-"""Training and held-out evaluation, for the demo and the recall experiment."""
+"""Training and held-out evaluation, for the demo and the bench's experiments."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...hybrid.architecture import Architecture
 from ...hybrid.decoder import without_weight_decay
@@ -28,13 +28,10 @@ GPU_RECIPE = Recipe(small_hybrid(256, 64, 1024, 16), 16, length=512, steps=500, 
 CPU_RECIPE = Recipe(small_hybrid(64, 16, 64, 4), 16, length=48, steps=400, learning_rate=1e-2)
 
 
-def logits_of(model: LanguageModel, tokens: Tensor) -> Tensor:
-    with torch.autocast(tokens.device.type, torch.bfloat16, enabled=tokens.is_cuda):
-        return model(tokens)
-
-
 def _loss(model: LanguageModel, tokens: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits_of(model, tokens).flatten(0, 1), targets.flatten())
+    with torch.autocast(tokens.device.type, torch.bfloat16, enabled=tokens.is_cuda):
+        logits = model(tokens)
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
 def _shifted(windows: Tensor) -> Examples:
@@ -46,28 +43,35 @@ def random_windows(data: Tensor, recipe: Recipe) -> Examples:
     return _shifted(windows[torch.randint(len(windows), (recipe.batch,), device=data.device)])
 
 
-def train(
-    model: LanguageModel, draw: Callable[[], Examples], recipe: Recipe, compiled: bool = False
+def optimize(
+    model: nn.Module, next_loss: Callable[[], Tensor], steps: int, learning_rate: float
 ) -> Iterator[Tensor]:
-    """Takes one step for each loss that it yields."""
+    """Takes one step of AdamW for each loss that it yields."""
     exempt, named = without_weight_decay(model), dict(model.named_parameters())
     groups = [
         {"params": [p for name, p in named.items() if name not in exempt], "weight_decay": 0.1},
         {"params": [p for name, p in named.items() if name in exempt], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, recipe.learning_rate, betas=(0.9, 0.95), fused=True)
+    optimizer = torch.optim.AdamW(groups, learning_rate, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda i: min((i + 1) / 20, 0.55 + 0.45 * math.cos(math.pi * i / recipe.steps))
+        optimizer, lambda i: min((i + 1) / 20, 0.55 + 0.45 * math.cos(math.pi * i / steps))
     )
-    loss_of = torch.compile(_loss, fullgraph=True) if compiled else _loss
-    for _ in range(recipe.steps):
-        loss = loss_of(model, *draw())
+    for _ in range(steps):
+        loss = next_loss()
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
         yield loss.detach()
+
+
+def train(
+    model: LanguageModel, draw: Callable[[], Examples], recipe: Recipe, compiled: bool = False
+) -> Iterator[Tensor]:
+    """Takes one step for each loss that it yields."""
+    loss_of = torch.compile(_loss, fullgraph=True) if compiled else _loss
+    return optimize(model, lambda: loss_of(model, *draw()), recipe.steps, recipe.learning_rate)
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ..plot import plot, stacked
+from ..plot import SHARES, plot, stacked
 
 _TITLES = {
     "distance": "Recall by the tokens of filler between the facts and the questions",
@@ -32,6 +32,5 @@ def chart(record: dict[str, Any]) -> str:
         cases = {math.log2(case[varied]): case for case in record[f"by_{varied}"]}
         curve = {x: case["recall"] for x, case in cases.items() if case["recall"] is not None}
         across = {x: f"{case[varied]:,}" for x, case in cases.items()}
-        shares = {i / 4: f"{i / 4:.0%}" for i in range(5)}
-        plots.append(plot(title, {record["model"]: curve}, across, shares, dots=True))
+        plots.append(plot(title, {record["model"]: curve}, across, SHARES, dots=True))
     return stacked(plots)
