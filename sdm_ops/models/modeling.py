@@ -307,6 +307,15 @@ class SDMHybridForCausalLM(SDMHybridPreTrainedModel, GenerationMixin):
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
 
+    def _prepare_attention_mask_for_generation(
+        self, inputs_tensor: Tensor, generation_config: Any, *others: Any, **named: Any
+    ) -> Tensor:
+        """An assistant that is given no mask has no padding, though its tokens may look like it."""
+        guessed = super()._prepare_attention_mask_for_generation(
+            inputs_tensor, generation_config, *others, **named
+        )
+        return torch.ones_like(guessed) if generation_config.is_assistant else guessed
+
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: dict[str, Any], *others: Any, **named: Any
     ) -> None:

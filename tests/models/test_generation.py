@@ -217,6 +217,15 @@ def test_assisted_generation_gives_the_greedy_tokens(plain, helper):
     assert torch.equal(resumed, expected) and cache_of(got).states[1].drafts is None
 
 
+def test_an_assistant_goes_on_after_a_generated_token_that_is_also_the_padding():
+    model, assistant, prompt = of_every_kind(), tiny(memory_layers=[0]), tokens(1, 3)
+    expected = model.generate(prompt, max_new_tokens=20)
+    padding = next(x for x in expected[0, 5:-5].tolist() if x not in prompt)
+    model.generation_config.pad_token_id = assistant.generation_config.pad_token_id = padding
+    got = model.generate(prompt, max_new_tokens=20, assistant_model=assistant)
+    assert torch.equal(got, expected)
+
+
 @torch.no_grad()
 def test_a_cache_holds_about_what_its_rows_have_written(device):
     model = tiny(torch.float32, memory=MEMORY | dict(slots_per_head=128**2)).to(device)
