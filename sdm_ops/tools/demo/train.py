@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -75,9 +76,15 @@ def train(
 
 
 @torch.no_grad()
+def mean_loss(
+    loss_of: Callable[[Tensor, Tensor], Tensor], data: Tensor, length: int, batch: int
+) -> float:
+    """Over `data`, cut into rows of `length`. `loss_of` takes the `Examples` of `batch` rows."""
+    windows = data.unfold(0, length + 1, length)
+    parts = windows.split(batch)
+    return sum(float(loss_of(*_shifted(part))) * len(part) for part in parts) / len(windows)
+
+
 def evaluate(model: LanguageModel, data: Tensor, recipe: Recipe) -> float:
     """The mean loss on `data`, in nats for each byte."""
-    length = min(recipe.length, len(data) - 1)
-    windows = data.unfold(0, length + 1, length)
-    parts = windows.split(128)
-    return sum(float(_loss(model, *_shifted(part))) * len(part) for part in parts) / len(windows)
+    return mean_loss(partial(_loss, model), data, min(recipe.length, len(data) - 1), batch=128)

@@ -14,6 +14,7 @@ from ....hybrid.kinds.attention import Attention
 from ....hybrid.kinds.delta import Matrices
 from ....hybrid.kinds.memory import Banks
 from ....models import SDMHybridCache
+from ...demo.train import mean_loss
 from .documents import IGNORED, TOKENS_OF_A_FACT, Documents, draw
 from .recipe import Recipe
 from .training import logits_of, train
@@ -64,14 +65,12 @@ def recall(
 
 def text_loss(model: Any, recipe: Recipe, text: Tensor) -> float:
     """In nats for each subword, on rows as long as the longest documents of training."""
+
+    def loss_of(tokens: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(logits_of(model, tokens).flatten(0, 1).float(), targets.flatten())
+
     length = max(recipe.lengths)
-    rows = text.unfold(0, length + 1, length)
-    total = sum(
-        F.cross_entropy(logits_of(model, part[:, :-1]).flatten(0, 1).float(), part[:, 1:].flatten())
-        * len(part)
-        for part in rows.split(recipe.step_tokens // length)
-    )
-    return float(total / len(rows))
+    return mean_loss(loss_of, text, length, batch=recipe.step_tokens // length)
 
 
 def state_bytes(model: Any, tokens: Tensor) -> int:
